@@ -1,0 +1,1 @@
+"""Stateless, exactly resumable data loading for LLM post-training."""

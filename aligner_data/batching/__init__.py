@@ -1,0 +1,1 @@
+"""A step's samples to ranks, micro-batches and tensors."""

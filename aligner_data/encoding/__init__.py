@@ -1,0 +1,1 @@
+"""Examples to tokens and a loss mask. Nothing here knows a file."""

@@ -1,0 +1,1 @@
+"""Samplers and loaders that keep no cursor."""

@@ -1,0 +1,1 @@
+"""Fingerprints, and the memory-mapped cache of encoded rows."""

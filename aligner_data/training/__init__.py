@@ -1,0 +1,1 @@
+"""Reference training loops, written on the public names as a user's would be."""
