@@ -1,0 +1,142 @@
+"""Runs a function as a Hydra app, with the schema, the logging and the error reports that all commands share."""
+
+import dataclasses
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from aligner_data.config import DataConfig
+from aligner_data.errors import AlignerDataError, ConfigError, suggest
+from aligner_data.training.config import DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
+
+_FORMATS = ("text", "json")
+_FULL_ERROR = "HYDRA_FULL_ERROR"
+
+
+@dataclasses.dataclass(kw_only=True)
+class CommandConfig(TrainingConfig):
+    """The top level of every command's config."""
+
+    data: Any = MISSING
+    format: str = "text"
+    run: str | None = None
+    step: int | None = None
+    source: str | None = None
+    row: int | None = None
+
+
+_SCHEMAS: dict[str, Any] = {
+    "": CommandConfig,
+    "data": DataConfig,
+    "model": ModelConfig,
+    "trainer": TrainerConfig,
+    "dpo": DpoConfig,
+    "ppo": PpoConfig,
+}
+
+
+def run(function: Callable[[DictConfig], None]) -> None:
+    """Call `function` with each config that the command line asks for. A user's mistake exits with its message."""
+
+    def job(config: DictConfig) -> None:
+        _check(config)
+        function(config)
+
+    ConfigStore.instance().store(name="command", node=CommandConfig)
+    # Hydra insists on writing a sweep's multirun.yaml somewhere.
+    with tempfile.TemporaryDirectory() as scratch, _logging_to_stderr(), _mistakes_as_messages():
+        OmegaConf.register_new_resolver("aligner_data.scratch", lambda: scratch, replace=True)
+        hydra.main(config_path="pkg://aligner_data.conf", config_name="sft", version_base="1.3")(job)()
+
+
+def _check(config: DictConfig) -> None:
+    """Refuse what the typed schema lets through, such as an unknown key that was added with a plus."""
+    if OmegaConf.get_type(config) is not CommandConfig:
+        raise ConfigError("The config does not build on sft, dpo or ppo. Start its file with: defaults: [sft, _self_]")
+    for parent in _SCHEMAS:
+        node = config[parent] if parent else config
+        if not isinstance(node, DictConfig):
+            raise ConfigError(f"{parent}={node} must be a mapping. Set its keys, as in {parent}.KEY=VALUE.")
+        for key in node:
+            if key not in _keys_under(parent):
+                raise ConfigError(_unknown_key(parent, str(key)))
+    if config.format not in _FORMATS:
+        raise ConfigError(f"format={config.format} is not known. {suggest(config.format, _FORMATS)}")
+
+
+def _keys_under(parent: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(_SCHEMAS[parent])]
+
+
+def _unknown_key(parent: str, key: str) -> str:
+    full_key = f"{parent}.{key}" if parent else key
+    for other in _SCHEMAS:
+        if other and key in _keys_under(other):
+            return f"{full_key} is not a config key. Did you mean {other}.{key}?"
+    return f"{full_key} is not a config key. {suggest(key, [name for name in _keys_under(parent) if name[0] != '_'])}"
+
+
+def _describe(error: BaseException) -> str:
+    """The message of a mistake. Hydra's own, for a misspelt key, would advise adding the key with a plus."""
+    cause = error.__cause__ or error.__context__
+    if isinstance(error, AlignerDataError):
+        return str(error)
+    for candidate in (error, cause):
+        if isinstance(candidate, ConfigAttributeError | ConfigKeyError):
+            parent, _, key = str(candidate.full_key).rpartition(".")
+            if parent in _SCHEMAS and key not in _keys_under(parent):
+                return _unknown_key(parent, key)
+    if isinstance(cause, OmegaConfBaseException) and str(cause) not in str(error):
+        return f"{error}\n{cause}"
+    return str(error)
+
+
+@contextmanager
+def _mistakes_as_messages() -> Iterator[None]:
+    """Turn a user's mistake into a message and exit status 1, unless HYDRA_FULL_ERROR asks for the traceback."""
+    if os.environ.get(_FULL_ERROR) == "1":
+        yield
+        return
+    os.environ[_FULL_ERROR] = "1"  # Or Hydra would print a traceback itself, and exit.
+    try:
+        yield
+    except (AlignerDataError, HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        print(f"error: {_printable(_describe(error))}", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        del os.environ[_FULL_ERROR]
+
+
+def _printable(text: str) -> str:
+    """`text` with its control characters escaped: a message may quote a row, which must not drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Send our log and all warnings to standard error. Ranks after the first report errors only."""
+    logger = logging.getLogger("aligner_data")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", _printable(str(message)))
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

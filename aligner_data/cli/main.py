@@ -1,0 +1,46 @@
+"""The `aligner-data` command. It imports a subcommand only to run it, so that help comes at once."""
+
+import argparse
+import importlib
+import importlib.metadata
+import sys
+
+_COMMANDS = {
+    "train": "run the reference SFT, DPO or PPO loop, or resume it",
+    "prepare": "fill the cache and report what was kept, cut and dropped",
+    "show": "print the samples of a step: [run=DIR] step=N",
+    "find": "list the steps that held a row: run=DIR source=S row=R",
+}
+_HYDRA_USAGE = """\
+Each command is a Hydra app:
+  KEY=VALUE                  override a key, as in data.train=chats.jsonl
+  --config-name sft|dpo|ppo  the config to start from (default: sft)
+  --config-dir DIR           also look for configs in DIR
+  --cfg job                  print every key with its value, and exit
+  --multirun                 sweep over values, as in data.seed=1,2
+  format=json                prepare, show and find print one JSON value"""
+
+
+def main() -> None:
+    """Run the subcommand that the command line names, and leave it the other arguments."""
+    parser = argparse.ArgumentParser(
+        prog="aligner-data",
+        description="Stateless, exactly resumable data loading for LLM post-training.",
+        epilog=_HYDRA_USAGE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {importlib.metadata.version('aligner-data')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            usage="%(prog)s [OPTION ...] [KEY=VALUE ...]",
+            epilog=_HYDRA_USAGE,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+    known, rest = parser.parse_known_args()
+    sys.argv = [f"aligner-data {known.command}", *rest]
+    importlib.import_module(f"aligner_data.cli.{known.command}").main()

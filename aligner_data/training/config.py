@@ -1,0 +1,89 @@
+"""The typed schema of the `model`, `trainer`, `dpo` and `ppo` nodes. It imports nothing heavy."""
+
+import math
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from aligner_data.errors import ConfigError
+
+TINY_MODEL = "tiny"
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """Which model to train: `tiny`, a small random one, or a Hugging Face name or folder."""
+
+    name: str = TINY_MODEL
+
+
+@dataclass(kw_only=True)
+class TrainerConfig:
+    """How long to train, and when to validate and save. With neither limit, a run lasts one epoch."""
+
+    output_dir: str = "outputs/run"
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    val_check_interval: int | None = 20
+    save_interval: int | None = 20
+    keep_checkpoints: int = 3
+    learning_rate: float | None = None
+    warmup_steps: int = 10
+    skip_steps: list[list[int]] = field(default_factory=list)
+    resume_from: str | None = None
+
+
+@dataclass(kw_only=True)
+class DpoConfig:
+    """The DPO loss."""
+
+    beta: float = 0.1
+
+
+@dataclass(kw_only=True)
+class PpoConfig:
+    """The PPO reward and update."""
+
+    reward: str = "aligner_data.training.rewards.answer_or_plain_text"
+    kl_coefficient: float = 0.01
+    clip_range: float = 0.2
+    inner_epochs: int = 2
+    minibatches: int = 2
+
+
+@dataclass(kw_only=True)
+class TrainingConfig:
+    """All that a run needs besides its data."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    dpo: DpoConfig = field(default_factory=DpoConfig)
+    ppo: PpoConfig = field(default_factory=PpoConfig)
+
+    def check(self) -> None:
+        """Raise a ConfigError that names the first key whose value cannot work."""
+        for key, least in _LEAST_VALUES.items():
+            value = attrgetter(key)(self)
+            if value is not None and not least <= value < math.inf:
+                raise ConfigError(f"{key}={value} is out of range. Use a finite number of at least {least}.")
+        for span in self.trainer.skip_steps:
+            if len(span) != 2 or not 1 <= span[0] <= span[1]:
+                raise ConfigError(
+                    f"trainer.skip_steps holds {span}, which is not a range [first,last] with 1 <= first <= last. "
+                    "To skip steps 41 to 43 and step 50, write 'trainer.skip_steps=[[41,43],[50,50]]'."
+                )
+
+
+_LEAST_VALUES = {
+    "trainer.max_steps": 1,
+    "trainer.max_epochs": 1,
+    "trainer.val_check_interval": 0,
+    "trainer.save_interval": 0,
+    "trainer.keep_checkpoints": 1,
+    "trainer.learning_rate": 0,
+    "trainer.warmup_steps": 1,
+    "dpo.beta": 0,
+    "ppo.kl_coefficient": 0,
+    "ppo.clip_range": 0,
+    "ppo.inner_epochs": 1,
+    "ppo.minibatches": 1,
+}

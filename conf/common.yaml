@@ -1,0 +1,15 @@
+# What sft.yaml, dpo.yaml and ppo.yaml share. `command` is the typed schema, with every default.
+defaults:
+  - command
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# The commands log to standard error, and only `train` writes files, in trainer.output_dir.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${aligner_data.scratch:}
+    subdir: .

@@ -1,0 +1,12 @@
+defaults:
+  - base
+  - _self_
+
+task: ppo
+train: builtin:ppo
+validation: 0.1
+tokenizer: builtin
+max_length: 8192
+global_batch_size: 16
+micro_batch_size: 4
+max_new_tokens: 8

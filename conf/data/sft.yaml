@@ -1,0 +1,11 @@
+defaults:
+  - base
+  - _self_
+
+task: sft
+train: builtin:sft
+validation: 0.1
+tokenizer: builtin
+max_length: 8192
+global_batch_size: 16
+micro_batch_size: 2

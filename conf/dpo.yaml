@@ -1,0 +1,10 @@
+defaults:
+  - common
+  - data: dpo
+  - _self_
+
+model:
+  name: tiny
+
+trainer:
+  output_dir: outputs/dpo
