@@ -1,0 +1,70 @@
+"""The keys of the `data` node, with their types and defaults. docs/config.md says what each means."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    """The typed schema of the `data` node, registered with Hydra as `data/base`."""
+
+    _target_: str = "aligner_data.DataModule"
+    _recursive_: bool = False
+
+    task: str = "sft"
+    max_new_tokens: int = 256
+    samples_per_prompt: int = 1
+
+    # Mappings are typed Any, because Hydra cannot add a key under an Optional[dict] that is None.
+    train: Any = None
+    blend: Any = None
+    samples_per_epoch: int | None = None
+    validation: Any = None
+    validation_sets: Any = None
+    schema: str | None = None
+    columns: Any = None
+    transform: Any = None
+    string_prompts: str = "auto"
+
+    tokenizer: Any = None
+    fast_tokenizer: bool = True
+    chat_template: Any = None
+    chat_template_kwargs: Any = None
+    train_on: str = "assistant"
+    max_length: int = 2048
+    overlong: str = "drop"
+    bad_rows: str = "error"
+
+    seed: int = 1234
+    split_seed: int = 0
+    shuffle: bool = True
+    global_batch_size: int = 32
+    micro_batch_size: int = 4
+    batch_size_schedule: Any = None
+    last_batch: str = "drop"
+    on_change: str = "error"
+
+    validation_global_batch_size: int | None = None
+    validation_micro_batch_size: int | None = None
+    validation_shuffle: str = "fresh"
+    limit_val_batches: int | float = 1.0
+
+    layout: str = "huggingface"
+    pack_to: int | None = None
+    pack_fixed_shape: bool = False
+    balance: bool = True
+    pad_to_multiple_of: int | None = None
+
+    num_workers: int = 0
+    pin_memory: bool = False
+    cache_dir: Any = None
+    prepare_processes: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys as a plain dict that `DataModule.from_config` takes. Values are not copied."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if not each.name.startswith("_")}
+
+
+ConfigStore.instance().store(group="data", name="base", node=DataConfig, provider="aligner_data")

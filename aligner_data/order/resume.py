@@ -1,0 +1,119 @@
+"""Carrying a saved state over to today's data: what differs, whether it may, and where each source goes on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import Enum, auto
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from aligner_data.errors import ResumeError
+from aligner_data.order.blend import Blend, Mix, Share
+from aligner_data.order.state import Change, DataState
+
+_FIXED_SETTINGS = ("task", "shuffle", "hold_out", "split_seed")
+_DIGESTS = ("tokenizer", "chat_template", "content", "transform")  # their values mean nothing to a reader
+
+
+class Rule(Enum):
+    """When a difference is accepted."""
+
+    ALWAYS = auto()
+    ON_CONTINUE = auto()
+    NEVER = auto()
+
+
+class Difference(NamedTuple):
+    """One way in which today's data is not the saved run's."""
+
+    rule: Rule
+    text: str
+
+
+def differences(saved: DataState, today: DataState) -> list[Difference]:
+    """Everything that differs between a saved state and the initial state of today's configuration."""
+    before, now = saved._changes[-1], today._changes[-1]
+    found = []
+    old, new = ({"seed": state.seed, **state._settings} for state in (saved, today))
+    # A setting that only one side has was added by a later release, so it cannot have been changed.
+    for key in new:
+        if key in old and old[key] != new[key]:
+            rule = Rule.NEVER if key in ("seed", *_FIXED_SETTINGS) else Rule.ON_CONTINUE
+            label = "the hold-out (data.validation)" if key == "hold_out" else f"data.{key}"
+            found.append(Difference(rule, _changed(label, key, old[key], new[key])))
+    found += [Difference(Rule.ON_CONTINUE, text) for text in _source_differences(saved, today)]
+    for key in ("last_batch", "samples_per_epoch"):
+        was, is_now = getattr(before.pace, key), getattr(now.pace, key)
+        if was != is_now:
+            found.append(Difference(Rule.ON_CONTINUE, _changed(key, key, was, is_now)))
+    if before.pace.schedule != now.pace.schedule:
+        was, is_now = (
+            change.pace.schedule[0][1] if len(change.pace.schedule) == 1 else [*map(list, change.pace.schedule)]
+            for change in (before, now)
+        )
+        found.append(Difference(Rule.ALWAYS, _changed("the global batch size", "schedule", was, is_now)))
+    return found
+
+
+def resume(saved: DataState, today: DataState, *, accept_changes: bool) -> DataState:
+    """`saved`, with a record of whatever differs today. Raises if a difference is not accepted."""
+    found = differences(saved, today)
+    if not found:
+        return saved
+    _refuse(found, Rule.NEVER, "These never change within a run. Put them back, or start a new run.")
+    if not accept_changes:
+        _refuse(found, Rule.ON_CONTINUE, "Put that back, or set data.on_change=continue to go on with the new data.")
+
+    before, now = saved._changes[-1], today._changes[-1]
+    at, draw, mix = saved._progress, before.draw_at(saved._progress), before.mix
+    if _drawn_sources(before.mix) != _drawn_sources(now.mix):
+        counts = Blend(before.mix, seed=saved.seed, shuffle=saved._settings["shuffle"]).counts(draw)
+        at, draw, mix = at._replace(offset=0), 0, _carry_counts(before.mix, counts, now.mix)
+    elif at.offset >= now.pace.samples_per_epoch:
+        at = at._replace(epoch=at.epoch + 1, offset=0)
+    change = Change(at, draw, now.pace, mix, tuple(difference.text for difference in found))
+    at = now.pace.settle(at)
+    return replace(
+        saved._at(at),
+        _changes=(*saved._changes, replace(change, at=at, draw=change.draw_at(at))),
+        _settings=today._settings,
+        _sources={**saved._sources, **today._sources},
+    )
+
+
+def _refuse(found: list[Difference], rule: Rule, fix: str) -> None:
+    if texts := [difference.text for difference in found if difference.rule is rule]:
+        raise ResumeError(f"The saved state does not fit this data: {'; '.join(texts)}. {fix}")
+
+
+def _changed(label: str, key: str, old: Any, new: Any) -> str:
+    return f"{label} changed" if key in _DIGESTS else f"{label} changed from {old} to {new}"
+
+
+def _drawn_sources(mix: Mix) -> dict[str, Share]:
+    return {source.name: source._replace(drawn=0) for source in mix if source.share}
+
+
+def _source_differences(saved: DataState, today: DataState) -> Iterator[str]:
+    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
+    yield from (f"source {name} was removed" for name in old if name not in new)
+    for name, source in new.items():
+        if name not in old:
+            yield f"source {name} was {'brought back' if name in saved._sources else 'added'}"
+            continue
+        for key, value in today._sources[name].items():
+            if saved._sources[name].get(key, value) != value:
+                yield _changed(f"the {key} of source {name}", key, saved._sources[name][key], value)
+        if (old[name].size, old[name].kept) != (source.size, source.kept):
+            yield f"the kept rows of source {name} changed ({old[name].size} then, {source.size} now)"
+        if old[name].share != source.share:
+            yield f"the weight of source {name} changed from {float(old[name].share):.4g} to {float(source.share):.4g}"
+
+
+def _carry_counts(old: Mix, counts: dict[str, int], new: Mix) -> Mix:
+    """The new mix, in which a source whose kept rows are the same goes on from its own count."""
+    sources = {each.name: each._replace(share=Fraction(0), drawn=counts.get(each.name, each.drawn)) for each in old}
+    for source in new:
+        earlier = sources.get(source.name)
+        same_rows = earlier is not None and (earlier.size, earlier.kept) == (source.size, source.kept)
+        sources[source.name] = source._replace(drawn=earlier.drawn) if earlier and same_rows else source
+    return tuple(sorted(sources.values()))
