@@ -1,0 +1,63 @@
+"""The length rules, and the checks that a row still teaches something after them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from aligner_data.encoding.passage import MaskedIds
+from aligner_data.errors import ConfigError
+from aligner_data.records.example import BadRow, Dropped
+
+
+class Overlong(BadRow):
+    """A row over the limit under `overlong=error`, which stops preparation whatever `bad_rows` says."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LengthRules:
+    """How long a task's sequences may be, and what becomes of longer ones."""
+
+    task: str
+    max_length: int
+    overlong: str
+    max_new_tokens: int
+
+    def __post_init__(self) -> None:
+        if self.task == "ppo" and self.max_new_tokens >= self.max_length:
+            raise ConfigError(
+                f"data.max_new_tokens={self.max_new_tokens} leaves no room for a prompt in "
+                f"data.max_length={self.max_length}. Lower the first or raise the second."
+            )
+
+    def apply(self, sides: tuple[MaskedIds, ...]) -> tuple[tuple[MaskedIds, ...], bool]:
+        """The sides within the limit, and whether any was cut. Raises `Dropped` or `BadRow` for a row left out."""
+        self._check_useful(sides)
+        reserved = self.max_new_tokens if self.task == "ppo" else 0
+        limit = self.max_length - reserved
+        length = max(len(sides[0][0]), len(sides[-1][0]))
+        if length <= limit:
+            return sides, False
+        if self.overlong == "drop":
+            raise Dropped("too_long")
+        if self.overlong == "error":
+            room = f" less data.max_new_tokens={reserved} leaves {limit}" if reserved else ""
+            raise Overlong(
+                f"The row has {length} tokens, over the limit: data.max_length={self.max_length}{room}. "
+                f"Raise data.max_length to {length + reserved} or more, or set data.overlong to drop or truncate."
+            )
+        # A prompt keeps its end, where the generation prompt is. A pair keeps its start, so its prompt stays shared.
+        kept = slice(-limit, None) if self.task == "ppo" else slice(limit)
+        sides = tuple((ids[kept], mask[kept]) for ids, mask in sides)
+        self._check_useful(sides)
+        return sides, True
+
+    def _check_useful(self, sides: tuple[MaskedIds, ...]) -> None:
+        if self.task == "ppo":
+            if not len(sides[0][0]):
+                raise BadRow("The prompt has no tokens, so a model has nothing to continue.")
+            return
+        if self.task == "dpo" and np.array_equal(sides[0][0], sides[1][0]):
+            raise Dropped("identical_sides")
+        for _, mask in sides:
+            if not np.count_nonzero(mask[1:]):  # Nothing predicts the first token.
+                raise Dropped("nothing_to_learn")

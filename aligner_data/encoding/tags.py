@@ -1,0 +1,95 @@
+"""Compare template text tag by tag, and learn how a template opens and closes its turns."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from aligner_data.encoding.template import ChatTemplate
+from aligner_data.records.example import BadRow
+
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+
+
+class Tags:
+    """Cuts text into tags, words and signs, so that `<|end|>` and `<|user|>` share nothing, not `<|`."""
+
+    def __init__(self, added_tokens: Iterable[str]) -> None:
+        odd = {token for token in added_tokens if token == token.strip() and not re.fullmatch(rf"{_TAG}|\w*", token)}
+        tag = "|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _TAG])
+        self._tag = re.compile(tag)
+        self._piece = re.compile(rf"{tag}|\w+|\S")
+
+    def is_tag(self, text: str) -> bool:
+        """Whether `text` is one tag."""
+        return self._tag.fullmatch(text) is not None
+
+    def find_all(self, text: str) -> list[str]:
+        """The tags in `text`."""
+        return self._tag.findall(text)
+
+    def shared(self, one: str, other: str) -> tuple[int, int]:
+        """Where the pieces that both texts start with end, in each. White space does not count."""
+        ends = (0, 0)
+        for left, right in zip(self._piece.finditer(one), self._piece.finditer(other), strict=False):
+            if left[0] != right[0]:
+                break
+            ends = (left.end(), right.end())
+        return ends
+
+    def first(self, text: str) -> str:
+        """`text` up to the end of its first tag or, for a header in plain words such as `### User:`, its first line."""
+        start = len(text) - len(text.lstrip())
+        tag = self._tag.match(text, start)
+        return text[: tag.end()] if tag else (text[:start] + text[start:].partition("\n")[0]).rstrip()
+
+
+@dataclass(frozen=True, slots=True)
+class TurnStyle:
+    """What a short plain conversation shows of a template."""
+
+    header: str = ""  # what opens a reply
+    missing_header: str = ""  # the same, if the template has no generation prompt to say so
+    header_is_in_user_turn: bool = False  # as in `[INST] hi [/INST]`
+    trailer: str = ""  # what follows the last turn's close: an extra EOS, or a header that is always added
+    stop: str = ""  # if the template closes no turn, the tag that opens a user's
+    turn_tags: tuple[str, ...] = ()  # the tags that pass the turn from one speaker to the other
+
+    def without_trailer(self, tail: str) -> str:
+        """The end of a conversation, up to the close of its last turn."""
+        return tail.rstrip().removesuffix(self.trailer).rstrip()
+
+
+def learn_style(template: ChatTemplate, tags: Tags) -> TurnStyle:
+    """The template's style. Raises `BadRow` if it cannot render a plain conversation."""
+    words = ["zqxone", "zqxtwo", "zqxthree", "zqxfour"]
+    chat = [{"role": role, "content": word} for role, word in zip(["user", "assistant"] * 2, words, strict=True)]
+
+    def gaps(count: int, *, generation_prompt: bool = False) -> list[str]:
+        found = re.split("|".join(words), template.render(chat[:count], generation_prompt=generation_prompt))
+        if len(found) < 2:
+            raise BadRow(
+                "The chat template drops messages whose content is a string, as templates for images do. "
+                "Set data.chat_template to one for text, such as chatml."
+            )
+        return found
+
+    asked, prompted = gaps(1)[-1], gaps(1, generation_prompt=True)[-1]
+    *_, to_reply, ending = gaps(2)
+    to_user = gaps(3)[-2]
+
+    header = prompted[tags.shared(prompted, asked)[0] :].lstrip()
+    unprompted = to_reply[tags.shared(to_reply, prompted)[0] :].lstrip()
+    missing_header = "" if header else unprompted
+
+    close_end = tags.shared(ending, to_user)[0]
+    if re.match(r"\s*\w", ending[close_end:]) and len(shared_tags := tags.find_all(ending[:close_end])) > 1:
+        # The two part at a role's name, so the tag before it already opens the next turn.
+        close_end = ending.rindex(shared_tags[-1], 0, close_end)
+    return TurnStyle(
+        header=header or missing_header or prompted,
+        missing_header=missing_header,
+        header_is_in_user_turn=not unprompted or bool(tags.is_tag(unprompted.strip()) and asked.strip()),
+        trailer=ending[close_end:].strip() if close_end else "",
+        stop="" if ending.strip() else tags.first(to_user),
+        turn_tags=(*tags.find_all(to_user), *tags.find_all(to_reply)[:1]),
+    )

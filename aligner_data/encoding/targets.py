@@ -1,0 +1,101 @@
+"""Decide which text of a chat or a plain example carries loss."""
+
+from contextlib import suppress
+from functools import cached_property
+
+from aligner_data.encoding.chats import ChatReader
+from aligner_data.encoding.passage import Passage, Span
+from aligner_data.encoding.quoting import ControlTokens
+from aligner_data.encoding.spans import Turns
+from aligner_data.encoding.template import ChatTemplate, TemplateChoice
+from aligner_data.encoding.vocabulary import Vocabulary
+from aligner_data.errors import ConfigError
+from aligner_data.records.example import BadRow, Chat, Plain
+
+
+class Targets:
+    """Turns one side of an example into a passage, as `task` and `train_on` say."""
+
+    def __init__(self, vocabulary: Vocabulary, templates: TemplateChoice, *, task: str, train_on: str) -> None:
+        self._vocabulary, self._templates = vocabulary, templates
+        self._is_prompt = task == "ppo"
+        # A pair is compared on its replies alone.
+        self._train_on = "assistant" if train_on == "all" and task != "sft" else train_on
+        self._readers: dict[str, ChatReader] = {}
+
+    def of_plain(self, plain: Plain) -> Passage:
+        """Prompt and completion as one text."""
+        text = plain.prompt + plain.completion
+        start = 0 if self._train_on == "all" else len(plain.prompt)
+        end = len(text.rstrip()) if self.ends_in_eos(plain) else len(text)
+        return Passage(text, [(start, end)] if start < end and not self._is_prompt else [])
+
+    def ends_in_eos(self, plain: Plain) -> bool:
+        """Whether the completion closes itself, white space aside."""
+        eos = self._vocabulary.eos_text
+        return eos is not None and plain.completion.rstrip().endswith(eos)
+
+    def of_chat(self, chat: Chat) -> Passage:
+        """The whole conversation, rendered."""
+        messages, tools = chat.messages, chat.tools or None
+        reader = self._reader(self._templates.text_for_tools if tools else self._templates.text)
+        has_quotes = self.control_tokens.occur_in([messages, tools])
+        if has_quotes:
+            messages, tools = self.control_tokens.disguise([messages, tools])
+        turns = reader.read(messages, tools)
+        if self._train_on == "all":
+            spans = _all_but(chat.untrained, turns)
+        else:
+            spans = [span for index in self.trained_replies(chat) for span in turns.spans[index]]
+        return Passage(turns.text, spans, has_quotes, turns.notes)
+
+    def trained_replies(self, chat: Chat) -> list[int]:
+        """The indices of the replies that carry loss."""
+        replies = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        if self._train_on == "last_assistant":
+            replies = replies[-1:]
+        return [index for index in replies if index not in chat.untrained]
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        """The special tokens, and the added tokens with which the template passes the turn.
+
+        Other added tokens stay tokens inside a message, since replies are written with `<think>` and `<tool_call>`.
+        """
+        turn_tags: tuple[str, ...] = ()
+        # A template that is broken says so on the first chat, and must not stop a source that has none.
+        with suppress(BadRow, ConfigError):
+            turn_tags = self._reader(self._templates.text).style.turn_tags
+        added = self._vocabulary.added_tokens
+        return ControlTokens(token["content"] for token in added if token["special"] or token["content"] in turn_tags)
+
+    def _reader(self, text: str | None) -> ChatReader:
+        if text is None:
+            raise ConfigError(
+                "The data holds conversations, but the tokenizer has no chat template. "
+                "Set data.chat_template=chatml, or to the path of a Jinja file."
+            )
+        if text not in self._readers:
+            template = ChatTemplate(text, self._templates.variables)
+            added_tokens = [token["content"] for token in self._vocabulary.added_tokens]
+            self._readers[text] = ChatReader(template, added_tokens, generation_prompt=self._is_prompt)
+        return self._readers[text]
+
+
+def _all_but(untrained: frozenset[int], turns: Turns) -> list[Span]:
+    """The whole text, less each untrained message and the template's text on both sides of it."""
+    spans: list[Span] = []
+    joined = True  # whether no untrained message lies between the last span and the next
+    end = 0
+    placed = sorted((own[0][0], own[-1][1], index) for index, own in enumerate(turns.spans) if own)
+    for start, stop, index in placed:
+        if index in untrained:
+            joined = False
+            continue
+        if joined:
+            start = spans.pop()[0] if spans else 0
+        spans.append((max(start, spans[-1][1]) if spans else start, stop))
+        joined, end = True, stop
+    if joined and spans and end < len(turns.text):
+        spans[-1] = (spans[-1][0], len(turns.text))
+    return [(start, stop) for start, stop in spans if start < stop]
