@@ -13,7 +13,7 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -50,15 +50,23 @@ _SCHEMAS: dict[str, Any] = {
 def run(function: Callable[[DictConfig], None]) -> None:
     """Call `function` with each config that the command line asks for. A user's mistake exits with its message."""
 
+    full_errors = os.environ.get(_FULL_ERROR) == "1"
+
     def job(config: DictConfig) -> None:
-        _check(config)
-        function(config)
+        # Caught here as well, so that a sweep stops at its first mistake and Hydra adds nothing to the message.
+        with _mistakes_as_messages(full_errors):
+            _check(config)
+            function(config)
 
     ConfigStore.instance().store(name="command", node=CommandConfig)
     # Hydra insists on writing a sweep's multirun.yaml somewhere.
-    with tempfile.TemporaryDirectory() as scratch, _logging_to_stderr(), _mistakes_as_messages():
+    with tempfile.TemporaryDirectory() as scratch, _logging_to_stderr(), _mistakes_as_messages(full_errors):
         OmegaConf.register_new_resolver("aligner_data.scratch", lambda: scratch, replace=True)
-        hydra.main(config_path="pkg://aligner_data.conf", config_name="sft", version_base="1.3")(job)()
+        os.environ[_FULL_ERROR] = "1"  # Or Hydra would print a traceback itself, and exit.
+        try:
+            hydra.main(config_path="pkg://aligner_data.conf", config_name="sft", version_base="1.3")(job)()
+        finally:
+            os.environ[_FULL_ERROR] = str(int(full_errors))
 
 
 def _check(config: DictConfig) -> None:
@@ -93,6 +101,8 @@ def _describe(error: BaseException) -> str:
     cause = error.__cause__ or error.__context__
     if isinstance(error, AlignerDataError):
         return str(error)
+    if isinstance(error, OverrideParseException):
+        return f"Hydra cannot parse the override {error.override}. Quote a value with special characters. {error}"
     for candidate in (error, cause):
         if isinstance(candidate, ConfigAttributeError | ConfigKeyError):
             parent, _, key = str(candidate.full_key).rpartition(".")
@@ -104,19 +114,15 @@ def _describe(error: BaseException) -> str:
 
 
 @contextmanager
-def _mistakes_as_messages() -> Iterator[None]:
-    """Turn a user's mistake into a message and exit status 1, unless HYDRA_FULL_ERROR asks for the traceback."""
-    if os.environ.get(_FULL_ERROR) == "1":
-        yield
-        return
-    os.environ[_FULL_ERROR] = "1"  # Or Hydra would print a traceback itself, and exit.
+def _mistakes_as_messages(full_errors: bool) -> Iterator[None]:
+    """Turn a user's mistake into a message and exit status 1, unless `full_errors` asks for the traceback."""
     try:
         yield
     except (AlignerDataError, HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        if full_errors:
+            raise
         print(f"error: {_printable(_describe(error))}", file=sys.stderr)
         sys.exit(1)
-    finally:
-        del os.environ[_FULL_ERROR]
 
 
 def _printable(text: str) -> str:
