@@ -1,0 +1,105 @@
+"""What a user's DataLoader would yield in each epoch on one process: lists of indices, or of an iterable's items."""
+
+from collections.abc import Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+from aligner_data.errors import ConfigError, DataError
+from aligner_data.loaders.distribute_seeding import copy_for_epoch, with_private_generators
+from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute
+
+
+class Epochs:
+    """The unsharded batches of a loader, as a pure function of `key` and the epoch.
+
+    `batch_size` is None for a user's own batch sampler, and `samples` is None where only reading an epoch tells.
+    """
+
+    def __init__(self, loader: DataLoader, key: int) -> None:
+        self._key, self._dataset = key, loader.dataset
+        self._source: Any
+        self.batch_size: int | None
+        self._drop_last = loader.drop_last
+        batch_sampler = loader.batch_sampler
+        if isinstance(loader.dataset, IterableDataset):
+            self._source, self.batch_size = loader.dataset, loader.batch_size or 1
+        elif batch_sampler is None:
+            self._source, self.batch_size = loader.sampler, 1
+        elif type(batch_sampler) is BatchSampler:
+            self._source, self.batch_size = batch_sampler.sampler, batch_sampler.batch_size
+            self._drop_last = batch_sampler.drop_last
+        else:
+            self._source, self.batch_size = batch_sampler, None
+        # Some samplers shuffle in order to count their batches.
+        (self._length,) = with_private_generators(map(_length_of, [self._source]), key)
+        self.sized = self._length is not None
+        self.samples: int | None = None
+        if self._length is not None and self.batch_size is not None:
+            self.samples = self._length - self._length % self.batch_size if self._drop_last else self._length
+            if not self.samples:
+                raise ConfigError(
+                    f"The loader has {self._length} samples, with batch_size={self.batch_size} and "
+                    f"drop_last={self._drop_last}, so it would yield nothing. Give it more data or a smaller batch."
+                )
+
+    def batches(self, epoch: int, first: int = 0) -> Iterator[list[Any]]:
+        """The epoch's batches from number `first` on."""
+        key = hash_at(self._key, epoch)
+        if self.batch_size is not None and self._is_plain_order():
+            return self._cut(self._plain_order(key, first * self.batch_size))
+        return islice(with_private_generators(self._read(epoch, key), key), first, None)
+
+    def _is_plain_order(self) -> bool:
+        source = self._source
+        if type(source) is RandomSampler:
+            return not source.replacement and source.num_samples == _length_of(source.data_source)
+        return type(source) is SequentialSampler
+
+    def _plain_order(self, key: int, first: int) -> Iterator[int]:
+        """Every index once, from slot `first` on, in constant time and memory."""
+        size = len(self._source)
+        for start in range(first, size, LARGEST_BLOCK):
+            slots = np.arange(start, min(start + LARGEST_BLOCK, size))
+            yield from (permute(key, size, slots) if type(self._source) is RandomSampler else slots).tolist()
+
+    def _read(self, epoch: int, key: int) -> Iterator[list[Any]]:
+        source = self._source
+        if source is not self._dataset:
+            source = copy_for_epoch(source, epoch, sharing=self._dataset, key=hash_at(key, 0))
+        elif hasattr(source, "set_epoch"):
+            source = copy_for_epoch(source, epoch)
+        if self.batch_size is None:
+            yield from map(list, source)
+        else:
+            yield from self._cut(self._checked_against_length(source))
+
+    def _checked_against_length(self, source: Iterable[Any]) -> Iterator[Any]:
+        """Positions are reckoned from the length, so a wrong one would skip or repeat rows on a resume."""
+        count = 0
+        for item in source:
+            count += 1
+            if self._length is not None and count > self._length:
+                break
+            yield item
+        if self._length not in (None, count):
+            raise DataError(
+                f"Your {type(source).__name__} has a len of {self._length}, but yielded "
+                f"{'more' if count > len(self._source) else count}. It must yield the same unsharded sequence in "
+                "every process and at every iter(). Fix its __len__, or remove it."
+            )
+
+    def _cut(self, items: Iterator[Any]) -> Iterator[list[Any]]:
+        while batch := list(islice(items, self.batch_size)):
+            if len(batch) == self.batch_size or not self._drop_last:
+                yield batch
+
+
+def _length_of(source: object) -> int | None:
+    """Some classes define __len__ only to raise from it."""
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None

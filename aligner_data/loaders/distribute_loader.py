@@ -1,0 +1,136 @@
+"""The DataLoader that `distribute` returns: the user's settings, on one rank's share of the batches."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker
+
+from aligner_data.loaders.distribute_epochs import Epochs
+from aligner_data.loaders.distribute_steps import Position, Steps
+from aligner_data.loaders.samplers import whole_number
+from aligner_data.order.permutation import hash_at
+from aligner_data.topology import Topology
+
+_KEPT_SETTINGS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "pin_memory_device",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class _RankSampler(DistributedSampler):
+    """This rank's batches. Lightning shards a loader a second time unless its sampler is a DistributedSampler."""
+
+    def __init__(
+        self, steps: Steps, consumed_samples: int | Callable[[], int], topology: Topology, *, batched: bool
+    ) -> None:
+        # The parent's constructor wants a dataset with a length, and sets up an order that is not used here.
+        self.num_replicas, self.rank, self.epoch = topology.dp_size, topology.dp_rank, 0
+        self._steps, self._batched = steps, batched
+        self._start = consumed_samples if callable(consumed_samples) else self._position_of(consumed_samples)
+
+    def start(self) -> Position:
+        """Where an iteration would start now. `set_epoch` moves a plain count on, and has no say over a function."""
+        if callable(self._start):
+            return self._position_of(self._start())
+        return max(self._start, Position(self.epoch, 0))
+
+    def counted_from(self) -> Position:
+        """Where `len` counts from. It never calls a function, whose trainer may not exist yet."""
+        return Position(0, 0) if callable(self._start) else self.start()
+
+    def __len__(self) -> int:
+        if not self._steps.epochs.sized:
+            raise TypeError("This loader has no len, since the sampler or the iterable that it was given has none.")
+        epoch, step = self.counted_from()
+        return self._steps.size(epoch).steps - step
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = self._steps.share(self.start())
+        return batches if self._batched else (batch[0] for batch in batches)
+
+    def _position_of(self, consumed_samples: object) -> Position:
+        return self._steps.position(whole_number("consumed_samples", consumed_samples))
+
+
+class _WholeBatches(IterableDataset):
+    """An iterable's batches for one rank. Each worker reads the whole iterable, and they take batches in turn."""
+
+    def __init__(self, steps: Steps, loader: DataLoader, key: int) -> None:
+        self._steps, self._batched, self._key = steps, loader.batch_size is not None, key
+        self._dataset, self._user_init = loader.dataset, loader.worker_init_fn
+        self._worker, self._workers = 0, 1
+        self.start = torch.zeros(2, dtype=torch.int64, device="cpu")
+        if loader.persistent_workers:
+            self.start.share_memory_()  # they keep their copy of this object, and must still see each new start
+
+    def start_worker(self, number: int) -> None:
+        """Tell the user's code that this worker is the only one.
+
+        A well-made iterable shards itself by `get_worker_info()`. Taking turns on top of that would lose most rows.
+        """
+        self._worker, self._workers = number, getattr(get_worker_info(), "num_workers", 1)
+        worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=self._key % 2**32, dataset=self._dataset)
+        if self._user_init is not None:
+            self._user_init(0)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = islice(self._steps.share(Position(*self.start.tolist())), self._worker, None, self._workers)
+        return batches if self._batched else (batch[0] for batch in batches)
+
+
+class DistributedLoader(DataLoader):
+    """One rank's share of a user's loader, from `consumed_samples` to the end of that epoch."""
+
+    def __init__(
+        self, loader: DataLoader, consumed_samples: int | Callable[[], int], key: int, topology: Topology
+    ) -> None:
+        self._steps = Steps(Epochs(loader, key), topology)
+        self._worker_key = hash_at(key, -1 - topology.dp_rank)
+        batched = loader.batch_sampler is not None
+        self._share = _RankSampler(self._steps, consumed_samples, topology, batched=batched)
+        settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
+        # Without a generator of its own, a DataLoader draws from the global one at each iter().
+        settings["generator"] = torch.Generator()
+        self._of_batches: DataLoader | None = None
+        if isinstance(loader.dataset, IterableDataset):
+            batches = self._batches = _WholeBatches(self._steps, loader, key)
+            super().__init__(loader.dataset, loader.batch_size, **settings)
+            settings["worker_init_fn"] = batches.start_worker
+            self._of_batches = DataLoader(batches, None, **settings)
+        elif batched:
+            super().__init__(loader.dataset, batch_sampler=self._share, **settings)
+        else:
+            super().__init__(loader.dataset, None, sampler=self._share, **settings)
+        # Trainers read these. DataLoader refuses plain assignment, and makes no use of them from here on.
+        vars(self).update(sampler=self._share, batch_size=loader.batch_size, drop_last=loader.drop_last)
+
+    @property
+    def repeated_samples(self) -> int:
+        """The rows that the epoch's last step repeats, over all ranks, to give every rank a batch."""
+        return self._steps.size(self._share.counted_from().epoch).repeated_samples
+
+    def consumed_samples_after(self, steps: int) -> int:
+        """The `consumed_samples` of a run that has taken `steps` batches on each rank since it began."""
+        return self._steps.consumed_samples_after(whole_number("steps", steps))
+
+    def __len__(self) -> int:
+        return len(self._share)
+
+    def __iter__(self) -> Any:
+        start = self._share.start()
+        # The workers' seeds come from this generator: they follow the position, not the count of iterations.
+        self.generator.manual_seed(hash_at(hash_at(self._worker_key, start.epoch), start.step))
+        if self._of_batches is None:
+            return super().__iter__()
+        self._batches.start.copy_(torch.tensor(start))
+        return iter(self._of_batches)

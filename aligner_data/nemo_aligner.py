@@ -1,0 +1,125 @@
+"""NeMo-Aligner's `build_dataloader`, on samplers that keep no cursor."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from aligner_data.errors import ConfigError
+from aligner_data.loaders.samplers import (
+    MegatronPretrainingBatchSampler,
+    MegatronPretrainingRandomBatchSampler,
+    MegatronPretrainingRandomSampler,
+    MegatronPretrainingSampler,
+    whole_number,
+)
+from aligner_data.order.permutation import hash_at, stream_key
+from aligner_data.topology import Topology
+
+
+def build_dataloader(
+    cfg: Any,
+    dataset: Any,
+    consumed_samples: int | Callable[[], int],
+    mbs: int,
+    gbs: int,
+    drop_last: bool = True,
+    pad_samples_to_global_batch_size: bool = False,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    load_gbs: bool = True,
+    use_random_sampler: bool = True,
+    *,
+    order: str = "aligner_data",
+    topology: Topology | None = None,
+) -> DataLoader:
+    """This rank's loader from `consumed_samples` to the end of that epoch; a trainer that keeps it passes a function.
+
+    It reads `cfg.model.data.num_workers`, and `cfg.model.seed` if it shuffles. Filler rows get a `loss_mask` of zeros,
+    and a batch that has no such key is warned of. `order="nemo"` goes on with a run that NeMo-Aligner began.
+    """
+    topology = topology or Topology.detect()
+    seed = _whole_number_at(cfg, "model.seed", least=None) if use_random_sampler else 0
+    shuffled = MegatronPretrainingRandomBatchSampler if load_gbs else MegatronPretrainingRandomSampler
+    in_order = MegatronPretrainingBatchSampler if load_gbs else MegatronPretrainingSampler
+    sampler = (shuffled if use_random_sampler else in_order)(
+        total_samples=len(dataset),
+        consumed_samples=consumed_samples,
+        micro_batch_size=mbs,
+        global_batch_size=gbs,
+        data_parallel_rank=topology.dp_rank,
+        data_parallel_size=topology.dp_size,
+        drop_last=drop_last,
+        pad_samples_to_global_batch_size=pad_samples_to_global_batch_size,
+        seed=seed,
+        order=order,
+    )
+    if not drop_last:
+        dataset, collate_fn = _FillerMarking(dataset), _FillerMasking(collate_fn or default_collate)
+    return DataLoader(
+        dataset,
+        batch_sampler=sampler,
+        num_workers=_whole_number_at(cfg, "model.data.num_workers", least=0),
+        collate_fn=collate_fn,
+        pin_memory=torch.cuda.is_available(),
+        # Without a generator of its own, a DataLoader draws from the global one at each iter().
+        generator=torch.Generator().manual_seed(hash_at(stream_key("workers", seed), topology.dp_rank)),
+    )
+
+
+def _whole_number_at(cfg: Any, path: str, least: int | None) -> int:
+    node = cfg
+    for name in path.split("."):
+        node = node.get(name) if isinstance(node, Mapping) else getattr(node, name, None)
+    if node is None:
+        raise ConfigError(f"build_dataloader reads cfg.{path}, which is not set. Add it to the config.")
+    return whole_number(f"cfg.{path}", node, least)
+
+
+class _Row(NamedTuple):
+    sample: Any
+    is_filler: bool
+
+
+class _FillerMarking(Dataset):
+    """Tells the collate which rows are filler. The user's dataset gets the negative index, as it does from NeMo."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def __getitems__(self, indices: list[int]) -> list[_Row]:
+        read_many = getattr(self.dataset, "__getitems__", None)
+        samples = read_many(indices) if read_many else [self.dataset[index] for index in indices]
+        return [_Row(sample, index < 0) for sample, index in zip(samples, indices, strict=True)]
+
+
+class _FillerMasking:
+    """The user's collate, with the loss of filler switched off: to most datasets, index -1 is just the last row."""
+
+    def __init__(self, collate_fn: Callable[[list[Any]], Any]) -> None:
+        self._collate_fn = collate_fn
+
+    def __call__(self, rows: list[_Row]) -> Any:
+        batch = self._collate_fn([row.sample for row in rows])
+        filler = [number for number, row in enumerate(rows) if row.is_filler]
+        if not filler:
+            return batch
+        mask = batch.get("loss_mask") if isinstance(batch, Mapping) else None
+        if isinstance(mask, torch.Tensor) and mask.shape[:1] == (len(rows),):
+            batch["loss_mask"] = mask.index_fill(0, torch.tensor(filler), 0)
+        else:
+            warnings.warn(
+                f"build_dataloader: the last {len(filler)} of this batch's {len(rows)} rows are filler, read with a "
+                "negative index, and the batch has no loss_mask with a row for each sample to switch them off. They "
+                "count as real rows unless your dataset handles negative indices. Return a loss_mask from collate_fn, "
+                "or set drop_last=True.",
+                stacklevel=1,
+            )
+        return batch

@@ -1,0 +1,124 @@
+"""NeMo's order, and `build_dataloader` under a trainer that works as NeMo-Aligner's do."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import aligner_data
+from aligner_data import ConfigError, Topology, build_dataloader
+from tests.real_data import real_file
+
+CFG = OmegaConf.create({"model": {"seed": 1234, "data": {"num_workers": 0}}})
+
+
+def test_every_recorded_epoch_of_nemo_is_reproduced():
+    lines = [json.loads(line) for line in real_file("nemo_order.jsonl").read_text().splitlines()]
+    assert len(lines) == 48
+    for line in lines:
+        for rank, expected in enumerate(line["batches_by_rank"]):
+            sampler = getattr(aligner_data, line["sampler"])(**line["arguments"], data_parallel_rank=rank, order="nemo")
+            assert (list(sampler), len(sampler), list(sampler)) == (expected, len(expected), expected), line
+
+
+def test_a_shuffled_rank_draws_from_its_own_shard_by_seed_plus_epoch():
+    # 46 rows make two shards of 22, and an epoch of 40: a count of 56 is 8 rows a rank into epoch 1.
+    shard = (22 + torch.randperm(22, generator=torch.Generator().manual_seed(1234 + 1))).tolist()
+    loader = build_dataloader(CFG, range(46), 56, 2, 8, collate_fn=list, order="nemo", topology=Topology(1, 2))
+    assert list(loader) == [shard[8:12], shard[12:16], shard[16:20]]
+
+
+@pytest.mark.parametrize(("load_gbs", "expected"), [(True, [[1, 3], [5, -1]]), (False, [[1], [3], [5], [-2]])])
+def test_unshuffled_ranks_are_dealt_and_padded_as_in_nemo(load_gbs, expected):
+    loader = build_dataloader(
+        CFG, range(6), 0, 1, 4, False, True, None, load_gbs, False, order="nemo", topology=Topology(1, 2)
+    )
+    assert list(loader.batch_sampler) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"drop_last": False, "pad_samples_to_global_batch_size": True}, "pad_samples_to_global_batch_size=True"),
+        ({"drop_last": False}, "drop_last=False"),
+        ({"consumed_samples": 3}, "not a multiple"),
+        ({"dataset": range(3)}, "does not fill one batch"),
+        ({"consumed_samples": 16, "use_random_sampler": False}, "one epoch only"),
+        ({"cfg": {"model": {"seed": 1}}}, "cfg.model.data.num_workers"),
+        ({"cfg": SimpleNamespace(model=SimpleNamespace())}, "cfg.model.seed"),
+    ],
+)
+def test_what_nemo_refuses_and_a_missing_key_are_named(arguments, message):
+    defaults = {"cfg": CFG, "dataset": range(12), "consumed_samples": 0, "mbs": 2, "gbs": 4, "order": "nemo"}
+    with pytest.raises(ConfigError, match=message):
+        build_dataloader(**defaults | arguments)
+
+
+class KeepsOneLoader:
+    """Checks the sampler's class, reads its sizes, and iterates one loader in every epoch without ever moving it."""
+
+    def __init__(self, loader):
+        sampler = loader.batch_sampler
+        assert isinstance(sampler, aligner_data.MegatronPretrainingRandomBatchSampler)
+        assert sampler.drop_last
+        self.loader, self.size, self.consumed_samples = loader, sampler.global_batch_size, 0
+        self.epoch_samples = sampler.total_samples // self.size * self.size
+
+    def fit(self, epochs):
+        trained = []
+        for epoch in range(self.consumed_samples // self.epoch_samples, epochs):
+            steps_left = ((epoch + 1) * self.epoch_samples - self.consumed_samples) // self.size
+            for _, batch in zip(range(steps_left), self.loader, strict=False):
+                trained.append(batch)
+                self.consumed_samples += self.size
+        return trained
+
+
+def train(resumed_at, order, *, as_function=True, workers=0):
+    cfg = OmegaConf.merge(CFG, {"model": {"data": {"num_workers": workers}}})
+    position = (lambda: trainer.consumed_samples) if as_function else resumed_at
+    loader = build_dataloader(cfg, range(14), position, 2, 4, collate_fn=list, order=order, topology=Topology(1, 2))
+    # The trainer is built after the loader, and gets its count later still.
+    trainer = KeepsOneLoader(loader)
+    trainer.consumed_samples = resumed_at
+    return trainer.fit(epochs=3)
+
+
+@pytest.mark.parametrize("order", ["aligner_data", "nemo"])
+def test_a_trainer_that_keeps_one_loader_resumes_at_every_step(order):
+    unbroken = train(0, order)
+    assert len({str(unbroken[first : first + 3]) for first in (0, 3, 6)}) == 3
+    assert [train(4 * step, order) for step in range(9)] == [unbroken[step:] for step in range(9)]
+    assert train(8, order, workers=2) == unbroken[2:]
+
+
+def test_a_plain_count_and_one_kept_loader_repeat_a_batch_as_the_migration_page_says():
+    assert train(8, "nemo", as_function=False) == [train(0, "nemo")[2]] * 3
+
+
+def test_iterating_leaves_the_global_generator_alone():
+    before = torch.get_rng_state()
+    assert len(list(build_dataloader(CFG, range(12), 0, 2, 4))) == 3
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("order", "pad"), [("nemo", True), ("aligner_data", True), ("aligner_data", False)], ids=["nemo", "padded", "short"]
+)
+@pytest.mark.parametrize("load_gbs", [True, False])
+def test_filler_carries_no_loss(order, pad, load_gbs):
+    dataset = [{"row": row, "loss_mask": torch.ones(3)} for row in range(9)]
+    loss_by_row = torch.zeros(9)
+    for rank in range(2):
+        arguments = {"load_gbs": load_gbs, "use_random_sampler": False, "order": order, "topology": Topology(rank, 2)}
+        for batch in build_dataloader(CFG, dataset, 0, 2, 8, False, pad, **arguments):
+            loss_by_row.index_add_(0, batch["row"], batch["loss_mask"].sum(dim=1))
+    assert loss_by_row.tolist() == [3] * 9
+
+
+def test_filler_that_cannot_be_masked_is_warned_of():
+    loader = build_dataloader(CFG, range(5), 0, 2, 4, False, True, use_random_sampler=False)
+    with pytest.warns(UserWarning, match="the last 3 of this batch's 4 rows are filler"):
+        list(loader)
