@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
-from aligner_data.encoding.anchors import anchor_messages
+from aligner_data.encoding.anchors import anchor_messages, no_mask
 from aligner_data.encoding.omissions import check_omissions
 from aligner_data.encoding.passage import Span
 from aligner_data.encoding.spans import ReplyFinder, Turns, content_span, marked_spans
@@ -86,9 +86,20 @@ class ChatReader:
             replies = ReplyFinder(chat, found, self._tags, self.style).spans()
         spans = [replies[n] if n in replies else content_span(chat, found, n) for n in range(len(messages))]
         if replies.get(len(messages) - 1) and self.style.stop:
-            text += self.style.stop
+            text += self._stop_after_call(messages, tools, text) if messages[-1].get("tool_calls") else self.style.stop
             spans[-1][-1] = (spans[-1][-1][0], len(text))
         return Turns(text, spans, notes)
+
+    def _stop_after_call(self, messages: list[Message], tools: Tools, text: str) -> str:
+        """The tag that would open the tool's turn, on a template that closes no turn."""
+        call = messages[-1]["tool_calls"][0]
+        result = {"role": "tool", "content": "\nzqx", "name": call["function"]["name"]}
+        result |= {"tool_call_id": call["id"]} if "id" in call else {}
+        longer = self._template.render([*messages, result], tools)
+        stop = self._tags.first(longer[len(text) :])
+        if not longer.startswith(text) or not stop or "zqx" in stop:
+            raise no_mask("the chat template has nothing that ends the last tool call's turn")
+        return stop
 
     def _learn_frame(self, roles: tuple[str, ...]) -> _Frame | None:
         contents = [f"zqx{index:06}xqz" for index in range(len(roles))]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aligner_data.encoding.fast import FastMismatch
+from aligner_data.encoding.fast import FastBackend, FastMismatch
 from aligner_data.encoding.lengths import LengthRules, Overlong
 from aligner_data.encoding.pairs import share_prompt
 from aligner_data.encoding.passage import MaskedIds, Passage
@@ -73,6 +73,10 @@ class Encoder:
         self.has_template: bool = templates.text is not None
         self.pad_id: int = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
 
+    def warm_up(self) -> None:
+        """Build the backends now, so that processes forked later share them. Raises `FastMismatch`."""
+        self._tokenize([Passage("", [])])
+
     def encode(self, examples: Sequence[Example]) -> list[Encoded | Dropped | BadRow]:
         """One result for each example. Raises only what concerns a whole source: `ConfigError` and `FastMismatch`."""
         drafts = [self._draft(example) for example in examples]
@@ -105,11 +109,16 @@ class Encoder:
     def _reference(self) -> ReferenceBackend:
         return ReferenceBackend(self._vocabulary, self._targets.control_tokens)
 
+    @cached_property
+    def _fast(self) -> FastBackend | None:
+        return FastBackend.build(self._vocabulary, self._reference) if self._wants_fast else None
+
     def _tokenize(self, passages: list[Passage]) -> list[MaskedIds | BadRow]:
+        fast = self._fast.tokenize(passages) if passages and self._fast else [None] * len(passages)
         results: list[MaskedIds | BadRow] = []
-        for passage in passages:
+        for passage, result in zip(passages, fast, strict=True):
             try:
-                results.append(self._reference.tokenize(passage))
+                results.append(result or self._reference.tokenize(passage))
             except BadRow as error:
                 results.append(error)
         return results

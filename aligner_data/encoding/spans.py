@@ -121,22 +121,28 @@ class ReplyFinder:
         gap_start, limit = offsets[before] if before else 0, offsets[first]
         if first.kind == CONTENT:
             limit = content_span(self._chat, self._found, index)[0][0]
-        gap = text[gap_start:limit]
-        if index == 0:
-            prompt, closed = self._style.header, ""
-            skipped = max(gap.rfind(prompt.strip()), 0)
-            gap_start, gap = gap_start + skipped, gap[skipped:]
-        else:
+        gap, header = text[gap_start:limit], self._style.header
+        if index:
             prompt = self._render_until(index, before, generation_prompt=True) + self._style.missing_header
+        elif header and header in gap:  # Few templates can render a prompt for no messages at all.
+            prompt = gap[: gap.rindex(header)] + self._style.generation_prompt
+        else:
+            raise no_mask("the conversation starts with a reply, which the chat template gives no header")
         in_gap, in_prompt = self._tags.shared(gap, prompt)
-        if prompt[in_prompt:].strip():
-            # Some prompts go on into text that a finished turn lacks, such as <think>. The header must match still.
-            closed = self._render_until(index, before) if index else ""
-            header_start = self._tags.shared(prompt, closed)[0]
-            if in_prompt < header_start or (in_prompt == header_start and not self._style.header_is_in_user_turn):
-                raise no_mask(f"the header of message {index + 1} is not the template's generation prompt")
+        if index and prompt[in_prompt:].strip() and gap[in_gap:].strip():
+            self._check_header(index, before, prompt, in_prompt)
+        if header and gap[in_gap:].lstrip().startswith(header):
+            # After a tool's result some templates prompt with nothing, yet open a new turn.
+            in_gap, prompt, in_prompt = gap.index(header, in_gap) + len(header), self._style.generation_prompt, len(header)
         spaces = [_leading_space(text[gap_start + in_gap : offsets[first]]), _leading_space(prompt[in_prompt:])]
         return min(limit, gap_start + in_gap + len(commonprefix(spaces)))
+
+    def _check_header(self, index: int, before: Anchor | None, prompt: str, matched: int) -> None:
+        """A prompt may go on into a tag that a finished turn lacks, such as <think>, but not part from it sooner."""
+        header_start = self._tags.shared(prompt, self._render_until(index, before))[0]
+        needs_header = not self._style.header_is_in_user_turn and self._chat.messages[index - 1]["role"] != "tool"
+        if matched < header_start + needs_header or prompt[matched:].lstrip()[0].isalnum():
+            raise no_mask(f"the header of message {index + 1} is not the template's generation prompt")
 
     def _end(self, index: int, last: Anchor, after: Anchor | None) -> int:
         text, gap_start = self._found.text, self._found.offsets[last]

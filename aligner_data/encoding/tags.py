@@ -47,8 +47,9 @@ class Tags:
 class TurnStyle:
     """What a short plain conversation shows of a template."""
 
-    header: str = ""  # what opens a reply
-    missing_header: str = ""  # the same, if the template has no generation prompt to say so
+    generation_prompt: str = ""
+    header: str = ""  # as much of it as a finished reply starts with
+    missing_header: str = ""  # the header again, if the template ignores add_generation_prompt
     header_is_in_user_turn: bool = False  # as in `[INST] hi [/INST]`
     trailer: str = ""  # what follows the last turn's close: an extra EOS, or a header that is always added
     stop: str = ""  # if the template closes no turn, the tag that opens a user's
@@ -77,19 +78,21 @@ def learn_style(template: ChatTemplate, tags: Tags) -> TurnStyle:
     *_, to_reply, ending = gaps(2)
     to_user = gaps(3)[-2]
 
-    header = prompted[tags.shared(prompted, asked)[0] :].lstrip()
-    unprompted = to_reply[tags.shared(to_reply, prompted)[0] :].lstrip()
-    missing_header = "" if header else unprompted
+    prompt = prompted[tags.shared(prompted, asked)[0] :].lstrip()
+    opening = to_reply[tags.shared(to_reply, asked)[0] :].lstrip()
+    missing_header = "" if prompt else opening
+    prompt = prompt or opening
 
     close_end = tags.shared(ending, to_user)[0]
     if re.match(r"\s*\w", ending[close_end:]) and len(shared_tags := tags.find_all(ending[:close_end])) > 1:
         # The two part at a role's name, so the tag before it already opens the next turn.
         close_end = ending.rindex(shared_tags[-1], 0, close_end)
     return TurnStyle(
-        header=header or missing_header or prompted,
+        generation_prompt=prompt,
+        header=prompt[: tags.shared(prompt, opening)[0]],
         missing_header=missing_header,
-        header_is_in_user_turn=not unprompted or bool(tags.is_tag(unprompted.strip()) and asked.strip()),
+        header_is_in_user_turn=not opening,
         trailer=ending[close_end:].strip() if close_end else "",
-        stop="" if ending.strip() else tags.first(to_user),
+        stop="" if ending.strip() else tags.first(to_user).removeprefix(ending),
         turn_tags=(*tags.find_all(to_user), *tags.find_all(to_reply)[:1]),
     )

@@ -23,6 +23,8 @@ class Vocabulary:
         self.eos_id: int | None = tokenizer.eos_token_id
         self.eos_text: str | None = tokenizer.eos_token
         self.leading_ids = _leading_ids(definition["post_processor"])
+        if definition["model"].get("dropout"):
+            definition["model"]["dropout"] = None  # It draws at random, and a row must always give the same ids.
         # Some post-processors trim offsets, which would move a mask's edge.
         self.definition: dict[str, Any] = definition | {"truncation": None, "padding": None, "post_processor": None}
         self.added_tokens: list[dict[str, Any]] = definition["added_tokens"]
