@@ -1,1 +1,1 @@
-"""Reference training loops, written on the public names as a user's would be."""
+"""The reference loops for SFT, DPO and PPO. They use only the package's public names, as your own loop would."""

@@ -44,7 +44,7 @@ class PpoConfig:
     """The PPO reward and update."""
 
     reward: str = "aligner_data.training.rewards.answer_or_plain_text"
-    kl_coefficient: float = 0.01
+    kl_coefficient: float = 0.001
     clip_range: float = 0.2
     inner_epochs: int = 2
     minibatches: int = 2

@@ -10,3 +10,4 @@ max_length: 8192
 global_batch_size: 16
 micro_batch_size: 4
 max_new_tokens: 8
+samples_per_prompt: 4

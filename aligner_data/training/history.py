@@ -1,0 +1,44 @@
+"""`history.json`: how each launch of a run began, which is all it takes to recompute any step's samples."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from aligner_data.errors import DataError, ResumeError
+from aligner_data.training.atomic import replacing
+
+FILE_NAME = "history.json"
+_FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch:
+    """One start of a run. It governs the steps after `state["step"]`, up to the next launch's."""
+
+    state: dict[str, Any]
+    data: dict[str, Any]
+    dp_size: int
+    skip_steps: list[list[int]]
+
+
+def read_history(output_dir: Path) -> list[Launch]:
+    """The launches of the run in `output_dir`, oldest first."""
+    path = output_dir / FILE_NAME
+    try:
+        history = json.loads(path.read_bytes())
+        if history["format"] <= _FORMAT:
+            return [Launch(**launch) for launch in history["launches"]]
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}. Name the trainer.output_dir of a run.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{path} is not a run's history ({error!r}). Restore it, or delete it.") from error
+    raise ResumeError(f"{path} has format {history['format']}, and this release reads {_FORMAT}. Upgrade aligner-data.")
+
+
+def write_history(output_dir: Path, earlier: list[Launch], launch: Launch) -> None:
+    """Record `launch` after those of `earlier` whose steps it does not train again."""
+    launches = [*(other for other in earlier if other.state["step"] < launch.state["step"]), launch]
+    history = {"format": _FORMAT, "launches": [dataclasses.asdict(each) for each in launches]}
+    with replacing(output_dir / FILE_NAME) as file:
+        file.write(json.dumps(history, indent=1).encode())

@@ -1,0 +1,49 @@
+"""`steps.jsonl` and `validation.jsonl`: a line for each step or validation, in the order of their steps."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from aligner_data.errors import DataError
+from aligner_data.training.atomic import replacing
+
+STEPS = "steps.jsonl"
+VALIDATION = "validation.jsonl"
+
+
+def read_journal(path: Path, last_step: float = float("inf")) -> Iterator[dict[str, Any]]:
+    """The entries up to `last_step`. A missing file has none, and a line that a kill cut short is left out."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                continue
+            if entry["step"] > last_step:
+                return
+            yield entry
+
+
+def rewind_journal(source: Path, path: Path, last_step: int) -> None:
+    """Make `path` hold the entries of `source` up to `last_step`. They may be the same file."""
+    with replacing(path) as file:
+        file.writelines(_line(entry) for entry in read_journal(source, last_step))
+
+
+def append_to_journal(path: Path, entry: dict[str, Any]) -> None:
+    """Add a line. It is on disk before any checkpoint that follows it."""
+    try:
+        with path.open("ab") as file:
+            file.write(_line(entry))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise DataError(f"{path} cannot be written: {error.strerror}. Free some space, and start again.") from error
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    return json.dumps(entry).encode() + b"\n"

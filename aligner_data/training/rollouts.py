@@ -1,0 +1,104 @@
+"""Turns a Batch of prompts into sampled completions with their rewards."""
+
+import math
+import numbers
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import hydra.utils
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from aligner_data import Batch, DataModule, SampleId
+from aligner_data.errors import ConfigError
+from aligner_data.training import ranks
+from aligner_data.training.sampling import sample_completions
+from aligner_data.training.scoring import NO_LABEL
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One generation. `key` is its group and its place in the group, the same on any topology."""
+
+    key: tuple[int, int]
+    prompt: list[int]
+    completion: list[int]
+    reward: float
+
+
+class RolloutMaker:
+    """Samples from a model and scores the text with the function that `ppo.reward` names."""
+
+    def __init__(self, model: Any, data: DataModule, reward_name: str) -> None:
+        self._model, self._data, self._reward_name = model, data, reward_name
+        try:
+            self._reward_function = hydra.utils.get_object(reward_name)
+        except (ImportError, ValueError) as error:
+            raise ConfigError(
+                f"ppo.reward={reward_name} cannot be imported. Name a function as package.module.function, "
+                f"and put its folder on PYTHONPATH. {error}"
+            ) from error
+        if not callable(self._reward_function):
+            raise ConfigError(f"ppo.reward={reward_name} is not a function. Name one as package.module.function.")
+        model_stops = model.generation_config.eos_token_id
+        stops = [data.tokenizer.eos_token_id, *(model_stops if isinstance(model_stops, list) else [model_stops])]
+        self._stop_ids = {stop for stop in stops if stop is not None}
+
+    def __call__(self, batch: Batch, *, training: bool) -> list[Rollout]:
+        """One rollout for each real generation of this rank.
+
+        Training draws anew for each group. Validation draws by row, so that only the model moves its reward.
+        """
+        rollouts: list[Rollout] = []
+        places: Counter[int] = Counter()
+        columns = zip(batch.group_ids, batch.extras, strict=True)
+        for micro_batch, sample_ids in zip(batch.micro_batches, batch.micro_batch_ids, strict=True):
+            real = {row: sample_id for row, sample_id in enumerate(sample_ids) if sample_id is not None}
+            if not real:
+                continue
+            prompts = {name: micro_batch[name][list(real)] for name in ("input_ids", "attention_mask")}
+            keys, extras, generators = [], [], []
+            for sample_id in real.values():
+                group_id, row_extras = next(columns)
+                keys.append((group_id, places[group_id]))
+                extras.append(row_extras)
+                draw = group_id if training else tuple(sample_id)
+                generators.append(random.Random(f"{self._data.config.seed} {draw} {places[group_id]}"))
+                places[group_id] += 1
+            completions = sample_completions(
+                self._model, prompts, generators, self._data.config.max_new_tokens, self._stop_ids
+            )
+            for row, (sample_id, completion) in enumerate(zip(real.values(), completions, strict=True)):
+                prompt = prompts["input_ids"][row][prompts["attention_mask"][row].bool()].tolist()
+                rollouts.append(
+                    Rollout(keys[row], prompt, completion, self._reward(completion, extras[row], sample_id))
+                )
+        return rollouts
+
+    def _reward(self, completion: list[int], extras: dict[str, Any], sample_id: SampleId) -> float:
+        text = self._data.tokenizer.decode(completion, skip_special_tokens=True)
+        place = f"ppo.reward={self._reward_name}, on row {sample_id.row} of {sample_id.source}"
+        try:
+            reward = self._reward_function(text, extras)
+        except ConfigError as error:
+            raise ConfigError(f"{place}: {error}") from error
+        if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
+            raise ConfigError(f"{place}, returned {reward!r}. Make it return a finite float.")
+        return float(reward)
+
+
+def collate(rollouts: Sequence[Rollout]) -> dict[str, torch.Tensor]:
+    """A right-padded micro-batch whose targets are the completions."""
+
+    def padded(rows: list[list[int]], padding: int) -> torch.Tensor:
+        tensors = [torch.tensor(row) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=padding).to(ranks.device())
+
+    # No attention mask is needed: a causal model never looks at the padding to a token's right.
+    return {
+        "input_ids": padded([rollout.prompt + rollout.completion for rollout in rollouts], 0),
+        "labels": padded([[NO_LABEL] * len(rollout.prompt) + rollout.completion for rollout in rollouts], NO_LABEL),
+    }

@@ -1,0 +1,150 @@
+"""A run's output folder: what it resumes from, and what it records. Every rank calls; rank 0 writes."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from aligner_data import DataModule, DataState
+from aligner_data.errors import ConfigError, ResumeError
+from aligner_data.training import checkpoints, history, journal, ranks
+from aligner_data.training.config import TrainingConfig
+from aligner_data.training.optimizer import Optimizer
+
+# The loader's workers of a killed run hold its lock until they notice, which takes them up to 5 seconds.
+_LOCK_WAIT_SECONDS = 10
+_START_ANEW = "To start a new run, set another trainer.output_dir."
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    """Ties the data, the weights and the optimizer to `trainer.output_dir`."""
+
+    def __init__(
+        self, data: DataModule, config: TrainingConfig, modules: torch.nn.ModuleDict, optimizer: Optimizer
+    ) -> None:
+        self._data, self._trainer, self._modules, self._optimizer = data, config.trainer, modules, optimizer
+        self._identity = {"data.task": data.config.task, "model.name": config.model.name}
+        self._path = Path(config.trainer.output_dir)
+        self._checkpoint: Path | None = None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second job out of the folder, where the two would overwrite each other."""
+        with ExitStack() as stack:
+            ranks.on_first(lambda: self._lock(stack))
+            yield
+
+    def restore(self) -> DataState:
+        """Load the checkpoint to go on from, if there is one, and return the data's state. It writes nothing."""
+        self._checkpoint = path = ranks.on_first(self._choose_checkpoint)
+        if path is None:
+            return self._data.initial_state()
+        saved = checkpoints.load_checkpoint(path)
+        for key, value in self._identity.items():
+            if saved["identity"][key] != value:
+                raise ResumeError(f"{path} was trained with {key}={saved['identity'][key]}, not {value}. {_START_ANEW}")
+        try:
+            state = self._data.restore(saved["data"])
+        except ResumeError as error:
+            raise ResumeError(f"{path} cannot be resumed. {error} {_START_ANEW}") from error
+        try:
+            self._modules.load_state_dict(saved["model"])
+        except RuntimeError as error:
+            raise ResumeError(
+                f"The weights in {path} have other shapes than this model's, as after a change of data.tokenizer. "
+                + _START_ANEW
+            ) from error
+        self._optimizer.load_state_dict(saved["optimizer"])
+        for key, value in self._optimizer.schedule.items():
+            if saved["schedule"][key] != value:
+                logger.warning("trainer.%s changes from %s to %s.", key, saved["schedule"][key], value)
+        ranks.on_first(lambda: self._check_skipped_steps(state))
+        logger.info("Resuming after step %d, from %s.", state.step, path)
+        return state
+
+    def begin(self, state: DataState) -> None:
+        """Record this launch, and forget the lines after `state`, whose steps are about to be trained again."""
+        ranks.on_first(lambda: self._begin(state))
+
+    def record(self, file_name: str, entry: dict[str, Any]) -> None:
+        """Add a line to one of the journals."""
+        ranks.on_first(lambda: journal.append_to_journal(self._path / file_name, entry))
+
+    def save(self, state: DataState) -> None:
+        """Write a checkpoint. The random state and the schedule's position are functions of `state`."""
+        contents = {
+            "identity": self._identity,
+            "model": self._modules.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "schedule": self._optimizer.schedule,
+            "data": state.to_dict(),
+        }
+        keep = self._trainer.keep_checkpoints
+        ranks.on_first(lambda: checkpoints.save_checkpoint(self._path, state.step, contents, keep))
+
+    def _lock(self, stack: ExitStack) -> None:
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(self._path / ".lock", timeout=_LOCK_WAIT_SECONDS))
+        except filelock.Timeout as error:
+            raise ConfigError(f"Another job is training in {self._path}. Stop it first. {_START_ANEW}") from error
+        except NotImplementedError:
+            logger.warning("%s has no file locks, so nothing keeps a second job out of it.", self._path)
+        except OSError as error:
+            raise ConfigError(f"trainer.output_dir={self._path} cannot be written: {error}. Choose another.") from error
+
+    def _choose_checkpoint(self) -> Path | None:
+        """The folder's own newest comes first, so a restart with the same command never loses progress."""
+        own = checkpoints.newest_whole_checkpoint(self._path)
+        if self._trainer.resume_from is None:
+            return own
+        given = Path(self._trainer.resume_from)
+        if checkpoints.run_of(given).resolve() == self._path.resolve():
+            raise ConfigError(
+                f"trainer.resume_from={given} lies in trainer.output_dir, whose later steps would be lost. "
+                "Set trainer.output_dir to a new folder."
+            )
+        if own is not None:
+            logger.info("%s has checkpoints of its own, so trainer.resume_from is not read.", self._path)
+            return own
+        if not checkpoints.is_whole(given):
+            nearby = checkpoints.list_checkpoints(given) or checkpoints.list_checkpoints(checkpoints.run_of(given))
+            raise ConfigError(
+                f"trainer.resume_from={given} is not a whole checkpoint file. "
+                f"Name one, such as {', '.join(map(str, nearby)) or 'RUN/checkpoints/step-000000000020.pt'}."
+            )
+        return given
+
+    def _source_folder(self) -> Path:
+        """The folder whose records lead up to the restored state."""
+        return self._path if self._checkpoint is None else checkpoints.run_of(self._checkpoint)
+
+    def _check_skipped_steps(self, state: DataState) -> None:
+        if not self._trainer.skip_steps:
+            return
+        for entry in journal.read_journal(self._source_folder() / journal.STEPS, state.step):
+            if any(first <= entry["step"] <= last for first, last in self._trainer.skip_steps):
+                raise ConfigError(
+                    f"trainer.skip_steps holds step {entry['step']}, which {self._checkpoint} has already learnt from. "
+                    "Set trainer.resume_from to a checkpoint before it, and trainer.output_dir to a new folder."
+                )
+
+    def _begin(self, state: DataState) -> None:
+        source = self._source_folder()
+        resumed = self._checkpoint is not None
+        earlier = history.read_history(source) if resumed and (source / history.FILE_NAME).exists() else []
+        for file_name in (journal.STEPS, journal.VALIDATION):
+            journal.rewind_journal(source / file_name, self._path / file_name, state.step if resumed else -1)
+        launch = history.Launch(
+            state=state.to_dict(),
+            data=self._data.config.to_dict(),
+            dp_size=ranks.size(),
+            skip_steps=self._trainer.skip_steps,
+        )
+        history.write_history(self._path, earlier, launch)
