@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -40,30 +39,23 @@ def whole_number(name: str, value: Any, least: int | None = 0) -> int:
     return number
 
 
-@dataclass(frozen=True, eq=False)
-class _Arguments:
-    """NeMo's arguments, as read-only attributes. `consumed_samples` is a property of the subclass."""
-
-    total_samples: int
-    _position: Any
-    micro_batch_size: int
-    global_batch_size: int
-    data_parallel_rank: int
-    data_parallel_size: int
-    drop_last: bool
-    pad_samples_to_global_batch_size: bool
-    _: KW_ONLY
-    seed: int
-    order: str
-
-
-class _MegatronSampler(_Arguments):
+class _MegatronSampler:
     """Yields this rank's lists of indices from `consumed_samples` to the end of that epoch. Filler is -1.
 
     `consumed_samples` counts real samples over all ranks. If it is a function, each iteration calls it once
     as it starts, and `len` is a whole epoch's. Micro-batch j of a step goes to rank j mod the number of ranks.
     """
 
+    total_samples: int
+    micro_batch_size: int
+    global_batch_size: int
+    data_parallel_rank: int
+    data_parallel_size: int
+    drop_last: bool
+    pad_samples_to_global_batch_size: bool
+    seed: int
+    order: str
+    _position: Any
     _shuffled: ClassVar[bool]
     _whole_steps: ClassVar[bool]
 
@@ -81,15 +73,15 @@ class _MegatronSampler(_Arguments):
         *,
         order: str = "aligner_data",
     ) -> None:
-        super().__init__(
-            whole_number("total_samples", total_samples, 1),
-            consumed_samples,
-            whole_number("micro_batch_size", micro_batch_size, 1),
-            whole_number("global_batch_size", global_batch_size, 1),
-            whole_number("data_parallel_rank", data_parallel_rank),
-            whole_number("data_parallel_size", data_parallel_size, 1),
-            drop_last,
-            pad_samples_to_global_batch_size,
+        vars(self).update(
+            total_samples=whole_number("total_samples", total_samples, 1),
+            _position=consumed_samples,
+            micro_batch_size=whole_number("micro_batch_size", micro_batch_size, 1),
+            global_batch_size=whole_number("global_batch_size", global_batch_size, 1),
+            data_parallel_rank=whole_number("data_parallel_rank", data_parallel_rank),
+            data_parallel_size=whole_number("data_parallel_size", data_parallel_size, 1),
+            drop_last=drop_last,
+            pad_samples_to_global_batch_size=pad_samples_to_global_batch_size,
             seed=whole_number("seed", seed, None),
             order=order,
         )

@@ -1,0 +1,89 @@
+"""The DataLoader of a `DataModule`, and its Megatron-style batch sampler."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from aligner_data.batching.batch import Batch
+from aligner_data.loaders.planner import Planner
+from aligner_data.loaders.pool import Plan
+from aligner_data.loaders.samplers import MegatronPretrainingRandomBatchSampler
+from aligner_data.order.permutation import hash_at, stream_key
+from aligner_data.order.state import DataState
+
+
+class StepSampler(MegatronPretrainingRandomBatchSampler):
+    """The same kind of view, of a state that may hold a blend and changes. NeMo-Aligner's trainers check the class."""
+
+    state: Callable[[], DataState]
+    _plans: Callable[[DataState], Iterator[Plan]]
+    _steps: int
+    _training: bool
+
+    def __init__(
+        self,
+        *,
+        state: Callable[[], DataState],
+        plans: Callable[[DataState], Iterator[Plan]],
+        steps: int,
+        training: bool,
+        planner: Planner,
+        total_samples: int,
+        global_batch_size: int,
+        last_batch: str,
+        seed: int,
+    ) -> None:
+        vars(self).update(
+            state=state,
+            _plans=plans,
+            _steps=steps,
+            _training=training,
+            total_samples=total_samples,
+            micro_batch_size=planner.micro_batch_size,
+            global_batch_size=global_batch_size,
+            data_parallel_rank=planner.rank,
+            data_parallel_size=planner.ranks,
+            drop_last=last_batch == "drop",
+            pad_samples_to_global_batch_size=last_batch == "pad",
+            seed=seed,
+            order="aligner_data",
+        )
+
+    @property
+    def consumed_samples(self) -> int:
+        return self.state().consumed_samples if self._training else 0
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._plans(self.state())
+
+
+class StepLoader(DataLoader[Batch]):
+    """Yields a `Batch` for each step, and leaves torch's global random generator alone."""
+
+    def __iter__(self) -> Any:
+        # Each iter() draws its workers' seeds from this generator. Seeded anew, it holds no state between them.
+        sampler: Any = self.batch_sampler
+        state = sampler.state()
+        key = stream_key("workers", state.seed, str(sampler.data_parallel_rank))
+        self.generator = torch.Generator().manual_seed(hash_at(key, state.step))
+        return super().__iter__()
+
+
+def step_loader(sampler: StepSampler, planner: Planner, *, num_workers: int, pin_memory: bool) -> StepLoader:
+    """A loader over the planner's pool."""
+    return StepLoader(
+        planner.pool,
+        batch_sampler=sampler,
+        collate_fn=_already_collated,
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+    )
+
+
+def _already_collated(batch: Any) -> Any:
+    return batch
