@@ -1,0 +1,41 @@
+import random
+
+import pytest
+
+from aligner_data.batching.deal import deal_by_length, deal_packed
+from tests.modules import module
+from tests.real_data import SMOLLM, real_file
+
+
+def places_in(hands):
+    return sorted(place for hand in hands for micro_batch in hand for place in micro_batch)
+
+
+def test_every_deal_gives_each_sample_once_and_each_rank_as_many_micro_batches():
+    rng = random.Random(0)
+    for _ in range(300):
+        ranks, micro, rounds = rng.randint(1, 5), rng.randint(1, 4), rng.randint(1, 3)
+        size = ranks * micro * rounds
+        lengths = [rng.randint(2, 50) for _ in range(rng.choice([size, rng.randint(1, size)]))]
+        hands = deal_by_length(lengths, size=size, ranks=ranks, micro_batch_size=micro)
+        assert places_in(hands) == list(range(size))
+        assert [[len(each) for each in hand] for hand in hands] == [[micro] * rounds] * ranks
+
+        hands = deal_packed(lengths, ranks=ranks, capacity=60, balance=rng.random() < 0.5)
+        assert [place for place in places_in(hands) if place < len(lengths)] == list(range(len(lengths)))
+        assert len({len(hand) for hand in hands}) == 1
+        assert all(0 < sum([*lengths, 2][place] for place in each) <= 60 for hand in hands for each in hand)
+
+
+def test_like_lengths_share_a_micro_batch_and_long_ones_go_with_short_ones():
+    lengths = [90, 10, 40, 60, 11, 91, 61, 41]
+    assert deal_by_length(lengths, size=8, ranks=2, micro_batch_size=2) == [[[0, 5], [1, 4]], [[3, 6], [2, 7]]]
+
+
+def test_packed_ranks_get_nearly_equal_tokens_of_real_chats():
+    options = {"train": str(real_file("lf_kto_en_demo.json")), "tokenizer": SMOLLM, "max_length": 8192}
+    with pytest.warns(UserWarning, match="marked as bad"):
+        modules = [module(rank=rank, ranks=8, global_batch_size=128, pack_to=8192, **options) for rank in range(8)]
+    for step in zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True):
+        loads = [sum(micro_batch["input_ids"].numel() for micro_batch in batch.micro_batches) for batch in step]
+        assert max(loads) <= 1.02 * sum(loads) / 8

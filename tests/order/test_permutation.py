@@ -1,0 +1,43 @@
+import random
+
+import numpy as np
+import pytest
+
+from aligner_data.order.permutation import Draws, hash_at, hashes_at, permute, shuffle_draws, slot_of, stream_key
+
+
+def test_the_hash_is_splitmix64():
+    # The first outputs of the reference generator for the seed 1234567.
+    expected = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    assert [hash_at(1234567, index) for index in range(3)] == expected
+    assert hashes_at(1234567, np.arange(3)).tolist() == expected
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 1024, 1025, 1057, 4096, 10_007])
+def test_every_value_appears_once_and_the_inverse_finds_it(size):
+    values = permute(99, size, np.arange(size))
+    assert sorted(values.tolist()) == list(range(size))
+    for slot in random.Random(size).sample(range(size), min(size, 60)):
+        assert slot_of(99, size, int(values[slot])) == slot
+
+
+def test_a_huge_permutation_inverts():
+    size, slots = 10**15 + 7, np.array([0, 1, 10**15])
+    assert [slot_of(5, size, int(value)) for value in permute(5, size, slots)] == slots.tolist()
+
+
+@pytest.mark.parametrize("size", [6, 2000])
+def test_a_slot_takes_each_part_of_the_range_equally_often(size):
+    firsts = [int(permute(stream_key("test", seed), size, np.array([0]))[0]) * 6 // size for seed in range(1800)]
+    counts = np.bincount(firsts, minlength=6)
+    assert ((counts - 300) ** 2 / 300).sum() < 20.5  # chi-squared with 5 degrees of freedom, p = 0.001
+
+
+def test_sources_shuffled_together_get_what_each_gets_alone():
+    sources = [Draws(size, size, np.arange(size - 2, size + 1500)) for size in (3, 1024, 1030, 5000, 10**12)]
+    sources.append(Draws(1, 1030, np.arange(1030)))
+    for (key, size, draws), found in zip(sources, shuffle_draws(sources), strict=True):
+        alone = [
+            int(permute(hash_at(key, draw // size), size, np.array([draw % size]))[0]) for draw in draws[::7].tolist()
+        ]
+        assert found[::7].tolist() == alone
