@@ -212,7 +212,7 @@ class FileSchema:
         fitting = [name for name in names if all(self._find(field, keys) for field in self._required_fields(name))]
         if not chosen:
             fitting = [name for name in fitting if self._columns.keys() <= _names_read_by(name)]
-        if fitting and not chosen and self._task == "sft" and self._is_pair(keys) and not self._columns:
+        if fitting and not chosen and self._task == "sft" and self._is_pair(keys):
             fitting.append("preference")  # a conversation beside a pair may be its prompt, with no reply to learn
         elif "preference" in fitting:
             fitting = [name for name in fitting if SCHEMAS[name].required[0] not in _PROMPT_FIELDS]

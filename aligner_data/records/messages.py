@@ -18,6 +18,7 @@ _ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training", "masked")
+_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 _TRANSCRIPT_START = re.compile(r"\s*Human:")
@@ -160,8 +161,8 @@ def _is_trained(fields: dict[str, Any], where: str) -> bool:
     trained = True
     for key in _WEIGHT_KEYS:
         if key in fields:
-            weight = fields[key]
-            if not is_empty(weight) and (hasattr(weight, "__len__") or weight not in (0, 1)):
-                raise BadRow(f"{where} has the {key} {show(weight)}. A message is trained on or not: use 1 or 0.")
-            trained = trained and (is_empty(weight) or bool(weight) != (key == "masked"))
+            flag = _FLAGS.get(str(fields[key]).lower())
+            if flag is None:
+                raise BadRow(f"{where} has the {key} {show(fields[key])}. A message is trained on or not: use 1 or 0.")
+            trained = trained and flag != (key == "masked")
     return trained

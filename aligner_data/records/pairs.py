@@ -27,6 +27,8 @@ def read_pair(fields: dict[str, Any], strings_are_turns: bool, string_prompts: s
     """The pair, whether its prompt has a column of its own or opens both sides."""
     chosen, rejected = (_side(fields[name], name, string_prompts) for name in _SIDES)
     prompt = read_prompt(fields, strings_are_turns)
+    if "prompt" in fields and "messages" in fields and not _holds_a_prompt(chosen):
+        raise BadRow("the pair has both a prompt and messages. Choose with data.columns.prompt=COLUMN.")
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, Chat):
         if prompt is not None:
             repeated = chosen.startswith(prompt) and rejected.startswith(prompt)
@@ -35,19 +37,19 @@ def read_pair(fields: dict[str, Any], strings_are_turns: bool, string_prompts: s
             )
         if string_prompts == "chat":
             raise BadRow(_NO_PROMPT)
+        transcripts = [transcript for side in (chosen, rejected) if (transcript := read_transcript(side))]
+        if len(transcripts) == 2:
+            _split_chats(*transcripts)  # refuses two different prompts, though the text is to stay plain
         return _split_strings(chosen, rejected)
 
     given = None if prompt is None else as_turns(prompt)
-    if given and isinstance(chosen, Chat) and _holds_a_prompt(chosen):
-        if "prompt" not in fields and given.messages == chosen.messages:
-            given = None  # the column is a copy of the chosen side
-    elif "prompt" in fields and "messages" in fields:
-        raise BadRow("the pair has both a prompt and messages. Choose with data.columns.prompt=COLUMN.")
+    if given and isinstance(chosen, Chat) and given.messages == chosen.messages:
+        given = None  # the column is a copy of the chosen side
     chats = []
     for name, side in zip(_SIDES, (chosen, rejected), strict=True):
         if given:
             side = continued(given, side, f"the {name} side")
-        elif isinstance(side, str) or side.messages[0]["role"] == "assistant":
+        elif isinstance(side, str) or not _holds_a_prompt(side):
             raise BadRow(_NO_PROMPT)
         if side.messages[-1]["role"] in ("system", "user"):
             raise BadRow(f"the {name} side is missing its reply: it ends with a {side.messages[-1]['role']} message.")
@@ -64,8 +66,8 @@ def _side(value: Any, name: str, string_prompts: str) -> str | Chat:
     return side if string_prompts == "plain" else read_transcript(side) or side
 
 
-def _holds_a_prompt(side: Chat) -> bool:
-    return side.messages[0]["role"] in ("system", "user")
+def _holds_a_prompt(side: str | Chat) -> bool:
+    return isinstance(side, Chat) and side.messages[0]["role"] in ("system", "user")
 
 
 def _split_chats(chosen: Chat, rejected: Chat) -> Pair:
@@ -87,7 +89,8 @@ def _split_chats(chosen: Chat, rejected: Chat) -> Pair:
     prompt = frozenset(range(shared))
     return Pair(
         Chat(chosen.messages[:shared], untrained=prompt),
-        *(Chat(side.messages, untrained=side.untrained | prompt) for side in (chosen, rejected)),  # type: ignore[arg-type]
+        Chat(chosen.messages, untrained=chosen.untrained | prompt),
+        Chat(rejected.messages, untrained=rejected.untrained | prompt),
     )
 
 

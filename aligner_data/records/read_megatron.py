@@ -22,12 +22,11 @@ def read_megatron(path: Path) -> Iterator[tuple[int, Any]]:
 
     index_path = path.with_suffix(".idx")
     try:
-        if path.stat().st_size == 0 and not len(Dataset(str(path.with_suffix("")), mmap=False)):
-            return  # an empty file cannot be memory-mapped
-        dataset = Dataset(str(path.with_suffix("")))
+        # An empty file cannot be memory-mapped.
+        dataset = Dataset(str(path.with_suffix("")), mmap=path.stat().st_size > 0)
     except (AssertionError, ValueError, IndexError, struct.error) as error:
         raise DataError(
-            f"{index_path} is not a whole Megatron index for {path.name} ({error or 'its counts disagree'}). "
+            f"{index_path} is not a whole Megatron index for {path.name} ({str(error) or 'its counts disagree'}). "
             "Copy or write the pair again."
         ) from None
     # A .bin of another size was cut short or belongs to another index, and would give the wrong tokens.

@@ -6,7 +6,7 @@ from typing import Any
 
 from aligner_data.errors import ConfigError
 from aligner_data.records.columns import FileSchema
-from aligner_data.records.example import BadRow, Chat, Example, Plain, Side, Tokens
+from aligner_data.records.example import BadRow, Chat, Dropped, Example, Plain, Side, Tokens
 from aligner_data.records.messages import read_messages, role_named
 from aligner_data.records.pairs import read_pair
 from aligner_data.records.prompts import as_turns, continued, open_transcript, read_prompt, text_or_chat, with_context
@@ -25,6 +25,8 @@ def build_example(
     """The example, with the columns that the schema did not use as its extras."""
     binding = schema.bind(row)
     fields = binding.fields_of(row)
+    if cells_are_strings and "prompt" in fields and fields["prompt"] == "":
+        raise BadRow("the prompt is empty.")  # a table has no other way to leave a value out
     extras = {key: row[key] for key in binding.extra_keys}
     notes = [f"a column that is not part of the prompt: {key}" for key in binding.unread_keys if not is_empty(row[key])]
     if task == "sft" and binding.label_key and str(row[binding.label_key]).strip().lower() == "false":
@@ -90,6 +92,8 @@ def _prompt_and_completion(fields: dict[str, Any], strings_are_turns: bool) -> C
     if "completion" not in fields:
         return Plain(prompt) if isinstance(prompt, str) else with_context(prompt, fields)
     completion = text_or_chat(fields["completion"], "the completion")
+    if isinstance(completion, str) and not completion.strip():
+        raise Dropped("nothing_to_learn")  # usually an empty cell, which would teach the model to stop at once
     if isinstance(prompt, str) and isinstance(completion, str):
         return Plain(prompt, completion)
     return with_context(continued(as_turns(prompt), completion, "the completion"), fields)
