@@ -62,7 +62,10 @@ class ChatReader:
                 text = self._template.render(messages, tools, generation_prompt=self._generation_prompt)
             except BadRow:
                 raise refusal from None
-        if not tools and sum(map(len, messages)) == 2 * len(messages):  # only roles and contents
+        # Generation markers can move with the content and leave the text as it was, which a frame would not see.
+        if (
+            not tools and not self._template.has_markers and sum(map(len, messages)) == 2 * len(messages)
+        ):  # only roles and contents
             frame = self._frame(tuple([message["role"] for message in messages]))
             contents = [message["content"] for message in messages]
             if frame and (turns := frame.fill(text, contents) or frame.fill(text, list(map(str.strip, contents)))):

@@ -1,6 +1,7 @@
 """Notice what a chat template leaves out of a conversation."""
 
 import re
+from typing import Any
 
 from aligner_data.encoding.anchors import CALL, CONTENT, REASONING, Anchor, Anchored, TaggedChat
 from aligner_data.records.example import BadRow
@@ -10,6 +11,7 @@ LAST_REASONING = "reasoning of the last reply left out by the template"
 TEXT_BESIDE_CALL = "text beside a tool call left out by the template"
 
 _WORD = re.compile(r"\w+")
+_PLAIN_WORD = re.compile(r"[A-Za-z0-9]+")  # which no escaping changes
 
 
 def _dropped(what: str) -> BadRow:
@@ -28,6 +30,8 @@ def check_omissions(chat: TaggedChat, found: Anchored, *, generation_prompt: boo
         for number, call in enumerate(calls):
             if Anchor(CALL, index, number) not in found.offsets:
                 raise _dropped(f"the tool call {call['function']['name']} of message {index + 1}")
+            if not _shows_arguments(call["function"]["arguments"], found, Anchor(CALL, index, number)):
+                raise _dropped(f"the arguments of the tool call {call['function']['name']} of message {index + 1}")
         if content and end is None:
             if not calls:
                 raise _dropped(f"message {index + 1} ({message['role']})")
@@ -50,9 +54,18 @@ def _lost_words(content: str, found: Anchored, end: int) -> bool:
     return not set(_WORD.findall(content)) <= set(_WORD.findall(found.text, start, end))
 
 
+def _shows_arguments(arguments: Any, found: Anchored, call: Anchor) -> bool:
+    """Whether any word of the arguments is between the anchors on either side of the call's name."""
+    words = _PLAIN_WORD.findall(arguments if isinstance(arguments, str) else " ".join(map(str, arguments.items())))
+    offset = found.offsets[call]
+    start = max((other for other in found.offsets.values() if other < offset), default=0)
+    end = min((other for other in found.offsets.values() if other > offset), default=len(found.text))
+    return not words or any(found.text.find(word, start, end) >= 0 for word in words)
+
+
 def _shows_tools(chat: TaggedChat, text: str, generation_prompt: bool) -> bool:
     names = (tool.get("function", tool).get("name", "") for tool in chat.tools or ())
-    if not all(str(name) in text for name in names):
+    if not all(word in text for name in names for word in _PLAIN_WORD.findall(str(name))):
         return False
     try:  # The names may be there only because the tools are called.
         return chat.template.render(chat.messages, generation_prompt=generation_prompt) != text

@@ -10,7 +10,7 @@ No offset moves, and the quote is tokenized together with the text around it.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aligner_data.records.example import BadRow
@@ -29,14 +29,16 @@ class ControlTokens:
         self._names = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._either = re.compile("|".join(map(re.escape, [*names, *self.disguises.values()])) or "(?!)")
 
-    def occur_in(self, value: Any) -> bool:
-        """Whether any string in `value`, at any depth, holds a control token."""
-        if isinstance(value, str):
-            # `in` scans many times faster than a pattern does, and rules out most text.
-            return any(initial in value for initial in self._initials) and self._names.search(value) is not None
-        if isinstance(value, dict):
-            return any(map(self.occur_in, value.values())) or any(map(self.occur_in, value))
-        return isinstance(value, list | tuple) and any(map(self.occur_in, value))
+    def occur_in(self, messages: list[dict[str, Any]], tools: Any) -> bool:
+        """Whether any string of a conversation, at any depth, holds a control token."""
+        if tools or sum(map(len, messages)) > 2 * len(messages):
+            text = "\0".join(_strings([messages, tools]))
+        else:
+            text = "\0".join([message["content"] for message in messages])
+        for initial in self._initials:
+            if initial in text:  # This scans many times faster than a pattern does, and rules out most text.
+                return self._names.search(text) is not None
+        return False
 
     def disguise(self, value: Any) -> Any:
         """A copy of `value` in which no string holds a control token."""
@@ -58,3 +60,11 @@ class ControlTokens:
         if re.search(r"[\U0010ff00-\U0010ffff]|\\udbff\\udf|\\u0010ff", leftovers):
             raise BadRow("A message quotes a control token in a place where the chat template rewrites it.")
         return traded
+
+
+def _strings(container: Any) -> Iterator[str]:
+    for item in [*container, *container.values()] if isinstance(container, dict) else container:
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, dict | list | tuple):
+            yield from _strings(item)

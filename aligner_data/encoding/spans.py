@@ -9,7 +9,7 @@ write. It ends where the text parts from that of a conversation which stops at t
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from aligner_data.encoding.anchors import CALL, CLOSE, CONTENT, OPEN, Anchor, Anchored, TaggedChat, no_mask
 from aligner_data.encoding.passage import Span
@@ -49,9 +49,7 @@ def marked_spans(chat: TaggedChat, found: Anchored) -> dict[int, list[Span]]:
             if depth or offset == start:
                 continue
             # A block with no part of a reply in it is the close of the reply before, or the start of the next.
-            owners = sorted(set(inside)) or [index for index in replies if index >= previous][:1]
-            if not owners:
-                raise no_mask("the template's generation markers enclose text that belongs to no reply")
+            owners = sorted(set(inside)) or [index for index in replies if index >= previous][:1] or list(replies)[-1:]
             for owner in owners:
                 replies[owner].append((start, offset))
         else:
@@ -133,9 +131,9 @@ class ReplyFinder:
             self._check_header(index, before, prompt, in_prompt)
         if header and gap[in_gap:].lstrip().startswith(header):
             # After a tool's result some templates prompt with nothing, yet open a new turn.
-            in_gap, prompt, in_prompt = gap.index(header, in_gap) + len(header), self._style.generation_prompt, len(header)
-        spaces = [_leading_space(text[gap_start + in_gap : offsets[first]]), _leading_space(prompt[in_prompt:])]
-        return min(limit, gap_start + in_gap + len(commonprefix(spaces)))
+            in_gap, in_prompt = gap.index(header, in_gap) + len(header), len(header)
+            prompt = self._style.generation_prompt
+        return min(limit, gap_start + in_gap + _shared_space(gap[in_gap:], prompt[in_prompt:]))
 
     def _check_header(self, index: int, before: Anchor | None, prompt: str, matched: int) -> None:
         """A prompt may go on into a tag that a finished turn lacks, such as <think>, but not part from it sooner."""
@@ -163,5 +161,7 @@ class ReplyFinder:
         return gap_start + in_gap
 
 
-def _leading_space(text: str) -> str:
-    return text[: len(text) - len(text.lstrip())]
+def _shared_space(one: str, other: str) -> int:
+    """The length of the white space that both texts start with."""
+    pairs = zip(one, other, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1] and pair[0].isspace(), pairs))

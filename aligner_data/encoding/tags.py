@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from aligner_data.encoding.template import ChatTemplate
+from aligner_data.encoding.template import ChatTemplate, Message, Tools
 from aligner_data.records.example import BadRow
 
+_WORD = "zqxword"
+_SYSTEM = [{"role": "system", "content": "Be brief."}]
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}}]
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
@@ -62,26 +67,37 @@ class TurnStyle:
 
 def learn_style(template: ChatTemplate, tags: Tags) -> TurnStyle:
     """The template's style. Raises `BadRow` if it cannot render a plain conversation."""
-    words = ["zqxone", "zqxtwo", "zqxthree", "zqxfour"]
-    chat = [{"role": role, "content": word} for role, word in zip(["user", "assistant"] * 2, words, strict=True)]
+    # Some templates insist on a system message, or on tools.
+    for system, tools in (([], None), (_SYSTEM, None), ([], _TOOLS)):
+        with suppress(BadRow):
+            return _learn_style(template, tags, system, tools)
+    return _learn_style(template, tags, _SYSTEM, _TOOLS)
+
+
+def _learn_style(template: ChatTemplate, tags: Tags, system: list[Message], tools: Tools) -> TurnStyle:
+    chat = [{"role": role, "content": _WORD} for role in ("user", "assistant", "user")]
 
     def gaps(count: int, *, generation_prompt: bool = False) -> list[str]:
-        found = re.split("|".join(words), template.render(chat[:count], generation_prompt=generation_prompt))
-        if len(found) < 2:
+        found = template.render(system + chat[:count], tools, generation_prompt=generation_prompt).split(_WORD)
+        if len(found) <= count:
             raise BadRow(
-                "The chat template drops messages whose content is a string, as templates for images do. "
-                "Set data.chat_template to one for text, such as chatml."
+                "The chat template drops messages from a plain conversation. "
+                "Set data.chat_template to one that renders them all, such as chatml."
             )
         return found
 
     asked, prompted = gaps(1)[-1], gaps(1, generation_prompt=True)[-1]
     *_, to_reply, ending = gaps(2)
-    to_user = gaps(3)[-2]
+    try:
+        to_user = gaps(3)[-2]
+    except BadRow:  # A template for a single exchange.
+        to_user = ending
 
     prompt = prompted[tags.shared(prompted, asked)[0] :].lstrip()
     opening = to_reply[tags.shared(to_reply, asked)[0] :].lstrip()
     missing_header = "" if prompt else opening
     prompt = prompt or opening
+    header = prompt[: tags.shared(prompt, opening)[0]]
 
     close_end = tags.shared(ending, to_user)[0]
     if re.match(r"\s*\w", ending[close_end:]) and len(shared_tags := tags.find_all(ending[:close_end])) > 1:
@@ -89,10 +105,10 @@ def learn_style(template: ChatTemplate, tags: Tags) -> TurnStyle:
         close_end = ending.rindex(shared_tags[-1], 0, close_end)
     return TurnStyle(
         generation_prompt=prompt,
-        header=prompt[: tags.shared(prompt, opening)[0]],
+        header=header,
         missing_header=missing_header,
         header_is_in_user_turn=not opening,
         trailer=ending[close_end:].strip() if close_end else "",
         stop="" if ending.strip() else tags.first(to_user).removeprefix(ending),
-        turn_tags=(*tags.find_all(to_user), *tags.find_all(to_reply)[:1]),
+        turn_tags=(*tags.find_all(to_user), *tags.find_all(asked), *tags.find_all(header)[:1]),
     )

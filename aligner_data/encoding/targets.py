@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 
+from aligner_data.encoding.anchors import no_mask
 from aligner_data.encoding.chats import ChatReader
 from aligner_data.encoding.passage import Passage, Span
 from aligner_data.encoding.quoting import ControlTokens
@@ -39,15 +41,15 @@ class Targets:
         """The whole conversation, rendered."""
         messages, tools = chat.messages, chat.tools or None
         reader = self._reader(self._templates.text_for_tools if tools else self._templates.text)
-        has_quotes = self.control_tokens.occur_in([messages, tools])
+        has_quotes = self.control_tokens.occur_in(messages, tools)
         if has_quotes:
             messages, tools = self.control_tokens.disguise([messages, tools])
         turns = reader.read(messages, tools)
         if self._train_on == "all":
             spans = _all_but(chat.untrained, turns)
         else:
-            spans = [span for index in self.trained_replies(chat) for span in turns.spans[index]]
-        return Passage(turns.text, spans, has_quotes, turns.notes)
+            spans = _replies(self.trained_replies(chat), turns)
+        return Passage(turns.text, [span for span in spans if span[0] < span[1]], has_quotes, turns.notes)
 
     def trained_replies(self, chat: Chat) -> list[int]:
         """The indices of the replies that carry loss."""
@@ -82,20 +84,19 @@ class Targets:
         return self._readers[text]
 
 
+def _replies(trained: list[int], turns: Turns) -> list[Span]:
+    spans = {span for index in trained for span in turns.spans[index]}
+    # One block of generation markers may hold several replies.
+    if sum(span in spans for own in turns.spans for span in own) > sum(len(turns.spans[index]) for index in trained):
+        raise no_mask("the template's generation markers join a reply that carries loss to one that does not")
+    return sorted(spans)
+
+
 def _all_but(untrained: frozenset[int], turns: Turns) -> list[Span]:
     """The whole text, less each untrained message and the template's text on both sides of it."""
-    spans: list[Span] = []
-    joined = True  # whether no untrained message lies between the last span and the next
-    end = 0
-    placed = sorted((own[0][0], own[-1][1], index) for index, own in enumerate(turns.spans) if own)
-    for start, stop, index in placed:
-        if index in untrained:
-            joined = False
-            continue
-        if joined:
-            start = spans.pop()[0] if spans else 0
-        spans.append((max(start, spans[-1][1]) if spans else start, stop))
-        joined, end = True, stop
-    if joined and spans and end < len(turns.text):
-        spans[-1] = (spans[-1][0], len(turns.text))
-    return [(start, stop) for start, stop in spans if start < stop]
+    if any(not own for index, own in enumerate(turns.spans) if index in untrained):
+        raise no_mask("a message that must carry no loss cannot be told from the text around it")
+    placed = sorted((span, index in untrained) for index, own in enumerate(turns.spans) for span in own)
+    placed = [((0, 0), False), *placed, ((len(turns.text), len(turns.text)), False)]
+    runs = (list(run) for is_untrained, run in groupby(placed, key=lambda item: item[1]) if not is_untrained)
+    return [(run[0][0][0], max(end for (_, end), _ in run)) for run in runs]

@@ -1,19 +1,15 @@
-"""Find a chat template, and render it in Jinja's sandbox as transformers does."""
+"""Find a chat template, and render it as transformers does."""
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from aligner_data.encoding.sandbox import Sandbox, has_generation_markers
 from aligner_data.encoding.tokenizer import chatml_template
 from aligner_data.errors import ConfigError
 from aligner_data.records.example import BadRow
@@ -21,7 +17,6 @@ from aligner_data.records.example import BadRow
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
-TODAY = datetime(2025, 1, 1)
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -52,12 +47,17 @@ def _read(chat_template: str) -> str:
     if "{{" in chat_template or "{%" in chat_template:
         return chat_template
     try:
-        return Path(chat_template).read_text(encoding="utf-8-sig")
+        text = Path(chat_template).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise ConfigError(
             f"data.chat_template={chat_template} cannot be read: {cause}. Use the path of a Jinja file, or chatml."
         ) from error
+    if "{{" not in text:
+        raise ConfigError(
+            f"data.chat_template={chat_template} prints no message. Use a Jinja chat template, or chatml."
+        )
+    return text
 
 
 def _plain(value: Any) -> Any:
@@ -73,44 +73,14 @@ def _plain(value: Any) -> Any:
     )
 
 
-class _GenerationMarkers(Extension):
-    """`{% generation %}...{% endgeneration %}`, which prints its body between the two `generation_brackets`."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.CallBlock(self.call_method("_bracket"), [], [], body).set_lineno(line)
-
-    @jinja2.pass_context
-    def _bracket(self, context: Context, caller: Callable[[], str]) -> str:
-        return caller().join(context["generation_brackets"])
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    # Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
 class ChatTemplate:
     """One compiled template with its variables."""
 
     def __init__(self, text: str, variables: dict[str, Any]) -> None:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarkers, loopcontrols]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: TODAY.strftime(form)}
+        sandbox = Sandbox()
         try:
-            tree = sandbox.parse(text)
-            self.has_markers = any(node.name == "_bracket" for node in tree.find_all(nodes.ExtensionAttribute))
+            tree = sandbox.checked_tree(text)
+            self.has_markers = has_generation_markers(tree)
             self._template = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
@@ -140,7 +110,8 @@ class ChatTemplate:
             "generation_brackets": generation_brackets,
         }
         try:
-            # A shared context takes the variables as they are. `Template.render` copies them twice for each row.
-            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+            # `Template.render` would copy the variables twice and list the globals, for each row.
+            context = Context(self._template.environment, variables, None, self._template.blocks)
+            return "".join(self._template.root_render_func(context))
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRow(f"The chat template refuses this conversation: {str(error).rstrip('.')}.") from error

@@ -2,6 +2,7 @@
 
 from importlib.resources import files
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from aligner_data.errors import ConfigError
@@ -26,13 +27,21 @@ def load_tokenizer(name_or_tokenizer: Any) -> Any:
 
     try:
         # Left unset, transformers would stop to ask at the terminal whether to run a repository's code.
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The hub, the file readers and the Rust backend share no narrower class.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ConfigError(
-            f"data.tokenizer={name} cannot be loaded: {cause.rstrip('.')}. "
-            f"Use a Hugging Face name, a folder written by save_pretrained, or {BUILTIN}."
-        ) from error
+        is_missing_folder = name.startswith(("/", ".")) and not Path(name).is_dir()
+        raise _unloadable(name, "there is no such folder" if is_missing_folder else str(error)) from error
+    # From a model's folder that has no tokenizer files, transformers makes one that turns all text into nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise _unloadable(name, "it has no vocabulary file")
+    return tokenizer
+
+
+def _unloadable(name: str, cause: str) -> ConfigError:
+    return ConfigError(
+        f"data.tokenizer={name} cannot be loaded: {shorten(cause, 300).rstrip('.')}. "
+        f"Use a Hugging Face name, a folder written by a tokenizer's save_pretrained, or {BUILTIN}."
+    )
 
 
 def _builtin_tokenizer() -> Any:

@@ -1,0 +1,102 @@
+"""Jinja's sandbox, with the names, filters and tags that transformers gives a chat template."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+TODAY = datetime(2025, 1, 1)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Allows nothing that its base forbids. The two overrides only save time, about half of a render's."""
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarkers, loopcontrols])
+        self._verdicts: dict[tuple[type, str], bool] = {}
+        self.filters["tojson"] = _to_json
+        self.globals |= {
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda form: TODAY.strftime(form),
+            # As classes, these two would hand a template their unbound methods.
+            "dict": _DictMaker(fromkeys=dict.fromkeys),
+            "namespace": _namespace,
+        }
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`message.role`, without first raising and catching an AttributeError."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The base's verdict, which depends only on the object's type and the name."""
+        key = (type(obj), attr)
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+    def checked_tree(self, text: str) -> nodes.Template:
+        """The parsed template. Raises `TemplateSyntaxError`."""
+        tree = self.parse(text)
+        for target in tree.find_all(nodes.NSRef):
+            if target.attr.startswith("_"):
+                raise jinja2.TemplateSyntaxError(_PRIVATE_NAME, target.lineno)
+        return tree
+
+
+def has_generation_markers(tree: nodes.Template) -> bool:
+    """Whether a parsed template has a `{% generation %}` block."""
+    return any(node.name == "_bracket" for node in tree.find_all(nodes.ExtensionAttribute))
+
+
+class _GenerationMarkers(Extension):
+    """`{% generation %}...{% endgeneration %}`, which prints its body between the two `generation_brackets`."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_bracket"), [], [], body).set_lineno(line)
+
+    @jinja2.pass_context
+    def _bracket(self, context: Context, caller: Callable[[], str]) -> str:
+        return str(caller()).join(context["generation_brackets"])
+
+
+class _DictMaker(SimpleNamespace):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+# Python would take such an attribute for one of its own hooks, and call it outside the sandbox.
+_PRIVATE_NAME = "a namespace may hold no name that starts with an underscore"
+
+
+def _namespace(*args: Any, **kwargs: Any) -> Namespace:
+    attributes = dict(*args, **kwargs)
+    if any(str(name).startswith("_") for name in attributes):
+        raise SecurityError(_PRIVATE_NAME)
+    return Namespace(attributes)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

@@ -1,0 +1,97 @@
+"""Short ways to write an example, encode it and read its mask."""
+
+from functools import cache
+from itertools import groupby
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from aligner_data.encoding.encoder import Encoder
+from aligner_data.encoding.tokenizer import load_tokenizer
+from aligner_data.records.example import Chat, Example
+
+shared_tokenizer = cache(load_tokenizer)
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "The forecast.",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"type": "string", "description": "Where."}},
+                "required": ["city"],
+            },
+        },
+    }
+]
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def call(city, content="", **more):
+    function = {"name": "weather", "arguments": {"city": city}}
+    return assistant(content, tool_calls=[{"type": "function", "id": "abcdefghi", "function": function}], **more)
+
+
+def result(content):
+    return {"role": "tool", "content": content, "name": "weather", "tool_call_id": "abcdefghi"}
+
+
+def chat(*contents, **more):
+    """A chat from messages, or from strings that the user and the assistant say in turn."""
+    speakers = (user, assistant)
+    return Chat([speakers[n % 2](item) if isinstance(item, str) else item for n, item in enumerate(contents)], **more)
+
+
+def encode(*sides, tokenizer=None, task="sft", **settings):
+    """The result for one example, which the fast and the reference backends must agree on."""
+    tokenizer = tokenizer or shared_tokenizer("builtin")
+    fast, reference = (
+        Encoder(task=task, tokenizer=tokenizer, fast=fast, **settings).encode([Example(sides)])[0]
+        for fast in (True, False)
+    )
+    assert comparable(fast) == comparable(reference)
+    return fast
+
+
+def comparable(outcome):
+    if isinstance(outcome, Exception):
+        return type(outcome), str(outcome)
+    return [(ids.tolist(), mask.tolist()) for ids, mask in outcome.sides], outcome.cut, outcome.notes
+
+
+def text_of(encoded, tokenizer=None, side=0):
+    return (tokenizer or shared_tokenizer("builtin")).decode(encoded.sides[side][0])
+
+
+def targets_of(encoded, tokenizer=None, side=0):
+    """The text of each run of tokens that carry loss."""
+    assert not isinstance(encoded, Exception), encoded
+    decode = (tokenizer or shared_tokenizer("builtin")).decode
+    runs = groupby(zip(*encoded.sides[side], strict=True), key=lambda token: token[1])
+    return [decode([int(token) for token, _ in run]) for is_target, run in runs if is_target]
+
+
+def small_tokenizer(*words, adds_bos=False, **settings):
+    """Bytes, with one token for each of `words`, `<s>` as BOS and `</s>` as EOS."""
+    merges = list(dict.fromkeys((word[:end], word[end]) for word in words for end in range(1, len(word))))
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>"])
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(tokens))])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **{"bos_token": "<s>", "eos_token": "</s>"} | settings)
