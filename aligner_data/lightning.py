@@ -1,0 +1,227 @@
+"""`LightningData`: the data module under Lightning's `Trainer`.
+
+Lightning saves checkpoints between hooks, and a resume skips or repeats some of them. So nothing here counts by
+hooks: the position is worked out from the count of finished steps that Lightning itself saves and restores.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn
+
+from aligner_data.batching.batch import Batch
+from aligner_data.errors import ConfigError, ResumeError
+from aligner_data.module import DataModule
+from aligner_data.order.state import DataState
+from aligner_data.topology import Topology
+
+__all__ = ["LightningData"]
+
+
+class LightningData(LightningDataModule):
+    """Hands `training_step` and `validation_step` a `Batch`, and keeps the data state in Lightning's checkpoint.
+
+    The arguments are those of `DataModule.from_config`. A Lightning epoch is the stream's next `steps_per_epoch` steps.
+    """
+
+    def __init__(
+        self, config: Any, *, tokenizer: Any = None, collate_fn: Callable[[list[Any]], Any] | None = None
+    ) -> None:
+        super().__init__()
+        self._config, self._tokenizer, self._collate_fn = config, tokenizer, collate_fn
+        self._data: DataModule | None = None
+        self._topology: Topology | None = None
+        self._loaded: DataState | None = None
+        self._standalone_validations = 0
+
+    @property
+    def data(self) -> DataModule:
+        """The `DataModule`. It exists from `setup` on, since Lightning starts its processes only then."""
+        if self._data is None:
+            raise ConfigError(
+                "LightningData has no data before the Trainer has set it up. Pass it as trainer.fit(model, "
+                "datamodule=...), and read it from the model's setup or configure_optimizers."
+            )
+        return self._data
+
+    @property
+    def state(self) -> DataState:
+        """The state after the training steps that have finished."""
+        start = self._loaded or self.data.initial_state()
+        if start.step > self._finished_steps:
+            return start  # trainer.validate(ckpt_path=...) restores this module but not the count of training steps
+        state = self.data.skip(start, self._finished_steps - start.step)
+        return replace(state, validation_runs=self._validations_due(state.step))
+
+    def setup(self, stage: str) -> None:
+        """Build the data for this process's rank."""
+        topology = self._detect_topology()
+        if self._data is None or topology != self._topology:
+            self._data = DataModule.from_config(
+                self._config, topology=topology, tokenizer=self._tokenizer, collate_fn=self._collate_fn
+            )
+            self._topology = topology
+        if self._loaded is not None and self._loaded.step > self._finished_steps:
+            self._loaded = None  # an earlier Trainer's, or one that was loaded only to validate
+
+    def teardown(self, stage: str) -> None:
+        """Give the next `trainer.validate` another order."""
+        self._standalone_validations = self._standalone_validations + 1 if stage == TrainerFn.VALIDATING else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """What Lightning saves: `DataState.to_dict()`."""
+        return self.state.to_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take up a saved state, or raise `ResumeError` if it belongs to other data."""
+        self._loaded = self.data.restore(state_dict)
+        self._standalone_validations = 0
+
+    def train_dataloader(self) -> "_TrainingSteps":
+        """One iterable for the whole run. It is no DataLoader, which Lightning would shard a second time."""
+        trainer = self._attached
+        if trainer.ckpt_path is not None and self._loaded is None:
+            raise ResumeError(
+                f"{trainer.ckpt_path} holds no state under the name {type(self).__qualname__}, so where it stood in "
+                "the data is unknown. Resume with the class that saved it, or load only its weights."
+            )
+        if trainer.overfit_batches:
+            raise ConfigError(
+                f"Trainer(overfit_batches={trainer.overfit_batches}) wants the same batches in each epoch, but "
+                "LightningData moves on through the data. Give data.train a few records instead."
+            )
+        self._check_max_epochs()
+        return _TrainingSteps(self)
+
+    def val_dataloader(self) -> Any:
+        """One iterable, or a dict of them by name where there are several sets."""
+        loaders = self.data.validation_dataloaders(self._validation_state)
+        sets = {name: _ValidationSteps(loader) for name, loader in loaders.items()}
+        return sets if len(sets) != 1 else next(iter(sets.values()))
+
+    @property
+    def _attached(self) -> Any:
+        """The Trainer, which sets many of its attributes where a type checker cannot see them."""
+        if self.trainer is None:
+            raise ConfigError(
+                "LightningData follows a Trainer's progress. Pass it as trainer.fit(model, datamodule=...)."
+            )
+        return self.trainer
+
+    @property
+    def _finished_steps(self) -> int:
+        # `completed` lags behind when a checkpoint is saved at a batch's end, and `global_step` counts optimizers.
+        return self._attached.fit_loop.epoch_loop.batch_progress.total.processed
+
+    def _detect_topology(self) -> Topology:
+        """A strategy with tensor parallelism, or without torch.distributed, knows its data-parallel ranks best."""
+        ranks = self._attached.distributed_sampler_kwargs
+        if ranks and not (torch.distributed.is_initialized() and ranks["num_replicas"] == self._attached.world_size):
+            return Topology(dp_rank=ranks["rank"], dp_size=ranks["num_replicas"])
+        return Topology.detect()
+
+    def _validations_due(self, steps: int) -> int:
+        """The validations that the Trainer's schedule holds in its first `steps` steps.
+
+        Counting real runs would not do: resumed from a batch's end, Lightning skips the validation due there.
+        """
+        trainer = self._attached
+        if not steps or not trainer.enable_validation:
+            return 0
+        interval = getattr(trainer, "val_check_batch", None)
+        if interval is None:
+            return steps  # validation by the clock may follow any step
+        if trainer.check_val_every_n_epoch is None:
+            return steps // int(interval)
+        epoch_steps = int(trainer.num_training_batches)
+        epoch, step = divmod(steps, epoch_steps)
+        whole_epochs, waited = divmod(epoch, trainer.check_val_every_n_epoch)
+        in_this_epoch = step // int(interval) if waited == trainer.check_val_every_n_epoch - 1 else 0
+        return whole_epochs * (epoch_steps // int(interval)) + in_this_epoch
+
+    def _validation_state(self) -> DataState:
+        state = self.state
+        if self._attached.state.fn != TrainerFn.FITTING:
+            return replace(state, validation_runs=state.validation_runs + self._standalone_validations)
+        # The run that is starting is already among those due. The sanity check borrows the first run's order.
+        return replace(state, validation_runs=self._validations_due(max(state.step - 1, 0)))
+
+    def _check_max_epochs(self) -> None:
+        trainer = self._attached
+        epochs = trainer.max_epochs
+        if trainer.max_steps != -1 or epochs in (None, -1) or not _is_whole(trainer.limit_train_batches):
+            return
+        steps = self.data.total_steps(epochs, self._loaded)
+        if steps != epochs * self.data.steps_per_epoch:
+            raise ConfigError(
+                f"Trainer(max_epochs={epochs}) would take {epochs} x {self.data.steps_per_epoch} steps, but that many "
+                f"epochs of this data are {steps} steps: they differ in length, from last_batch=carry, a "
+                f"batch_size_schedule or a change on resume. Use Trainer(max_steps={steps}) instead."
+            )
+
+
+def _is_whole(limit: int | float) -> bool:
+    """To Lightning, 1.0 is all batches and 1 is one batch."""
+    return isinstance(limit, float) and limit == 1.0
+
+
+class _TrainingSteps:
+    """The rest of Lightning's epoch. Its `len` is a whole epoch's, as Lightning counts restored progress against it."""
+
+    def __init__(self, owner: LightningData) -> None:
+        self._owner = owner
+
+    def __len__(self) -> int:
+        return self._owner.data.steps_per_epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, so that this runs at the first fetch: Lightning calls iter() before it has settled its counters.
+        owner, trainer = self._owner, self._owner._attached
+        if trainer.accumulate_grad_batches != 1:
+            raise ConfigError(
+                f"Trainer(accumulate_grad_batches={trainer.accumulate_grad_batches}) would join several steps, but a "
+                "Batch is already a whole optimizer step, and its loss is scaled as one. Leave it at 1, raise "
+                "data.global_batch_size, and loop over batch.micro_batches."
+            )
+        state = owner.state
+        end = state.step + trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        while state.step < end:
+            for batch in owner.data.train_dataloader(state):
+                if state.step != owner._finished_steps:
+                    raise ConfigError(
+                        f"Batch {state.step + 1} was fetched for training step {owner._finished_steps + 1}, so a "
+                        "checkpoint would not know what was trained on. Take one batch in each training_step."
+                    )
+                yield batch
+                state = state.advance(batch)
+                if state.step == end:
+                    return
+
+    def state_dict(self) -> dict[str, int]:
+        """With `load_state_dict`, this tells Lightning that a resume in mid-epoch is safe."""
+        return {"step": self._owner._finished_steps}
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        """Refuse a checkpoint whose data state was saved at another step than the Trainer's progress."""
+        loaded = self._owner._loaded
+        if loaded is not None and loaded.step != state_dict["step"]:
+            raise ResumeError(
+                f"The checkpoint's data state is at step {loaded.step}, but its Trainer is at step "
+                f"{state_dict['step']}. Resume from a checkpoint as Lightning saved it."
+            )
+
+
+class _ValidationSteps:
+    """Hides a DataLoader from Lightning, which would shard it a second time."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self._loader
