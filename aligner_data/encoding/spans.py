@@ -38,7 +38,8 @@ def content_span(chat: TaggedChat, found: Anchored, index: int) -> list[Span]:
 def marked_spans(chat: TaggedChat, found: Anchored) -> dict[int, list[Span]]:
     """The spans between a template's own generation markers, by the reply that each belongs to."""
     replies: dict[int, list[Span]] = {n: [] for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"}
-    previous, start, depth, inside = -1, 0, 0, []
+    previous, start, depth = -1, 0, 0
+    inside: list[int] = []
     for anchor, offset in found.offsets.items():
         if anchor.kind == OPEN:
             if not depth:
