@@ -63,7 +63,7 @@ class _Loop:
 
     def run(self, state: DataState) -> DataState:
         """Go on from `state` to the last step or a SIGTERM, and return the state that was saved."""
-        bar = tqdm(initial=state.step, total=self._last_step, unit="step", disable=ranks.rank() > 0, delay=1)
+        bar = tqdm(initial=state.step, total=self._last_step, unit="step", disable=ranks.rank() > 0)
         with self._preemption.watching(), bar:
             self._folder.begin(state)
             if state.step == 0:
@@ -105,7 +105,7 @@ class _Loop:
         self._objective.train_step(batch, state, self._optimizer, metrics)
         means = metrics.means()
         state = state.advance(batch)
-        entry = {"step": state.step, "consumed_samples": state.consumed_samples, **means}
+        entry: dict[str, Any] = {"step": state.step, "consumed_samples": state.consumed_samples, **means}
         entry |= {"learning_rate": learning_rate, "global_sample_ids": batch.global_sample_ids}
         self._folder.record(journal.STEPS, entry)
         return state, means["loss"]

@@ -18,7 +18,7 @@ def build_model(name: str, data: DataModule) -> Any:
     """A float32 causal language model on the CPU, with the same weights on every rank."""
     transformers.set_seed(data.config.seed % 2**32)
     if name == TINY_MODEL:
-        return _tiny_model(len(data.tokenizer), data.config.max_length)
+        return _tiny_model(data.tokenizer, data.config.max_length)
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
@@ -40,9 +40,11 @@ def build_model(name: str, data: DataModule) -> Any:
     return model
 
 
-def _tiny_model(vocabulary_size: int, max_length: int) -> Any:
+def _tiny_model(tokenizer: Any, max_length: int) -> Any:
     config = transformers.LlamaConfig(
-        vocab_size=vocabulary_size,
+        vocab_size=len(tokenizer),
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
         hidden_size=32,
         intermediate_size=96,
         num_hidden_layers=2,
@@ -53,7 +55,8 @@ def _tiny_model(vocabulary_size: int, max_length: int) -> Any:
 
 
 def _check_tokenizer(model: Any, name: str, data: DataModule) -> None:
-    ours = data.tokenizer.get_vocab()
+    tokenizer: Any = data.tokenizer
+    ours = tokenizer.get_vocab()
     mismatch = f"data.tokenizer={data.config.tokenizer} does not fit model.name={name}"
     fix = f"Set data.tokenizer to the model's own, as in data.tokenizer={name}."
     embeddings = model.get_input_embeddings().num_embeddings

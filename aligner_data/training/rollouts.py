@@ -33,7 +33,8 @@ class RolloutMaker:
     """Samples from a model and scores the text with the function that `ppo.reward` names."""
 
     def __init__(self, model: Any, data: DataModule, reward_name: str) -> None:
-        self._model, self._data, self._reward_name = model, data, reward_name
+        self._model, self._config, self._reward_name = model, data.config, reward_name
+        self._tokenizer: Any = data.tokenizer
         try:
             self._reward_function = hydra.utils.get_object(reward_name)
         except (ImportError, ValueError) as error:
@@ -44,7 +45,7 @@ class RolloutMaker:
         if not callable(self._reward_function):
             raise ConfigError(f"ppo.reward={reward_name} is not a function. Name one as package.module.function.")
         model_stops = model.generation_config.eos_token_id
-        stops = [data.tokenizer.eos_token_id, *(model_stops if isinstance(model_stops, list) else [model_stops])]
+        stops = [self._tokenizer.eos_token_id, *(model_stops if isinstance(model_stops, list) else [model_stops])]
         self._stop_ids = {stop for stop in stops if stop is not None}
 
     def __call__(self, batch: Batch, *, training: bool) -> list[Rollout]:
@@ -66,10 +67,10 @@ class RolloutMaker:
                 keys.append((group_id, places[group_id]))
                 extras.append(row_extras)
                 draw = group_id if training else tuple(sample_id)
-                generators.append(random.Random(f"{self._data.config.seed} {draw} {places[group_id]}"))
+                generators.append(random.Random(f"{self._config.seed} {draw} {places[group_id]}"))
                 places[group_id] += 1
             completions = sample_completions(
-                self._model, prompts, generators, self._data.config.max_new_tokens, self._stop_ids
+                self._model, prompts, generators, self._config.max_new_tokens, self._stop_ids
             )
             for row, (sample_id, completion) in enumerate(zip(real.values(), completions, strict=True)):
                 prompt = prompts["input_ids"][row][prompts["attention_mask"][row].bool()].tolist()
@@ -79,7 +80,7 @@ class RolloutMaker:
         return rollouts
 
     def _reward(self, completion: list[int], extras: dict[str, Any], sample_id: SampleId) -> float:
-        text = self._data.tokenizer.decode(completion, skip_special_tokens=True)
+        text = self._tokenizer.decode(completion, skip_special_tokens=True)
         place = f"ppo.reward={self._reward_name}, on row {sample_id.row} of {sample_id.source}"
         try:
             reward = self._reward_function(text, extras)

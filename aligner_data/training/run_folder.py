@@ -61,9 +61,9 @@ class RunFolder:
                 + _START_ANEW
             ) from error
         self._optimizer.load_state_dict(saved["optimizer"])
-        for key, value in self._optimizer.schedule.items():
-            if saved["schedule"][key] != value:
-                logger.warning("trainer.%s changes from %s to %s.", key, saved["schedule"][key], value)
+        for key, setting in self._optimizer.schedule.items():
+            if saved["schedule"][key] != setting:
+                logger.warning("trainer.%s changes from %s to %s.", key, saved["schedule"][key], setting)
         ranks.on_first(lambda: self._check_skipped_steps(state))
         logger.info("Resuming after step %d, from %s.", state.step, path)
         return state

@@ -1,0 +1,106 @@
+"""Runs `aligner-data train` in this process or in real ones, and reads what it leaves."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+from unittest import mock
+
+import torch
+
+from aligner_data.cli.main import main
+
+TASKS = ["sft", "dpo", "ppo"]
+
+# A fork of a server that has the imports is a real process that starts at once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["aligner_data.training.loop", "aligner_data.cli.train", "transformers.models.llama.modeling_llama", __name__]
+)
+
+
+def arguments(folder, *overrides, task="sft"):
+    """A quick run's command line. Later overrides win."""
+    quick = ["data.global_batch_size=8", "data.validation=5", "trainer.val_check_interval=2", "trainer.save_interval=2"]
+    return ["--config-name", task, f"trainer.output_dir='{folder}'", *quick, *overrides]
+
+
+def command(*words):
+    """Run the command in this process."""
+    with mock.patch.object(sys, "argv", ["aligner-data", *map(str, words)]):
+        main()
+
+
+def train(folder, *overrides, task="sft"):
+    """Train in this process, and return the folder."""
+    command("train", *arguments(folder, *overrides, task=task))
+    return folder
+
+
+def start(words, processes=1, prepare=None):
+    """Start the ranks of a run as torchrun would. Each calls `prepare` first."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {**os.environ, "WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    # Hiding GPUs lets any number of ranks run on any machine.
+    environments = [shared | {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""} for rank in range(processes)]
+    ranks = [_CONTEXT.Process(target=_rank, args=(words, environment, prepare)) for environment in environments]
+    for process in ranks:
+        process.start()
+    return ranks
+
+
+def _rank(words, environment, prepare):
+    os.environ.update(environment)
+    os.setpgrp()
+    # A process that its user started forks its loader's workers.
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    if prepare:
+        prepare()
+    command("train", *words)
+
+
+def exit_codes(ranks):
+    """Wait for the ranks. One that hangs is killed, and has the code None."""
+    for process in ranks:
+        process.join(180)
+    codes = [process.exitcode for process in ranks]
+    for process in ranks:
+        process.kill()
+    return codes
+
+
+def train_in_processes(folder, *overrides, task="sft", processes=1):
+    """Train in real processes, and return the folder."""
+    assert exit_codes(start(arguments(folder, *overrides, task=task), processes)) == [0] * processes
+    return folder
+
+
+def lines(folder, name="steps.jsonl"):
+    return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+
+def column(folder, key, name="steps.jsonl"):
+    return [line[key] for line in lines(folder, name)]
+
+
+def checkpoints(folder):
+    return sorted(folder.glob("checkpoints/step-*.pt"))
+
+
+def newest(folder):
+    return torch.load(checkpoints(folder)[-1], weights_only=True)
+
+
+def contents(folder):
+    """Every file's bytes, to show that a refused start touched nothing."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_same_run(folder, other):
+    """The same steps.jsonl, and bitwise the same weights."""
+    assert (folder / "steps.jsonl").read_bytes() == (other / "steps.jsonl").read_bytes()
+    torch.testing.assert_close(newest(folder)["model"], newest(other)["model"], rtol=0, atol=0)

@@ -1,0 +1,122 @@
+"""The command line: help, mistakes, sweeps, and users' own configs."""
+
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
+
+from tests.training.launching import TASKS, column, command, contents, lines, train
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [(["--help"], "prepare"), (["--version"], "aligner-data 0."), (["train", "--help"], "--multirun")],
+)
+def test_help_and_version_answer_without_importing_torch(words, expected):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "aligner_data", *words], capture_output=True, text=True, check=True
+    )
+    assert expected in result.stdout
+    assert "torch" not in {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_shipped_config_prints_and_leaves_no_file(task, capsys, tmp_path):
+    command("train", "--config-name", task, "--cfg", "job")
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["data"]["task"], config["data"]["train"]) == (task, f"builtin:{task}")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("data.shufle=true", "Did you mean shuffle?"),
+        ("+data.shufle=true", "Did you mean shuffle?"),
+        ("trainer.max_step=3", "Did you mean max_steps?"),
+        ("+trainer.max_step=3", "Did you mean max_steps?"),
+        ("model.nam=x", "Did you mean name?"),
+        ("+model.nam=x", "Did you mean name?"),
+        ("trainr.max_steps=3", "Did you mean trainer?"),
+        ("max_steps=3", "Did you mean trainer.max_steps?"),
+        ("trainer.max_steps=many", "many"),
+        ("trainer.max_steps=-1", "trainer.max_steps=-1 is out of range"),
+        ("trainer.learning_rate=nan", "trainer.learning_rate=nan is out of range"),
+        ("trainer.skip_steps=[[5,3]]", "first <= last"),
+        ("trainer.skip_steps=[3,5]", "skip_steps"),
+        ("trainer.output_dir=${nowhere}", "nowhere"),
+        ("data.seed=1,2", "--multirun"),
+        ("data.train=[", "data.train"),
+        ("format=jsn", "Did you mean json?"),
+        ("--config-name=grpo", "grpo"),
+        ("data.train=missing.jsonl", "missing.jsonl"),
+        ("data.global_batch_size=7", "global_batch_size"),
+        ("data.layout=megatron", "Set data.layout=huggingface"),
+        ("model.name=./no/such/folder", "cannot be loaded"),
+        ("--config-name=ppo ppo.reward=no_such.function", "cannot be imported"),
+    ],
+)
+def test_a_mistake_prints_its_message_exits_non_zero_and_writes_nothing(mistake, message, capsys, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        command("train", *mistake.split())
+    printed = capsys.readouterr()
+    assert stop.value.code == 1
+    assert message in printed.err
+    assert "Traceback" not in printed.err
+    assert printed.out == ""
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_torch_dataset_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        command("train", "data.validation=null", f"data.train={{_target_:{__name__}.opaque_dataset}}")
+    assert "is a torch Dataset" in capsys.readouterr().err
+
+
+def opaque_dataset():
+    import torch
+
+    return torch.utils.data.TensorDataset(torch.arange(64))
+
+
+def test_each_job_of_a_sweep_has_its_own_folder_and_resumes_only_itself(tmp_path, capsys):
+    def sweep(seeds):
+        command("train", "--multirun", "trainer.output_dir=runs", "trainer.max_steps=1", f"data.seed={seeds}")
+
+    sweep("1,2")
+    first_sweep = contents(tmp_path)
+    sweep("3,1")
+    assert first_sweep.items() <= contents(tmp_path).items()
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    jobs = list((tmp_path / "runs").iterdir())
+    assert len({str(column(job, "global_sample_ids")) for job in jobs}) == len(jobs) == 3
+    assert capsys.readouterr().out == ""
+
+
+def test_a_relative_output_folder_is_resolved_from_the_launch_folder(tmp_path):
+    train("run", "trainer.max_steps=1", "hydra.job.chdir=true", "hydra.run.dir=elsewhere")
+    assert len(lines(tmp_path / "run")) == 1
+
+
+def test_a_users_config_folder_can_build_on_a_shipped_config(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "short.yaml").write_text("defaults: [dpo, _self_]\ntrainer: {max_steps: 1, output_dir: run}\n")
+    command("train", "--config-dir", "mine", "--config-name", "short")
+    assert column(tmp_path / "run", "accuracy") == [0.5]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine", "run"]
+
+
+def test_a_users_own_app_can_use_the_data_group(tmp_path):
+    own = "defaults: [{data: dpo}, _self_]\nhydra: {searchpath: [pkg://aligner_data.conf]}\n"
+    (tmp_path / "app.yaml").write_text(own)
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        data = instantiate(compose("app", ["data.global_batch_size=6"]).data)
+    assert len(next(iter(data.train_dataloader(data.initial_state()))).sample_ids) == 6
