@@ -1,6 +1,6 @@
 """Builds the model, and refuses one that does not fit the data."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -55,8 +55,8 @@ def _tiny_model(tokenizer: Any, max_length: int) -> Any:
 
 
 def _check_tokenizer(model: Any, name: str, data: DataModule) -> None:
-    tokenizer: Any = data.tokenizer
-    ours = tokenizer.get_vocab()
+
+    ours = cast(Any, data.tokenizer).get_vocab()
     mismatch = f"data.tokenizer={data.config.tokenizer} does not fit model.name={name}"
     fix = f"Set data.tokenizer to the model's own, as in data.tokenizer={name}."
     embeddings = model.get_input_embeddings().num_embeddings
