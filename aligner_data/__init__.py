@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from aligner_data.config import DataConfig  # importing it registers the schema with Hydra
+import aligner_data.cli.schema  # noqa: F401 (this and the next register the schemas that conf/ builds on)
+from aligner_data.config import DataConfig
 from aligner_data.errors import AlignerDataError, ConfigError, DataError, ResumeError
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
-# What sft.yaml, dpo.yaml and ppo.yaml share. `command` is the typed schema, with every default.
+# What sft.yaml, dpo.yaml and ppo.yaml share. The first entry is the typed schema, with every default.
 defaults:
-  - command
+  - aligner_data_command
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

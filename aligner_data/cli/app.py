@@ -8,33 +8,23 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
-from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, OverrideParseException
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from aligner_data.cli.schema import CommandConfig
+from aligner_data.cli.terminal import printable
 from aligner_data.config import DataConfig
 from aligner_data.errors import AlignerDataError, ConfigError, suggest
-from aligner_data.training.config import DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
+from aligner_data.training.config import DpoConfig, ModelConfig, PpoConfig, TrainerConfig
 
 _FORMATS = ("text", "json")
 _FULL_ERROR = "HYDRA_FULL_ERROR"
-
-
-@dataclasses.dataclass(kw_only=True)
-class CommandConfig(TrainingConfig):
-    """The top level of every command's config."""
-
-    data: Any = MISSING
-    format: str = "text"
-    run: str | None = None
-    step: int | None = None
-    source: str | None = None
-    row: int | None = None
 
 
 _SCHEMAS: dict[str, Any] = {
@@ -58,7 +48,8 @@ def run(function: Callable[[DictConfig], None]) -> None:
             _check(config)
             function(config)
 
-    ConfigStore.instance().store(name="command", node=CommandConfig)
+    # A transform or a reward function may live in the launch folder, as it could under `python -m`.
+    sys.path.append(str(Path.cwd()))
     # Hydra insists on writing a sweep's multirun.yaml somewhere.
     with tempfile.TemporaryDirectory() as scratch, _logging_to_stderr(), _mistakes_as_messages(full_errors):
         OmegaConf.register_new_resolver("aligner_data.scratch", lambda: scratch, replace=True)
@@ -121,13 +112,13 @@ def _mistakes_as_messages(full_errors: bool) -> Iterator[None]:
     except (AlignerDataError, HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if full_errors:
             raise
-        print(f"error: {_printable(_describe(error))}", file=sys.stderr)
+        print(f"error: {printable(_describe(error))}", file=sys.stderr)
         sys.exit(1)
 
 
-def _printable(text: str) -> str:
-    """`text` with its control characters escaped: a message may quote a row, which must not drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 @contextmanager
@@ -136,12 +127,13 @@ def _logging_to_stderr() -> Iterator[None]:
     logger = logging.getLogger("aligner_data")
     handler = logging.StreamHandler(sys.stderr)
     handler.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    handler.setFormatter(_PrintableFormatter())
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", _printable(str(message)))
+            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
             yield
     finally:
         logger.removeHandler(handler)

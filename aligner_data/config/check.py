@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import BooleanNode, DictConfig, IntegerNode, ListConfig, OmegaConf, StringNode
 from omegaconf.errors import OmegaConfBaseException
 from platformdirs import user_cache_dir
 
@@ -41,7 +42,12 @@ _LEAST = {
     "num_workers": 0,
     "prepare_processes": 1,
 }
-_KINDS = {int: "a whole number", bool: "true or false", str: "a word", int | float: "a number"}
+_KINDS: dict[Any, tuple[Any, str]] = {
+    int: (IntegerNode, "a whole number"),
+    bool: (BooleanNode, "true or false"),
+    str: (StringNode, "a word"),
+    int | float: (None, "a number"),  # text would not say whether it is a count or a fraction
+}
 _HYDRA_KEYS = ("_target_", "_recursive_", "_convert_", "_partial_")
 
 
@@ -64,6 +70,7 @@ def check_config(config: Mapping[str, Any] | DataConfig) -> DataConfig:
         tokenizer=_absolute_if_local(checked.tokenizer, "builtin"),
         chat_template=_absolute_if_local(checked.chat_template, "chatml"),
         cache_dir=absolute(cache_dir),
+        columns={name: key for name, key in (checked.columns or {}).items() if key is not None},
     )
 
 
@@ -86,21 +93,22 @@ def _plain(value: Any, key: Any = None) -> Any:
 
 def _typed(values: dict[str, Any]) -> DataConfig:
     types: dict[str, Any] = {each.name: each.type for each in fields(DataConfig) if each.name not in _HYDRA_KEYS}
-    node = OmegaConf.structured(DataConfig)
-    for key, value in values.items():
-        if key not in types:
-            raise ConfigError(f"data.{key} is not a known key. {suggest(key, types)}")
-        if types[key] is Any:
-            continue
-        if types[key] in (int, int | None) and isinstance(value, float) and value.is_integer():
-            value = int(value)  # YAML reads 1e6 as a float
-        try:
-            node[key] = value
-            values[key] = node[key]
-        except OmegaConfBaseException:
-            kind = next(text for kind, text in _KINDS.items() if types[key] in (kind, kind | None))
-            raise ConfigError(f"data.{key}={value!r} has the wrong type. Use {kind}.") from None
-    return DataConfig(**values)
+    for key in values.keys() - types.keys():
+        raise ConfigError(f"data.{key} is not a known key. {suggest(key, types)}")
+    return DataConfig(**{key: _converted(key, value, types[key]) for key, value in values.items()})
+
+
+def _converted(key: str, value: Any, declared: Any) -> Any:
+    """`value` as Hydra would take it for a key of the `declared` type."""
+    if declared is Any or (isinstance(value, declared) and isinstance(value, bool) == (declared is bool)):
+        return value
+    node, wanted = next(each for kind, each in _KINDS.items() if declared in (kind, kind | None))
+    if node is IntegerNode and isinstance(value, float) and value.is_integer():
+        return int(value)  # YAML reads 1e6 as a float
+    if node and value is not None:
+        with suppress(OmegaConfBaseException):
+            return node().validate_and_convert(value)
+    raise ConfigError(f"data.{key}={value!r} has the wrong type. Use {wanted}.")
 
 
 def _check_values(config: DataConfig) -> None:

@@ -1,14 +1,16 @@
 """The keys of the `data` node, with their types and defaults. docs/config.md says what each means."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
+from aligner_data.records.columns import COLUMN_NAMES
+
 
 @dataclass(kw_only=True)
 class DataConfig:
-    """The typed schema of the `data` node, registered with Hydra as `data/base`."""
+    """The typed schema of the `data` node, registered with Hydra as `data/aligner_data_schema`."""
 
     _target_: str = "aligner_data.DataModule"
     _recursive_: bool = False
@@ -24,7 +26,8 @@ class DataConfig:
     validation: Any = None
     validation_sets: Any = None
     schema: str | None = None
-    columns: Any = None
+    # Every name is listed, so that `data.columns.prompt=q` needs no plus.
+    columns: Any = field(default_factory=lambda: dict.fromkeys(sorted(COLUMN_NAMES)))
     transform: Any = None
     string_prompts: str = "auto"
 
@@ -67,4 +70,5 @@ class DataConfig:
         return {each.name: getattr(self, each.name) for each in fields(self) if not each.name.startswith("_")}
 
 
-ConfigStore.instance().store(group="data", name="base", node=DataConfig, provider="aligner_data")
+# Hydra checks any config of the same name against this one, so the name must be none that a user would choose.
+ConfigStore.instance().store(group="data", name="aligner_data_schema", node=DataConfig, provider="aligner_data")

@@ -1,5 +1,5 @@
 defaults:
-  - base
+  - aligner_data_schema
   - _self_
 
 task: ppo

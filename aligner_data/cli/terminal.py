@@ -1,0 +1,45 @@
+"""Printing a sample with its loss mask. A user's text stays text: it is never markup, and drives no terminal."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+_LOSS, _NO_LOSS = "bold green", "dim"
+_OPEN, _CLOSE = "⟦", "⟧"
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters escaped."""
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+
+
+def new_console() -> Console:
+    """Standard output, with none of rich's markup, emoji codes or highlighting."""
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_sample(console: Console, sample: dict[str, Any]) -> None:
+    """A heading, then the text. The tokens that carry loss are green or, without colour, in brackets."""
+    heading = [f"{sample['source']} row {sample['row']}"]
+    heading += [f"{sample['file']}:{sample['line']}"] if sample["file"] else []
+    heading += [f"rank {sample['rank']}"] if "rank" in sample else []
+    console.print(Text(printable("── " + ", ".join(heading)), "cyan"))
+    for side, spans in sample["spans"].items():
+        text = Text.assemble((f"{side}: ", "cyan")) if len(sample["spans"]) > 1 else Text()
+        for span in spans:
+            shown = printable(span["text"])
+            marked = f"{_OPEN}{shown}{_CLOSE}" if span["loss"] and not _has_colour(console) else shown
+            text.append(marked, _LOSS if span["loss"] else _NO_LOSS)
+        console.print(text)
+
+
+def legend(console: Console) -> Text:
+    """How `print_sample` marks the loss on this console."""
+    return Text.assemble(
+        "Loss falls on the ", ("green" if _has_colour(console) else f"{_OPEN}marked{_CLOSE}", _LOSS), " text."
+    )
+
+
+def _has_colour(console: Console) -> bool:
+    return console.color_system is not None and not console.no_color
