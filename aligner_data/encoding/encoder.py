@@ -73,10 +73,6 @@ class Encoder:
         self.has_template: bool = templates.text is not None
         self.pad_id: int = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
 
-    def warm_up(self) -> None:
-        """Build the backends now, so that processes forked later share them. Raises `FastMismatch`."""
-        self._tokenize([Passage("", [])])
-
     def encode(self, examples: Sequence[Example]) -> list[Encoded | Dropped | BadRow]:
         """One result for each example. Raises only what concerns a whole source: `ConfigError` and `FastMismatch`."""
         drafts = [self._draft(example) for example in examples]

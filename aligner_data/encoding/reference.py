@@ -25,7 +25,7 @@ class ReferenceBackend:
     def __init__(self, vocabulary: Vocabulary, control_tokens: ControlTokens) -> None:
         self._vocabulary = vocabulary
         self._control_tokens = control_tokens
-        self._tokenizer = _build(vocabulary.definition)
+        self._tokenizer = vocabulary.unaltered_backend or _build(vocabulary.definition)
         self._space_eaters = {token["id"] for token in vocabulary.added_tokens if token["lstrip"] or token["rstrip"]}
 
     def tokenize(self, passage: Passage) -> MaskedIds:

@@ -23,6 +23,15 @@ class Vocabulary:
         self.eos_id: int | None = tokenizer.eos_token_id
         self.eos_text: str | None = tokenizer.eos_token
         self.leading_ids = _leading_ids(definition["post_processor"])
+        alters_output = (
+            definition["truncation"]
+            or definition["padding"]
+            or definition["model"].get("dropout")
+            or backend.encode_special_tokens
+            or any(step.get("trim_offsets") for step in _flatten(definition["post_processor"]))
+        )
+        # Where the tokenizer already behaves as its bare definition does, a copy would only cost time.
+        self.unaltered_backend: Any = None if alters_output else backend
         if definition["model"].get("dropout"):
             definition["model"]["dropout"] = None  # It draws at random, and a row must always give the same ids.
         # Some post-processors trim offsets, which would move a mask's edge.
