@@ -20,7 +20,7 @@ from aligner_data.errors import ConfigError, DataError, ResumeError, suggest
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Plan
 from aligner_data.loaders.samplers import check_divisible, whole_number
-from aligner_data.loaders.step_loader import StepSampler, step_loader
+from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.order.blend import Blend
 from aligner_data.order.pace import Pace, Progress
 from aligner_data.order.resume import differences, resume
@@ -52,7 +52,7 @@ class DataModule:
         validation_micro_batch_size = config.validation_micro_batch_size or config.micro_batch_size
         self._check_batch_sizes(topology.dp_size, validation_micro_batch_size)
         self._corpus = Corpus(config, topology, collate_fn)
-        self.tokenizer = self._corpus.tokenizer
+        self.tokenizer: Any = self._corpus.tokenizer
         self._planner = Planner(
             pool=self._corpus.pool,
             rank=topology.dp_rank,
@@ -255,8 +255,7 @@ class DataModule:
             return self._own(state()) if callable(state) else state
 
         sampler = StepSampler(state=current, seed=self.config.seed, **sampler_options)
-        options = {"num_workers": self.config.num_workers, "pin_memory": self.config.pin_memory}
-        return step_loader(sampler, sampler_options["planner"], **options)
+        return StepLoader(sampler, num_workers=self.config.num_workers, pin_memory=self.config.pin_memory)
 
 
 @functools.lru_cache(maxsize=4)

@@ -73,7 +73,7 @@ def round_up(value: Any, multiple: int) -> Any:
 
 def stack(rows: Sequence[np.ndarray], width: int, fill: int, dtype: type = np.int64) -> np.ndarray:
     """The rows in one array, padded on the right."""
-    stacked = np.full((len(rows), width), fill, dtype)
+    stacked: np.ndarray = np.full((len(rows), width), fill, dtype)
     for number, row in enumerate(rows):
         stacked[number, : len(row)] = row
     return stacked

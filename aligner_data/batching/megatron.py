@@ -35,7 +35,7 @@ class MegatronLayout(Layout):
 
     def _padded(self, sides: Sequence[Side]) -> dict[str, Any]:
         width = self._width(max(len(ids) for ids, _ in sides) - 1)
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "tokens": stack([ids[:-1] for ids, _ in sides], width, self.pad_id),
             "labels": stack([ids[1:] for ids, _ in sides], width, self.pad_id),
             "loss_mask": stack([mask[1:] for _, mask in sides], width, 0, np.float32),
@@ -53,7 +53,7 @@ class MegatronLayout(Layout):
             place = 0, slice(start, start + length)
             tokens[place], labels[place], loss_mask[place] = ids[:-1], ids[1:], mask[1:]
             position_ids[place] = np.arange(length)
-        arrays = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
+        arrays: Any = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
         offsets, padded_offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), torch.from_numpy(padded)
         longest = int(np.diff(padded).max())
         parameters = _packed_seq_params()(

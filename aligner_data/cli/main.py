@@ -42,5 +42,7 @@ def main() -> None:
             allow_abbrev=False,
         )
     known, rest = parser.parse_known_args()
+    # Hydra takes overrides only in one unbroken run, so a flag that was typed between two goes after them.
+    rest.sort(key=lambda word: word.startswith("-") or not ("=" in word or word.startswith("~")))
     sys.argv = [f"aligner-data {known.command}", *rest]
     importlib.import_module(f"aligner_data.cli.{known.command}").main()

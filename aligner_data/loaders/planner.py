@@ -24,7 +24,7 @@ class Planner:
         """This rank's part of `step`, whose indices count through `selection`."""
         indices = selection.pool_indices(step.indices)
         ids, lengths, loss_tokens = self.pool.describe(indices)
-        own = self._deal(lengths, step.size, self.ranks)[(self.rank + step.rotation) % self.ranks]
+        own = self.deal(step, lengths)[self.rank]
         places = [[place for place in each for _ in range(self.samples_per_prompt)] for each in own]
         return Plan(
             indices=indices,
@@ -55,12 +55,16 @@ class Planner:
             room -= cost
         return Plan(indices=draws, ids=ids, places=micro_batches, loss_tokens=loss_tokens, first_group=0)
 
-    def _deal(self, lengths: list[list[int]] | None, size: int, ranks: int) -> list[list[MicroBatch]]:
-        layout = self.pool.layout
+    def deal(self, step: Step, lengths: list[list[int]] | None) -> list[list[MicroBatch]]:
+        """Each rank's micro-batches, given the side lengths of the step's samples."""
+        layout, sizes = self.pool.layout, {"size": step.size, "micro_batch_size": self.micro_batch_size}
         if lengths and layout.capacity:
             costs = [sum(map(layout.packed_length, sides)) for sides in lengths]
-            return deal_packed(costs, ranks=ranks, capacity=layout.capacity, balance=self.balance)
-        if lengths and self.balance and size > self.micro_batch_size:
+            hands = deal_packed(costs, ranks=self.ranks, capacity=layout.capacity, balance=self.balance)
+        elif lengths and self.balance and step.size > self.micro_batch_size:
             # A pair's sides are padded to one width, so the longer is what it costs.
-            return deal_by_length([*map(max, lengths)], size=size, ranks=ranks, micro_batch_size=self.micro_batch_size)
-        return deal_in_order(size=size, ranks=ranks, micro_batch_size=self.micro_batch_size)
+            hands = deal_by_length([*map(max, lengths)], ranks=self.ranks, **sizes)
+        else:
+            hands = deal_in_order(ranks=self.ranks, **sizes)
+        shift = step.rotation % self.ranks
+        return hands[shift:] + hands[:shift]

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from aligner_data.batching.batch import Batch
 from aligner_data.loaders.planner import Planner
-from aligner_data.loaders.pool import Plan
+from aligner_data.loaders.pool import Plan, Pool
 from aligner_data.loaders.samplers import MegatronPretrainingRandomBatchSampler
 from aligner_data.order.permutation import hash_at, stream_key
 from aligner_data.order.state import DataState
@@ -17,6 +17,7 @@ from aligner_data.order.state import DataState
 class StepSampler(MegatronPretrainingRandomBatchSampler):
     """The same kind of view, of a state that may hold a blend and changes. NeMo-Aligner's trainers check the class."""
 
+    pool: Pool
     state: Callable[[], DataState]
     _plans: Callable[[DataState], Iterator[Plan]]
     _steps: int
@@ -36,6 +37,7 @@ class StepSampler(MegatronPretrainingRandomBatchSampler):
         seed: int,
     ) -> None:
         vars(self).update(
+            pool=planner.pool,
             state=state,
             _plans=plans,
             _steps=steps,
@@ -65,6 +67,15 @@ class StepSampler(MegatronPretrainingRandomBatchSampler):
 class StepLoader(DataLoader[Batch]):
     """Yields a `Batch` for each step, and leaves torch's global random generator alone."""
 
+    def __init__(self, sampler: StepSampler, *, num_workers: int, pin_memory: bool) -> None:
+        super().__init__(
+            sampler.pool,
+            batch_sampler=sampler,
+            collate_fn=_already_collated,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+        )
+
     def __iter__(self) -> Any:
         # Each iter() draws its workers' seeds from this generator. Seeded anew, it holds no state between them.
         sampler: Any = self.batch_sampler
@@ -72,17 +83,6 @@ class StepLoader(DataLoader[Batch]):
         key = stream_key("workers", state.seed, str(sampler.data_parallel_rank))
         self.generator = torch.Generator().manual_seed(hash_at(key, state.step))
         return super().__iter__()
-
-
-def step_loader(sampler: StepSampler, planner: Planner, *, num_workers: int, pin_memory: bool) -> StepLoader:
-    """A loader over the planner's pool."""
-    return StepLoader(
-        planner.pool,
-        batch_sampler=sampler,
-        collate_fn=_already_collated,
-        num_workers=num_workers,
-        pin_memory=pin_memory,
-    )
 
 
 def _already_collated(batch: Any) -> Any:

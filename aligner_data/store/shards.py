@@ -43,13 +43,13 @@ def encode_shard(
         place = {"row": row, "file": record.file, "line": record.line}
         if isinstance(example, Example) and isinstance(result, Encoded):
             extras = to_json(example.extras).encode() if example.extras else b""
-            targets = 0
+            targets: Any = 0
             for ids, mask in result.sides:
                 columns["tokens"].append(ids)
                 columns["mask"].append(mask)
                 columns["lengths"].append(len(ids))
                 targets += np.count_nonzero(mask[1:])
-            values = {**place, "hash": content_hash(example), "targets": targets}
+            values: dict[str, Any] = {**place, "hash": content_hash(example), "targets": targets}
             values.update(extras=extras, extras_lengths=len(extras))
             facts["longest"] = max(facts["longest"], sum(len(ids) for ids, _ in result.sides))
             facts["notes"].update(example.notes + result.notes)

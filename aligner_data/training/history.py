@@ -20,6 +20,7 @@ class Launch:
     data: dict[str, Any]
     dp_size: int
     skip_steps: list[list[int]]
+    last_step: int  # where it was to end
 
 
 def read_history(output_dir: Path) -> list[Launch]:

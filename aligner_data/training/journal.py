@@ -1,6 +1,7 @@
 """`steps.jsonl` and `validation.jsonl`: a line for each step or validation, in the order of their steps."""
 
 import json
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,15 @@ def read_journal(path: Path, last_step: float = float("inf")) -> Iterator[dict[s
             if entry["step"] > last_step:
                 return
             yield entry
+
+
+def last_step(path: Path) -> int:
+    """The step of the last whole line, or 0. Only the file's end is read, however long the run."""
+    if not path.exists() or not path.stat().st_size:
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n")
+        return int(json.loads(text[text.rfind(b"\n", 0, end) + 1 : end])["step"]) if end > 0 else 0
 
 
 def rewind_journal(source: Path, path: Path, last_step: int) -> None:

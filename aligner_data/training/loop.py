@@ -35,7 +35,7 @@ def train(data: DataModule, config: TrainingConfig) -> bool:
     folder = RunFolder(data, config, objective.modules, optimizer)
     with folder.locked():
         state = folder.restore()
-        last_step = _last_step(data, state, config.trainer)
+        last_step = last_step_of(data, state, config.trainer)
         if state.step >= last_step:
             logger.info("The run is complete. To go on, raise trainer.max_steps or trainer.max_epochs.")
             return True
@@ -65,7 +65,7 @@ class _Loop:
         """Go on from `state` to the last step or a SIGTERM, and return the state that was saved."""
         bar = tqdm(initial=state.step, total=self._last_step, unit="step", disable=ranks.rank() > 0)
         with self._preemption.watching(), bar:
-            self._folder.begin(state)
+            self._folder.begin(state, self._last_step)
             if state.step == 0:
                 self._validate(state)
                 state = state.advance_validation()
@@ -151,7 +151,8 @@ def _build_objective(data: DataModule, config: TrainingConfig) -> Objective:
     return Ppo(model, data, config.ppo) if data.config.task == "ppo" else Sft(model)
 
 
-def _last_step(data: DataModule, state: DataState, config: TrainerConfig) -> int:
+def last_step_of(data: DataModule, state: DataState, config: TrainerConfig) -> int:
+    """The step at which a run that stands at `state` ends."""
     if config.max_epochs is None:
         return config.max_steps or data.total_steps(1, state)
     end_of_epochs = data.total_steps(config.max_epochs, state)

@@ -1,6 +1,6 @@
 """Builds the model, and refuses one that does not fit the data."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
@@ -56,7 +56,7 @@ def _tiny_model(tokenizer: Any, max_length: int) -> Any:
 
 def _check_tokenizer(model: Any, name: str, data: DataModule) -> None:
 
-    ours = cast(Any, data.tokenizer).get_vocab()
+    ours = data.tokenizer.get_vocab()
     mismatch = f"data.tokenizer={data.config.tokenizer} does not fit model.name={name}"
     fix = f"Set data.tokenizer to the model's own, as in data.tokenizer={name}."
     embeddings = model.get_input_embeddings().num_embeddings

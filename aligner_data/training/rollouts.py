@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import hydra.utils
 import torch
@@ -34,7 +34,7 @@ class RolloutMaker:
 
     def __init__(self, model: Any, data: DataModule, reward_name: str) -> None:
         self._model, self._config, self._reward_name = model, data.config, reward_name
-        self._tokenizer = cast(Any, data.tokenizer)
+        self._tokenizer = data.tokenizer
         try:
             self._reward_function = hydra.utils.get_object(reward_name)
         except (ImportError, ValueError) as error:

@@ -68,9 +68,9 @@ class RunFolder:
         logger.info("Resuming after step %d, from %s.", state.step, path)
         return state
 
-    def begin(self, state: DataState) -> None:
+    def begin(self, state: DataState, last_step: int) -> None:
         """Record this launch, and forget the lines after `state`, whose steps are about to be trained again."""
-        ranks.on_first(lambda: self._begin(state))
+        ranks.on_first(lambda: self._begin(state, last_step))
 
     def record(self, file_name: str, entry: dict[str, Any]) -> None:
         """Add a line to one of the journals."""
@@ -135,7 +135,7 @@ class RunFolder:
                     "Set trainer.resume_from to a checkpoint before it, and trainer.output_dir to a new folder."
                 )
 
-    def _begin(self, state: DataState) -> None:
+    def _begin(self, state: DataState, last_step: int) -> None:
         source = self._source_folder()
         resumed = self._checkpoint is not None
         earlier = history.read_history(source) if resumed and (source / history.FILE_NAME).exists() else []
@@ -146,5 +146,6 @@ class RunFolder:
             data=self._data.config.to_dict(),
             dp_size=ranks.size(),
             skip_steps=self._trainer.skip_steps,
+            last_step=last_step,
         )
         history.write_history(self._path, earlier, launch)

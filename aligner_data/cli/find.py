@@ -1,0 +1,49 @@
+"""`aligner-data find`: the steps that held a row."""
+
+import json
+
+from omegaconf import DictConfig
+
+from aligner_data.cli import app
+from aligner_data.cli.terminal import printable
+from aligner_data.errors import ConfigError, suggest
+
+
+def main() -> None:
+    """Find a row in a run's steps so far, or in the steps that a config would run."""
+    app.run(_find)
+
+
+def _find(config: DictConfig) -> None:
+    # These load torch, which `--cfg job` and a misspelt key should not wait for.
+    from aligner_data.cli.launches import is_skipped, launches_of, required, steps_so_far
+    from aligner_data.inspection import drawn_sources, find_row
+
+    required(config, "row", "0")
+    launches, trained = launches_of(config), steps_so_far(config)
+    known = sorted({name for launch in launches for name in drawn_sources(launch.state)})
+    if len(known) > 1:
+        required(config, "source", known[0])
+    source = known[0] if config.source is None else config.source
+    if source not in known:
+        raise ConfigError(f"source={source} is not a source that the run trains on. {suggest(source, known)}")
+
+    steps: set[int] = set()
+    reason = None
+    for launch in launches:
+        if source in drawn_sources(launch.state):
+            end = launch.last_step if trained is None else max(launch.state["step"], min(trained, launch.last_step))
+            found = find_row(launch.data, launch.state, source, config.row, end)
+            if isinstance(found, str):
+                reason = found
+            else:
+                steps.update(step for step in found if not is_skipped(launch, step))
+
+    if config.format == "json":
+        print(json.dumps({"steps": sorted(steps), **({"reason": reason} if reason else {})}))
+        return
+    last = launches[-1].last_step if trained is None else trained
+    listed = ", ".join(map(str, sorted(steps))) or "none"
+    print(printable(f"Steps up to {last} that hold row {config.row} of source {source}: {listed}."))
+    if reason:
+        print(printable(reason))

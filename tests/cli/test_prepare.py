@@ -1,0 +1,95 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.modules import chat, module, rows_for, write_rows
+from tests.real_data import SMOLLM, real_file
+from tests.training.launching import command
+
+
+def test_the_summary_gives_the_fate_of_rows_the_shares_the_lengths_and_a_mask(tmp_path, capsys):
+    small = write_rows(tmp_path / "small.jsonl", [*[chat(row, 2) for row in range(5)], chat(5, 999), {"messages": 7}])
+    large = write_rows(tmp_path / "large.jsonl", [chat(f"{row:02}", 10) for row in range(95)])
+    sources = [f"+data.blend.small={{path:'{small}',weight:3}}", f"+data.blend.large={{path:'{large}',weight:1}}"]
+    command(
+        "prepare", *sources, "data.max_length=99", "data.bad_rows=skip", "data.validation=0", "trainer.max_steps=100"
+    )
+    output = re.sub(" +", " ", capsys.readouterr().out)
+    assert "small 7 5 0 0 2 130 15.4%" in output
+    assert f"small: 1 dropped as too_long, first at\n {small}:6\n" in output
+    assert f"small: 1 dropped as bad_row, first at\n {small}:7: " in output
+    assert "small 75.0% 50.0% 15.00 240.00" in output
+    assert re.search(r"32 5 █+ ?\n ?64 95 █{40}", output)
+    assert "assistant\n⟦aaaaaaaaaaa<|im_end|>⟧" in output
+
+
+def test_json_is_the_report_alone_and_overlap_is_warned_of(tmp_path, capsys):
+    train = write_rows(tmp_path / "train.jsonl", rows_for("sft", 20))
+    validation = write_rows(tmp_path / "validation.jsonl", [chat("new"), rows_for("sft", 20)[7]])
+    command("prepare", f"data.train={train}", f"data.validation={validation}", "format=json")
+    output = capsys.readouterr()
+    assert json.loads(output.out) == module(train=train, validation=validation).report()
+    assert f"1 of the 2 validation rows of source validation are also in training, first {validation}:2" in output.err
+
+
+def test_a_flag_may_come_between_overrides_and_a_transform_may_live_in_the_launch_folder(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "odd_rows.py").write_text("def keep(row):\n    return row if int(row['answer']) % 2 else None\n")
+    write_rows(tmp_path / "a.jsonl", rows_for("ppo", 90))
+    command("prepare", "data.train=a.jsonl", "--config-name", "ppo", "data.transform=odd_rows.keep", "format=json")
+    assert json.loads(capsys.readouterr().out)["train"]["dropped"] == {"transform": 45}
+
+
+def test_ranks_under_torchrun_share_the_work_and_print_once(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", rows_for("sft", 5000))
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    words = [
+        "-m",
+        "aligner_data",
+        "prepare",
+        f"data.train={path}",
+        f"data.cache_dir={tmp_path / 'cache'}",
+        "format=json",
+    ]
+    done = subprocess.run([*torchrun, *words], capture_output=True, text=True, check=True, cwd=tmp_path)
+    assert json.loads(done.stdout)["train"]["kept"] == 5000
+    assert len(list((tmp_path / "cache").glob("*.rows"))) == 1
+
+
+@pytest.mark.parametrize(
+    "task, name, rows, template",
+    [
+        ("sft", "aligner_dummy-sft.jsonl", 30, "null"),
+        ("sft", "aligner_synthetic-123.jsonl", 50, "null"),
+        ("sft", "azure_stock_function_call.jsonl", 96, "chatml"),
+        ("sft", "fastchat_dummy_conversation.json", 500, "null"),
+        ("sft", "gsm8k_test.jsonl", 1319, "null"),
+        ("sft", "lf_alpaca_en_demo.json", 999, "null"),
+        ("sft", "lf_glaive_toolcall_en_demo.json", 300, "chatml"),
+        ("sft", "lf_kto_en_demo.json", 300, "null"),
+        ("sft", "lf_reason_tool_use_demo_50.jsonl", 50, "chatml"),
+        ("dpo", "aligner_dummy-dpo.jsonl", 100, "null"),
+        ("dpo", "lf_dpo_en_demo.json", 300, "null"),
+        ("dpo", "torchtune_hh_rlhf_tiny.json", 1, "null"),
+        ("ppo", "aligner_synthetic-123.jsonl", 50, "null"),
+        ("ppo", "gsm8k_test.jsonl", 1319, "null"),
+        ("ppo", "verl_arithmetic_train.parquet", 800, "null"),
+    ],
+)
+def test_a_real_file_loads_unconverted_with_no_row_lost(capsys, task, name, rows, template):
+    options = [f"data.tokenizer={SMOLLM}", "data.max_length=32768", f"data.chat_template={template}", "format=json"]
+    command("prepare", "--config-name", task, f"data.train='{real_file(name)}'", "data.last_batch=pad", *options)
+    report = json.loads(capsys.readouterr().out)["train"]
+    assert (report["rows"], report["kept"], report["cut"]) == (rows, rows, 0)

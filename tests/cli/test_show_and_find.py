@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import pytest
+
+from aligner_data.inspection import describe_step
+from tests.modules import chat, module, rows_for, write_rows
+from tests.training.launching import arguments, command, exit_codes, lines, start, train
+
+
+@pytest.fixture
+def ask(capsys):
+    def answer(*words):
+        capsys.readouterr()
+        command(*words, "format=json")
+        return json.loads(capsys.readouterr().out)
+
+    return answer
+
+
+@pytest.fixture
+def refusal(capsys):
+    def message(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            command(*words)
+        output = capsys.readouterr()
+        assert (exit.value.code, output.out) == (1, "")
+        return output.err
+
+    return message
+
+
+@pytest.fixture(scope="module")
+def changed_run(tmp_path_factory):
+    """Four launches that change the weights, the batch size, the ranks and the sources, and skip a step."""
+    folder = tmp_path_factory.mktemp("changed")
+    for name, rows in {"a": [*rows_for("sft", 13, "a"), chat("long", 999)], "b": rows_for("sft", 6, "b")}.items():
+        write_rows(folder / f"{name}.jsonl", rows)
+
+    def options(steps, size, **weights):
+        words = [f"trainer.max_steps={steps}", f"data.global_batch_size={size}", "data.micro_batch_size=1"]
+        for name, weight in weights.items():
+            words += [f"+data.blend.{name}.path='{folder / name}.jsonl'", f"+data.blend.{name}.weight={weight}"]
+        return [*words, "data.on_change=continue", "data.validation=1", "data.max_length=200"]
+
+    run = train(folder / "run", *options(5, 4, a=1, b=1))
+    assert exit_codes(start(arguments(run, *options(9, 6, a=1, b=3)), processes=2)) == [0, 0]
+    train(run, *options(12, 3, a=1), "trainer.skip_steps=[[11,11]]")
+    return train(run, *options(16, 5, a=1, b=1))
+
+
+def test_show_agrees_with_every_logged_step(changed_run, ask):
+    for line in lines(changed_run):
+        samples = ask("show", f"run='{changed_run}'", f"step={line['step']}")
+        assert [[each["source"], each["row"]] for each in samples] == line["global_sample_ids"]
+        for each in samples:
+            assert f"user\nq{each['source']}{each['row']}<|im_end|>" in each["text"]
+            assert (each["file"], each["line"]) == (f"{changed_run.parent / each['source']}.jsonl", each["row"] + 1)
+        assert {each["rank"] for each in samples} == ({0, 1} if 5 < line["step"] <= 9 else {0})
+
+
+@pytest.mark.parametrize("keys", [{"micro_batch_size": 2}, {"balance": False}, {"pack_to": 99}])
+def test_a_sample_is_shown_on_the_rank_that_gets_it(keys):
+    modules = [module(40, global_batch_size=12, rank=rank, ranks=3, **keys) for rank in range(3)]
+    for step in range(3):
+        state = modules[0].skip(modules[0].initial_state(), step)
+        dealt = {
+            row: rank
+            for rank, data in enumerate(modules)
+            for _, row in next(iter(data.train_dataloader(state))).sample_ids
+        }
+        assert {each["row"]: each["rank"] for each in describe_step(modules[0], state)} == dealt
+
+
+def test_find_agrees_with_the_log_for_every_row(changed_run, ask):
+    reasons = []
+    for source, rows in {"a": 14, "b": 6}.items():
+        for row in range(rows):
+            found = ask("find", f"run='{changed_run}'", f"source={source}", f"row={row}")
+            assert found["steps"] == [
+                line["step"] for line in lines(changed_run) if [source, row] in line["global_sample_ids"]
+            ]
+            reasons += [found["reason"]] if "reason" in found else []
+    assert ["held out" in reason for reason in reasons] == [True, False, True]
+    assert reasons[1].endswith("a.jsonl:14 was dropped before training: too_long.")
+
+
+def test_a_config_alone_shows_and_finds_steps_not_yet_run(tmp_path, ask):
+    words = arguments(tmp_path, "trainer.max_steps=3")
+    shown = ask("show", *words, "step=3")
+    assert ask("find", *words, f"row={shown[0]['row']}") == {"steps": [3]}
+    assert len(ask("show", *words, "step=1000000000")) == 8
+    assert [[each["source"], each["row"]] for each in shown] == lines(train(tmp_path, "trainer.max_steps=3"))[2][
+        "global_sample_ids"
+    ]
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        (["show", "step=0"], "Steps count from 1"),
+        (["show", "step=17"], "has steps 1 to 16"),
+        (["show"], "step is not set"),
+        (["find", "source=c", "row=0"], "Use one of: a, b"),
+        (["find", "row=0"], "source is not set"),
+        (["find", "source=b", "row=6"], "Use 0 to 5"),
+        (["find", "source=b", "row=-1"], "Use 0 to 5"),
+        (["show", "step=1", "data.global_batch_size=2"], "batch size changed from 4 to 2"),
+    ],
+)
+def test_a_question_with_no_answer_is_refused(changed_run, refusal, words, message):
+    assert message in refusal(*words, f"run='{changed_run}'")
+
+
+def test_data_that_changed_since_the_run_is_refused_and_data_that_moved_can_be_named(tmp_path, ask, refusal):
+    path = write_rows(tmp_path / "a.jsonl", rows_for("sft", 20))
+    run = f"run='{train(tmp_path / 'run', f'data.train={path}', 'trainer.max_steps=1')}'"
+    rows = [each["row"] for each in ask("show", run, "step=1")]
+    moved = shutil.copy(path, tmp_path / "moved.jsonl")
+    write_rows(tmp_path / "a.jsonl", rows_for("sft", 20)[::-1])
+    assert "data has changed since" in refusal("show", run, "step=1")
+    assert "data has changed since" in refusal("find", run, "row=0")
+    assert [each["row"] for each in ask("show", run, "step=1", f"data.train={moved}")] == rows
+    assert "history.json" in refusal("show", f"run='{tmp_path}'", "step=1")
+
+
+@pytest.mark.parametrize("task, sides", [("dpo", ["chosen", "rejected"]), ("ppo", ["prompt"])])
+def test_pairs_and_prompts_are_shown_side_by_side(ask, task, sides):
+    assert list(ask("show", "--config-name", task, "step=1")[0]["spans"]) == sides
+
+
+def test_a_row_stays_text_and_its_mask_is_marked_with_or_without_colour(tmp_path, capsys, monkeypatch):
+    row = {"messages": [{"role": "user", "content": "[bold]${x}:smile:\x1b[2J"}, {"role": "assistant", "content": "é"}]}
+    words = [
+        "show",
+        f"data.train={write_rows(tmp_path / 'a.jsonl', [row])}",
+        "data.validation=0",
+        "data.last_batch=pad",
+        "step=1",
+    ]
+    command(*words)
+    assert "[bold]${x}:smile:\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦é<|im_end|>⟧\n" in capsys.readouterr().out
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    command(*words)
+    assert "\x1b[1;32mé<|im_end|>\x1b[0m" in capsys.readouterr().out
