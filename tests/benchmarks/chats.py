@@ -1,0 +1,40 @@
+"""The benchmarks' files: real chats, none repeated."""
+
+import json
+import random
+
+from aligner_data.records.example import Chat
+from aligner_data.records.source import Source
+from tests.real_data import FOLDER
+
+# Each with the task that it is read for. A pair gives its chosen side.
+DEFAULT_FILES = [
+    (FOLDER / "lf_kto_en_demo.json", "sft"),
+    (FOLDER / "lf_dpo_en_demo.json", "dpo"),
+    (FOLDER / "lf_alpaca_en_demo.json", "sft"),
+    (FOLDER / "gsm8k_test.jsonl", "sft"),
+    (FOLDER / "fastchat_dummy_conversation.json", "sft"),
+]
+
+
+def distinct_chats(files):
+    """The files' conversations as lists of messages, shuffled."""
+    chats = {}
+    for path, task in files:
+        source = Source(name="chats", path=str(path))
+        for record in source.read():
+            if isinstance(side := source.example(record, task).sides[0], Chat):
+                messages = [{"role": each["role"], "content": each["content"]} for each in side.messages]
+                chats[json.dumps(messages)] = messages
+    return random.Random(0).sample(list(chats.values()), len(chats))
+
+
+def write_chats(path, chats, rows=None):
+    """More rows than there are chats are made by numbering copies, which suits only work compared with itself."""
+    with path.open("w") as file:
+        for row in range(rows or len(chats)):
+            first, *rest = chats[row % len(chats)]
+            if row >= len(chats):
+                first = {**first, "content": f"({row}) {first['content']}"}
+            file.write(json.dumps({"messages": [first, *rest]}) + "\n")
+    return path

@@ -1,0 +1,101 @@
+"""Our side of each comparison."""
+
+import os
+import tempfile
+from itertools import islice
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from aligner_data import DataModule, MegatronPretrainingRandomBatchSampler, Topology
+from tests.benchmarks.meter import typical
+from tests.real_data import SMOLLM
+
+MAX_LENGTH = 32768
+
+
+def data_module(path, cache, tokenizer=SMOLLM, **keys):
+    config = {"train": str(path), "cache_dir": cache, "max_length": MAX_LENGTH, "micro_batch_size": 32, **keys}
+    return DataModule.from_config(config, tokenizer=tokenizer)
+
+
+def prepare(cost, path, cores=None, keep_tokens=True):
+    if cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    with tempfile.TemporaryDirectory() as cache:
+        with cost.counting():
+            data = data_module(path, cache, tokenizer)
+        rows = data._corpus.rows["train"]
+        arrays = [rows.arrays[name] for name in ("tokens", "mask")]
+        cost.output = [np.array(array) for array in arrays] if keep_tokens else [int(array.sum()) for array in arrays]
+
+
+def padded_batches(cost, path, cache, epochs):
+    data = data_module(path, cache, last_batch="pad")
+    state, attended = data.initial_state(), 0
+    with cost.counting():
+        while state.epoch < epochs:
+            for batch in data.train_dataloader(state):
+                state = state.advance(batch)
+    for batch in data.train_dataloader(state):
+        attended += int(batch.micro_batches[0]["attention_mask"].sum())
+    cost.output = attended * epochs
+
+
+def bare_copy(cost, path, cache, epochs):
+    """The floor: each row's ids copied from the memory map into one padded array, with no labels or mask."""
+    arrays = data_module(path, cache)._corpus.rows["train"].arrays
+    tokens, offsets = arrays["tokens"], arrays["offsets"].tolist()
+    orders = [np.random.default_rng(epoch).permutation(len(offsets) - 1).tolist() for epoch in range(epochs)]
+    with cost.counting():
+        for order in orders:
+            for first in range(0, len(order), 32):
+                rows = [tokens[offsets[row] : offsets[row + 1]] for row in order[first : first + 32]]
+                padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
+                for number, row in enumerate(rows):
+                    padded[number, : len(row)] = row
+    cost.output = len(tokens) * epochs
+
+
+def first_indices(_cost, total, consumed):
+    return typical(lambda: next(iter(MegatronPretrainingRandomBatchSampler(total, consumed, 4, 512, 3, 8))), 51)
+
+
+def steady_indices(cost, total):
+    with cost.counting():
+        cost.output = sum(map(len, MegatronPretrainingRandomBatchSampler(total, 0, 4, 512, 3, 8)))
+
+
+def warm_start(cost, path, cache):
+    with cost.counting():
+        data = data_module(path, cache, "builtin", validation=0.01)
+        state = data.skip(data.initial_state(), data.steps_per_epoch * 9 // 10)
+        cost.output = len(next(iter(data.train_dataloader(data.restore(state.to_dict())))).sample_ids)
+
+
+def blended_step(_cost, position):
+    rows = [{"input_ids": [1, 2 + row % 200, 3 + row // 200]} for row in range(1100)]
+    sources = {f"source{number}": {"records": rows, "weight": number + 1} for number in range(100)}
+    with tempfile.TemporaryDirectory() as cache:
+        data = data_module("unused", cache, "builtin", blend=sources, global_batch_size=512, last_batch="carry")
+        states = iter([data.skip(data.initial_state(), position // 512 + 1000 * run) for run in range(21)])
+        return typical(lambda: len(next(iter(data.train_dataloader(next(states)).batch_sampler))), 21)
+
+
+def dealt(path, cache, steps, **keys):
+    """Over `steps` steps of 128 chats on 8 ranks: the share of padding, and the busiest rank's load over the mean."""
+    config = {"train": str(path), "cache_dir": cache, "max_length": 4096, "global_batch_size": 128, **keys}
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    modules = [DataModule.from_config(config, topology=Topology(rank, 8), tokenizer=tokenizer) for rank in range(8)]
+    rows, real, cells = modules[0]._corpus.rows["train"], [], []
+    for step in islice(zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True), steps):
+        real.append([sum(rows.size(rows.index_of(row))[0][0] for _, row in batch.sample_ids) for batch in step])
+        cells.append([sum(each["input_ids"].numel() for each in batch.micro_batches) for batch in step])
+    real, cells = np.array(real), np.array(cells)
+    return {
+        "padding": 1 - real.sum() / cells.sum(),
+        "busiest, real tokens": (real.max(1) / real.mean(1)).mean(),
+        "worst step": (real.max(1) / real.mean(1)).max(),
+        "busiest with padding, over the mean of real tokens": (cells.max(1) / real.mean(1)).mean(),
+    }
