@@ -1,0 +1,33 @@
+# Each target installs what it needs into .venv.
+PYTHON ?= python3
+# The release that the tests run on. Any that pyproject.toml admits will do: make test TORCH=torch
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: install demo test lint bench
+
+install: .venv/has-package
+
+demo: .venv/has-package
+	$(BIN)/python examples/resume_demo.py
+
+test: .venv/has-test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+.venv/has-package: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+.venv/has-%: .venv/has-package
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
