@@ -99,7 +99,7 @@ def test_lines_cut_at_random_are_found_wherever_the_chunks_end(tmp_path, monkeyp
         ('{\n "a": 1,\n "b": oops\n}\n{\n "a": 2\n}', ":3: .*oops"),
         ('{\n "a": 1,\n "b": 2', ":3: .*the file ends"),
         (LINES.encode("utf-16"), ":1: the text is not UTF-8"),
-        (gzip.compress(LINES.encode())[:-12], " cannot be read: Truncated"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-12], " cannot be read: Truncated"),
         ("version https://git-lfs.github.com/spec/v1\n", " is a Git LFS pointer"),
     ],
 )
