@@ -168,17 +168,15 @@ class Corpus:
             for name, split in splits.items()
         )
         validation = {
-            name: self._select({spec.name: range(len(self.rows[spec.name]))}) for name, spec in self._validation.items()
+            name: Selection(self.pool, {spec.name: range(len(self.rows[spec.name]))})
+            for name, spec in self._validation.items()
         }
-        if len(held := self._select({name: split.held for name, split in splits.items()})):
+        if len(held := Selection(self.pool, {name: split.held for name, split in splits.items()})):
             validation["validation"] = held
         elif amount:
             warnings.warn(f"data.validation={amount} holds out no row, so there is no validation.", stacklevel=2)
-        training = self._select({name: split.trained for name, split in splits.items() if weights[name]})
+        training = Selection(self.pool, {name: split.trained for name, split in splits.items() if weights[name]})
         return Division(splits, mix, training, validation)
-
-    def _select(self, chosen: Mapping[str, Any]) -> Selection:
-        return Selection([self.pool.first_index[name] for name in chosen], list(chosen.values()))
 
 
 def _announce(spec: SourceSpec, rows: Rows) -> None:
@@ -204,7 +202,7 @@ def _check_fit(rows: CachedRows, layout: Layout) -> None:
     # The stored longest row usually settles it, which keeps a warm start from reading every length.
     if not layout.capacity or rows.facts["longest"] + rows.sides * (layout.multiple - 1) <= layout.capacity:
         return
-    needed = layout.packed_length(rows.all_lengths()).sum(axis=1)
+    needed = layout.packed_length(rows.lengths()).sum(axis=1)
     longest = int(needed.argmax())
     if needed[longest] > layout.capacity:
         raise ConfigError(

@@ -5,17 +5,17 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from aligner_data.config.check import check_config
 from aligner_data.corpus import Corpus
 from aligner_data.errors import ConfigError, ResumeError
+from aligner_data.loaders.pool import Samples
 from aligner_data.module import DataModule
 from aligner_data.order.blend import Blend
 from aligner_data.order.resume import differences
 from aligner_data.order.state import DataState, read_state
 from aligner_data.order.steps import steps_holding, training_steps
-from aligner_data.store.rows import CachedRows
+from aligner_data.store.rows import CachedRows, find_in
+from aligner_data.store.shards import FILE, LINE
 from aligner_data.topology import Topology
 
 _SIDE_NAMES = {"sft": ["sample"], "dpo": ["chosen", "rejected"], "ppo": ["prompt"]}
@@ -31,27 +31,25 @@ def recorded_state(data: DataModule, saved: Mapping[str, Any]) -> DataState:
 
 def describe_step(data: DataModule, state: DataState) -> list[dict[str, Any]]:
     """The samples of the state's next step, in stream order, each with its rank."""
-    corpus = data._corpus
     step = next(training_steps(state, Blend(state._changes[-1].mix, seed=state.seed, shuffle=data.config.shuffle)))
-    indices = corpus.division(state._sources).training.pool_indices(step.indices)
-    hands = data._planner.deal(step, corpus.pool.describe(indices)[1])
+    samples = data._corpus.division(state._sources).training.describe(step.indices)
+    hands = data._planner.deal(step, samples)
     ranks = {place: rank for rank, hand in enumerate(hands) for micro_batch in hand for place in micro_batch}
-    return [{**describe_sample(data, index), "rank": ranks[place]} for place, index in enumerate(indices)]
+    return [{**describe_sample(data, samples, place), "rank": ranks[place]} for place in range(len(samples.ids))]
 
 
-def describe_sample(data: DataModule, pool_index: int) -> dict[str, Any]:
-    """A sample's id, its place in its file, and its text, whole and in spans with and without loss."""
-    name, rows, index = data._corpus.pool.locate(pool_index)
-    sample = {"source": name, "row": rows.row_number(index), "file": None, "line": None}
+def describe_sample(data: DataModule, samples: Samples, place: int) -> dict[str, Any]:
+    """A sample's id, where it is in its file, and its text, whole and in spans with and without loss."""
+    (name, row), entry = samples.ids[place], samples.entries[place]
+    rows, sample = data._corpus.rows[name], {"source": name, "row": row, "file": None, "line": None}
     if not isinstance(rows, CachedRows):
-        text = repr(rows.fetch(index))
+        text = repr(rows.fetch(entry))
         return {**sample, "text": text, "spans": {"item": [{"text": text, "loss": False}]}}
-    file, line = rows.place(index)
-    sides = zip(_SIDE_NAMES[data.config.task], rows.fetch(index), strict=True)
+    sides = zip(_SIDE_NAMES[data.config.task], rows.fetch(entry), strict=True)
     spans = {side: _spans(data.tokenizer, ids.tolist(), mask.tolist()) for side, (ids, mask) in sides}
     text = "\n".join("".join(span["text"] for span in side) for side in spans.values())
-    place = {"file": str(rows.source.files[file]), "line": line} if rows.source.files else {}
-    return {**sample, **place, "text": text, "spans": spans}
+    where = {"file": str(rows.source.files[entry[FILE]]), "line": entry[LINE]} if rows.source.files else {}
+    return {**sample, **where, "text": text, "spans": spans}
 
 
 def find_row(
@@ -76,11 +74,8 @@ def find_row(
             return f"{dropped[1]} was dropped before training: {dropped[0]}."
         total = rows.report()["rows"]
         raise ConfigError(f"row={row} is out of range: source {name} has {total} rows. Use 0 to {total - 1}.")
-    if isinstance(split.trained, np.ndarray):
-        place = int(split.trained.searchsorted(index))
-        if place == len(split.trained) or split.trained[place] != index:
-            return f"Row {row} of source {name} is held out for validation."
-        index = place
+    if (index := find_in(split.trained, index)) is None:
+        return f"Row {row} of source {name} is held out for validation."
     blend = Blend(change.mix, seed=state.seed, shuffle=state._settings["shuffle"])
     since = replace(change, at=state._progress, draw=change.draw_at(state._progress))
     return list(steps_holding(since, blend, name, index, last_step))

@@ -1,13 +1,15 @@
 """What the tensor layouts share: the rules of a micro-batch's shape, the order of its rows, and padding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
-Side = tuple[np.ndarray, np.ndarray]  # ids, and whether each is a target
+Side = tuple[np.ndarray, np.ndarray]  # int32 ids, and whether each is a target
 Sample = Sequence[Side]  # one side, or chosen and rejected
 
 
@@ -40,14 +42,12 @@ class Layout(ABC):
 
     def collate(self, samples: Sequence[Sample | None], global_loss_tokens: int) -> dict[str, Any]:
         """One micro-batch. None is filler: two attended tokens with no target, which cannot give a NaN."""
-        filler = [(np.full(2, self.pad_id, np.int32), np.zeros(2, bool))] * (2 if self.task == "dpo" else 1)
-        real = [sample or filler for sample in samples]
+        real = [sample or self._filler() for sample in samples]
         if self.pack_to:
             micro_batch = self._packed([side for sample in real for side in sample])
-        elif self.task == "ppo":
-            micro_batch = self._prompts([ids for ((ids, _),) in real])
         else:
-            micro_batch = self._padded([side for sides in zip(*real, strict=True) for side in sides])
+            chosen_first = [side for sides in zip(*real, strict=True) for side in sides]
+            micro_batch = self._prompts(chosen_first) if self.task == "ppo" else self._padded(chosen_first)
         return {**micro_batch, **self._loss_scale(global_loss_tokens)}
 
     @abstractmethod
@@ -57,7 +57,10 @@ class Layout(ABC):
     def _packed(self, sides: Sequence[Side]) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _prompts(self, prompts: Sequence[np.ndarray]) -> dict[str, Any]: ...
+    def _prompts(self, sides: Sequence[Side]) -> dict[str, Any]: ...
+
+    def _filler(self) -> Sample:
+        return [(np.full(2, self.pad_id, np.int32), np.zeros(2, bool))] * (2 if self.task == "dpo" else 1)
 
     def _loss_scale(self, global_loss_tokens: int) -> dict[str, Any]:
         return {}
@@ -71,9 +74,24 @@ def round_up(value: Any, multiple: int) -> Any:
     return -(-value // multiple) * multiple
 
 
-def stack(rows: Sequence[np.ndarray], width: int, fill: int, dtype: type = np.int64) -> np.ndarray:
-    """The rows in one array, padded on the right."""
-    stacked: np.ndarray = np.full((len(rows), width), fill, dtype)
-    for number, row in enumerate(rows):
-        stacked[number, : len(row)] = row
-    return stacked
+def joined(sides: Sequence[Side]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """All ids one after another, the same for the masks, and each side's length."""
+    ids, masks = zip(*sides, strict=True)
+    all_ids = np.frombuffer(b"".join(ids), np.int32).astype(np.int64)
+    return all_ids, np.frombuffer(b"".join(masks), bool), [*map(len, ids)]
+
+
+def padded(values: np.ndarray, spans: Iterable[tuple[int, int]], width: int, fill: int, *, left: bool = False) -> Any:
+    """A tensor with a row for each (start, stop) of `values`."""
+    # Joining bytes writes each cell once, and takes two thirds of the time of filling an array and copying into it.
+    cells, padding = values.data, np.full(width, fill, values.dtype).data
+    pieces: list[memoryview] = []
+    for start, stop in spans:
+        row, rest = cells[start:stop], padding[stop - start :]
+        pieces += (rest, row) if left else (row, rest)
+    return torch.from_numpy(np.frombuffer(bytearray().join(pieces), values.dtype).reshape(-1, width))
+
+
+def spans_of(lengths: Iterable[int]) -> list[tuple[int, int]]:
+    """Where each side is among the joined ones."""
+    return list(pairwise(accumulate(lengths, initial=0)))

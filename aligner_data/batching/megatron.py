@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from aligner_data.batching.layout import Layout, Side, round_up, stack
+from aligner_data.batching.layout import Layout, Side, joined, padded, round_up, spans_of
 from aligner_data.errors import ConfigError
 
 _SEQUENCE_AXES = {"tokens": 1, "labels": 1, "loss_mask": 1, "position_ids": 1, "attention_mask": 2}
@@ -34,28 +34,30 @@ class MegatronLayout(Layout):
         return 2 * self.cp_size if self.cp_size > 1 else 1
 
     def _padded(self, sides: Sequence[Side]) -> dict[str, Any]:
-        width = self._width(max(len(ids) for ids, _ in sides) - 1)
-        arrays: dict[str, np.ndarray] = {
-            "tokens": stack([ids[:-1] for ids, _ in sides], width, self.pad_id),
-            "labels": stack([ids[1:] for ids, _ in sides], width, self.pad_id),
-            "loss_mask": stack([mask[1:] for _, mask in sides], width, 0, np.float32),
-            "position_ids": np.tile(np.arange(width), (len(sides), 1)),
+        ids, mask, lengths = joined(sides)
+        inputs, width = [(start, stop - 1) for start, stop in spans_of(lengths)], self._width(max(lengths) - 1)
+        tensors = {
+            "tokens": padded(ids, inputs, width, self.pad_id),
+            "labels": padded(ids[1:], inputs, width, self.pad_id),
+            "loss_mask": padded(mask[1:].astype(np.float32), inputs, width, 0),
+            "position_ids": torch.arange(width).repeat(len(sides), 1),
         }
-        return self._own_slice(arrays, [0, width])
+        return _own_slice(tensors, [0, width], self.cp_rank, self.cp_size)
 
     def _packed(self, sides: Sequence[Side]) -> dict[str, Any]:
         lengths = [len(ids) - 1 for ids, _ in sides]
-        padded = np.cumsum([0, *(self.packed_length(len(ids)) for ids, _ in sides)], dtype=np.int32)
-        padded[-1] = width = self._width(int(padded[-1]))
+        starts = np.cumsum([0, *(self.packed_length(len(ids)) for ids, _ in sides)], dtype=np.int32)
+        starts[-1] = width = self._width(int(starts[-1]))
         tokens, labels = np.full((2, 1, width), self.pad_id, np.int64)
         loss_mask, position_ids = np.zeros((1, width), np.float32), np.zeros((1, width), np.int64)
-        for (ids, mask), start, length in zip(sides, padded, lengths, strict=False):
+        for (ids, mask), start, length in zip(sides, starts, lengths, strict=False):
             place = 0, slice(start, start + length)
             tokens[place], labels[place], loss_mask[place] = ids[:-1], ids[1:], mask[1:]
             position_ids[place] = np.arange(length)
-        arrays: Any = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
-        offsets, padded_offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), torch.from_numpy(padded)
-        longest = int(np.diff(padded).max())
+        arrays = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
+        tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
+        offsets, padded_offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), torch.from_numpy(starts)
+        longest = int(np.diff(starts).max())
         parameters = _packed_seq_params()(
             qkv_format="thd",
             cu_seqlens_q=offsets,
@@ -65,18 +67,12 @@ class MegatronLayout(Layout):
             max_seqlen_q=longest,
             max_seqlen_kv=longest,
         )
-        return {**self._own_slice(arrays, padded.tolist()), "packed_seq_params": parameters}
+        return {**_own_slice(tensors, starts.tolist(), self.cp_rank, self.cp_size), "packed_seq_params": parameters}
 
-    def _prompts(self, prompts: Sequence[np.ndarray]) -> dict[str, Any]:
-        lengths = [len(ids) for ids in prompts]
-        tokens = stack(prompts, self._width(max(lengths)), self.pad_id)
-        return {"tokens": torch.from_numpy(tokens), "lengths": torch.tensor(lengths)}
-
-    def _own_slice(self, arrays: dict[str, np.ndarray], offsets: Sequence[int]) -> dict[str, Any]:
-        if self.cp_size > 1:
-            columns = _own_columns(offsets, self.cp_rank, self.cp_size)
-            arrays = {name: array.take(columns, axis=1) for name, array in arrays.items()}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    def _prompts(self, sides: Sequence[Side]) -> dict[str, Any]:
+        ids, _, lengths = joined(sides)
+        tokens = padded(ids, spans_of(lengths), self._width(max(lengths)), self.pad_id)
+        return {"tokens": tokens, "lengths": torch.tensor(lengths)}
 
 
 def slice_for_context(micro_batch: Any, cp_rank: int, cp_size: int) -> dict[str, Any]:
@@ -87,19 +83,19 @@ def slice_for_context(micro_batch: Any, cp_rank: int, cp_size: int) -> dict[str,
             f"To be sliced for {cp_size} context-parallel ranks, a micro-batch must be a dict whose `tokens` has the "
             f"shape [batch, a multiple of {2 * cp_size}]. Pad to that, or set data.layout=huggingface to get it whole."
         )
-    columns = torch.from_numpy(_own_columns([0, tokens.shape[1]], cp_rank, cp_size))
-    return {
-        name: value.index_select(min(_SEQUENCE_AXES[name], value.ndim - 1), columns)
-        if name in _SEQUENCE_AXES
-        else value
-        for name, value in micro_batch.items()
-    }
+    return _own_slice(micro_batch, [0, tokens.shape[1]], cp_rank, cp_size)
 
 
-def _own_columns(offsets: Sequence[int], cp_rank: int, cp_size: int) -> np.ndarray:
+def _own_slice(micro_batch: Mapping[str, Any], offsets: Sequence[int], cp_rank: int, cp_size: int) -> dict[str, Any]:
     """Of each sequence, one early chunk and the matching late one, so that causal attention costs all ranks alike."""
-    chunks = [cp_rank, 2 * cp_size - 1 - cp_rank]
-    return np.concatenate([np.arange(*span).reshape(2 * cp_size, -1)[chunks].ravel() for span in pairwise(offsets)])
+    sliced = dict(micro_batch)
+    if cp_size > 1:
+        chunks = [cp_rank, 2 * cp_size - 1 - cp_rank]
+        own = [np.arange(*span).reshape(2 * cp_size, -1)[chunks].ravel() for span in pairwise(offsets)]
+        columns = torch.from_numpy(np.concatenate(own))
+        for name in _SEQUENCE_AXES.keys() & sliced.keys():
+            sliced[name] = sliced[name].index_select(min(_SEQUENCE_AXES[name], sliced[name].ndim - 1), columns)
+    return sliced
 
 
 def _packed_seq_params() -> Any:

@@ -23,7 +23,7 @@ def print_summary(console: Console, data: DataModule, steps: int) -> None:
         numbers = [counts[key] for key in ("rows", "kept", "cut", "held_out")] + [sum(counts["dropped"].values())]
         cells = [f"{number:,}" for number in numbers]
         if name in tokenized:
-            tokens, targets = len(tokenized[name].arrays["tokens"]), tokenized[name].arrays["targets"].sum()
+            tokens, targets = len(tokenized[name].tokens), tokenized[name].targets().sum()
             cells += [f"{tokens:,}", f"{targets / tokens:.1%}"]
         table.add_row(printable(name), *cells)
     console.print(table, soft_wrap=False)
@@ -38,11 +38,10 @@ def print_summary(console: Console, data: DataModule, steps: int) -> None:
     console.print(_shares(data, steps), soft_wrap=False)
     if tokenized:
         console.print()
-        console.print(_histogram(rows.all_lengths().max(axis=1) for rows in tokenized.values()), soft_wrap=False)
+        console.print(_histogram(rows.lengths().max(axis=1) for rows in tokenized.values()), soft_wrap=False)
     console.print()
     console.print("One training sample.", legend(console))
-    (first,) = data._corpus.division().training.pool_indices(np.array([0]))
-    print_sample(console, describe_sample(data, first))
+    print_sample(console, describe_sample(data, data._corpus.division().training.describe(np.array([0])), 0))
 
 
 def warn_of_overlap(data: DataModule) -> None:
@@ -74,9 +73,7 @@ def _table(first: str, *numeric: str) -> Table:
 def _shares(data: DataModule, steps: int) -> Table:
     division, tokenized, state = data._corpus.division(), _tokenized(data), data.initial_state()
     targets = {
-        source.name: float(
-            source.share * tokenized[source.name].arrays["targets"][division.splits[source.name].trained].mean()
-        )
+        source.name: float(source.share * tokenized[source.name].targets()[division.splits[source.name].trained].mean())
         for source in division.mix
         if source.name in tokenized
     }

@@ -1,10 +1,9 @@
 """All sources' kept rows under one running index, and the step from a planned deal to a `Batch`."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Mapping
+from itertools import accumulate, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset, default_collate
@@ -12,7 +11,18 @@ from torch.utils.data import Dataset, default_collate
 from aligner_data.batching.batch import Batch, SampleId
 from aligner_data.batching.layout import Layout
 from aligner_data.batching.megatron import MegatronLayout, slice_for_context
-from aligner_data.store.rows import Rows
+from aligner_data.store.rows import CachedRows, Rows
+from aligner_data.store.shards import OFFSETS, ROW, TARGETS
+
+
+class Samples(NamedTuple):
+    """What is known of some samples before a token is read. A user's Dataset tells no lengths or targets."""
+
+    indices: list[int]  # in the pool
+    ids: list[SampleId]
+    entries: list[list[int]]  # where each one's source keeps it
+    lengths: np.ndarray | None  # a line for each sample, a column for each side
+    loss_tokens: int | None
 
 
 class Plan(list[int]):
@@ -22,27 +32,19 @@ class Plan(list[int]):
     """
 
     def __init__(
-        self,
-        *,
-        indices: Sequence[int],
-        ids: list[SampleId],
-        places: list[list[int]],
-        loss_tokens: int | None,
-        first_group: int,
-        span: tuple[int, ...] | None = None,
+        self, samples: Samples, places: list[list[int]], first_group: int = 0, span: tuple[int, ...] | None = None
     ) -> None:
-        super().__init__(indices[place] if place < len(ids) else -1 for each in places for place in each)
-        self.indices, self.ids, self.places = indices, ids, places
-        self.loss_tokens, self.first_group, self.span = loss_tokens, first_group, span
+        indices, real = samples.indices, len(samples.ids)
+        super().__init__([indices[place] if place < real else -1 for each in places for place in each])
+        self.samples, self.places, self.first_group, self.span = samples, places, first_group, span
 
 
 class Pool(Dataset[Any]):
     """The dataset behind every loader of a `DataModule`."""
 
     def __init__(self, sources: Mapping[str, Rows], layout: Layout, collate_fn: Callable[..., Any] | None) -> None:
-        self.layout = layout
+        self.sources, self.layout = sources, layout
         self._collate_fn = collate_fn or default_collate
-        self._sources = list(sources.items())
         self._firsts = list(accumulate(map(len, sources.values()), initial=0))
         self.first_index = dict(zip(sources, self._firsts, strict=False))
 
@@ -50,46 +52,36 @@ class Pool(Dataset[Any]):
         return self._firsts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        _, rows, within = self.locate(range(len(self))[index])
-        return rows.fetch(within)
-
-    def locate(self, index: int) -> tuple[str, Any, int]:
-        """The source's name, its rows, and the index among them."""
+        index = range(len(self))[index]
         number = bisect_right(self._firsts, index) - 1
-        return *self._sources[number], index - self._firsts[number]
-
-    def describe(self, indices: Iterable[int]) -> tuple[list[SampleId], list[list[int]] | None, int | None]:
-        """The samples' ids, each one's side lengths, and their targets in all. A user's Dataset tells only ids."""
-        located = [self.locate(index) for index in indices]
-        ids = [SampleId(name, rows.row_number(within)) for name, rows, within in located]
-        if located and not hasattr(located[0][1], "size"):
-            return ids, None, None
-        sizes = [rows.size(within) for _, rows, within in located]
-        return ids, [lengths for lengths, _ in sizes], sum(targets for _, targets in sizes)
+        rows = list(self.sources.values())[number]
+        return rows.fetch(rows.entries(np.array([index - self._firsts[number]]))[0].tolist())
 
     def __getitems__(self, plan: Plan) -> Batch:
         """A DataLoader calls this with whatever its batch sampler yields."""
-        real = len(plan.ids)
+        _, ids, entries, _, loss_tokens = plan.samples
+        # Only a real row can stand in for one of a user's Dataset.
+        needs_row = loss_tokens is None and -1 in plan
+        filler = self.sources[ids[0].source].fetch(entries[0]) if needs_row else None
         micro_batches, extras, group_ids = [], [], []
         for places in plan.places:
             samples = []
             for place in places:
-                if place < real:
-                    _, rows, within = self.locate(plan.indices[place])
-                    samples.append(rows.fetch(within))
-                    extras.append(rows.extras(within))
+                if place < len(ids):
+                    rows, entry = self.sources[ids[place][0]], entries[place]
+                    samples.append(rows.fetch(entry))
+                    extras.append(rows.extras(entry))
                     group_ids.append(plan.first_group + place)
                 else:
-                    # Only a real row can stand in for one of a user's Dataset.
-                    samples.append(self[plan.indices[0]] if plan.loss_tokens is None else None)
-            micro_batches.append(self._collate(samples, plan.loss_tokens))
+                    samples.append(filler)
+            micro_batches.append(self._collate(samples, loss_tokens))
         return Batch(
             micro_batches=micro_batches,
-            micro_batch_ids=[[plan.ids[place] if place < real else None for place in each] for each in plan.places],
+            micro_batch_ids=[[ids[place] if place < len(ids) else None for place in each] for each in plan.places],
             extras=extras,
             group_ids=group_ids,
-            global_sample_ids=plan.ids,
-            global_loss_tokens=plan.loss_tokens,
+            global_sample_ids=ids,
+            global_loss_tokens=loss_tokens,
             span=plan.span,
         )
 
@@ -102,21 +94,34 @@ class Pool(Dataset[Any]):
         return micro_batch
 
 
-@dataclass(frozen=True)
 class Selection:
     """Some rows of some sources, counted one after another: what a training mix or a validation set draws from."""
 
-    first_indices: Sequence[int]  # of each source in the pool
-    chosen: Sequence[np.ndarray | range]  # of each source, the indices among its kept rows
+    def __init__(self, pool: Pool, chosen: Mapping[str, np.ndarray | range]) -> None:
+        """`chosen` has each source's indices among its kept rows. A range stands for all of them, or for none."""
+        self._parts = [(pool.sources[name], own) for name, own in chosen.items()]
+        self._names = np.array(list(chosen), object)
+        self._pool_firsts = np.array([pool.first_index[name] for name in chosen])
+        self._firsts = np.cumsum([0, *map(len, chosen.values())])
 
     def __len__(self) -> int:
-        return sum(map(len, self.chosen))
+        return int(self._firsts[-1])
 
-    def pool_indices(self, indices: np.ndarray) -> list[int]:
-        """Where these rows of the selection are in the pool."""
-        starts = list(accumulate(map(len, self.chosen), initial=0))
-        found = []
-        for index in indices.tolist():
-            number = bisect_right(starts, index) - 1
-            found.append(self.first_indices[number] + int(self.chosen[number][index - starts[number]]))
-        return found
+    def describe(self, indices: np.ndarray) -> Samples:
+        """One or more rows of the selection. The work in Python goes by source, not by sample."""
+        numbers = self._firsts.searchsorted(indices, "right") - 1
+        indices, any_rows = indices - self._firsts[numbers], self._parts[numbers[0]][0]
+        entries = np.empty((len(indices), any_rows.entry_size), np.int64)
+        for number in set(numbers.tolist()):
+            (rows, chosen), (places,) = self._parts[number], (numbers == number).nonzero()
+            if not isinstance(chosen, range):
+                indices[places] = chosen[indices[places]]
+            entries[places] = rows.entries(indices[places])
+        # The same as SampleId(source, row) for each, without a call in Python.
+        pairs = zip(self._names[numbers].tolist(), entries[:, ROW].tolist(), strict=True)
+        ids = list(map(tuple.__new__, repeat(SampleId), pairs))
+        lengths, loss_tokens = None, None
+        if isinstance(any_rows, CachedRows):
+            lengths = entries[:, OFFSETS + 1 :] - entries[:, OFFSETS:-1]
+            loss_tokens = int(entries[:, TARGETS].sum())
+        return Samples((indices + self._pool_firsts[numbers]).tolist(), ids, entries.tolist(), lengths, loss_tokens)

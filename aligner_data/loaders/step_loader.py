@@ -77,8 +77,11 @@ class StepLoader(DataLoader[Batch]):
         )
 
     def __iter__(self) -> Any:
-        # Each iter() draws its workers' seeds from this generator. Seeded anew, it holds no state between them.
         sampler: Any = self.batch_sampler
+        if not self.num_workers and not self.pin_memory:
+            # All that torch's iterator would do here, without its bookkeeping, which costs a quarter of a batch.
+            return map(self.collate_fn, map(sampler.pool.__getitems__, sampler))
+        # Each iter() draws its workers' seeds from this generator. Seeded anew, it holds no state between them.
         state = sampler.state()
         key = stream_key("workers", state.seed, str(sampler.data_parallel_rank))
         self.generator = torch.Generator().manual_seed(hash_at(key, state.step))

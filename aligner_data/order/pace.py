@@ -43,6 +43,11 @@ class Pace:
             return Progress(at.step, at.consumed_samples, at.epoch + 1, 0)
         return at
 
+    def after_one(self, at: Progress) -> Progress:
+        """The place one step later."""
+        samples = self.real_samples(at)
+        return self.settle(Progress(at.step + 1, at.consumed_samples + samples, at.epoch, at.offset + samples))
+
     def after(self, at: Progress, steps: int) -> Progress:
         """The place `steps` steps later."""
         goal = at.step + steps

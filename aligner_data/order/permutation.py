@@ -22,6 +22,7 @@ _ROUNDS = np.arange(6, dtype=np.uint64)[:, None]  # four rounds are measurably b
 _U1, _U27, _U30, _U31, _U32, _U_GAMMA, _U_FIRST_MIX, _U_SECOND_MIX = (
     np.array(value, np.uint64) for value in (1, 27, 30, 31, 32, _GAMMA, _FIRST_MIX, _SECOND_MIX)
 )
+_U_HIGH_BITS = np.array(2**64 - _LARGEST_SORTED, np.uint64)
 
 
 class Draws(NamedTuple):
@@ -107,8 +108,11 @@ def shuffle_draws(sources: Sequence[Draws]) -> list[np.ndarray]:
 
 
 def _sorted_hashes(keys: int | np.ndarray, size: int) -> np.ndarray:
-    # splitmix64 is a bijection of the index, so there are no ties for a sorting algorithm to break.
-    return hashes_at(keys, np.arange(size, dtype=np.uint64)).argsort()
+    # With each index in the low bits of its hash, a plain sort does the work of argsort, several times as fast.
+    indices = np.arange(size, dtype=np.uint64)
+    tagged = hashes_at(keys, indices) & _U_HIGH_BITS | indices
+    tagged.sort()
+    return tagged.view(np.int64) & (_LARGEST_SORTED - 1)
 
 
 def _shape(size: int) -> np.ndarray:

@@ -94,6 +94,8 @@ def _drawn_sources(mix: Mix) -> dict[str, Share]:
 
 
 def _source_differences(saved: DataState, today: DataState) -> Iterator[str]:
+    if (saved._changes[-1].mix, saved._sources) == (today._changes[-1].mix, today._sources):
+        return  # every new loader asks, and this is the usual answer
     old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
     yield from (f"source {name} was removed" for name in old if name not in new)
     for name, source in new.items():

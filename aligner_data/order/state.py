@@ -71,7 +71,7 @@ class DataState:
                 f"The state's next step is {self.step + 1}, but this batch is {found}. Write `state = "
                 "state.advance(batch)` once for each batch, and build a new loader after skip() or restore()."
             )
-        return self._at(self._changes[-1].pace.after(self._progress, 1))
+        return self._at(self._changes[-1].pace.after_one(self._progress))
 
     def advance_validation(self) -> "DataState":
         """The state after a validation run, which gives the next run another order."""

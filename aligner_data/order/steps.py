@@ -34,7 +34,7 @@ def training_steps(state: DataState, blend: Blend) -> Iterator[Step]:
             ahead = blend.indices(span.first_draw, block)
         indices, ahead = ahead[: span.samples], ahead[span.samples :]
         yield Step(indices, pace.batch_size(at), at.consumed_samples, hash_at(rotation_key, at.step), span)
-        at = pace.after(at, 1)
+        at = pace.after_one(at)
 
 
 def validation_steps(

@@ -1,6 +1,8 @@
 """A source's kept rows, looked up by their index among the kept ones."""
 
 import json
+from bisect import bisect_left
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,77 +12,85 @@ from aligner_data.errors import DataError
 from aligner_data.records.source import Source
 from aligner_data.store.arrays import Arrays, open_arrays
 from aligner_data.store.fingerprints import digest
+from aligner_data.store.shards import (
+    EXTRAS_START,
+    EXTRAS_STOP,
+    FILE,
+    LINE,
+    OFFSETS,
+    ROW,
+    TARGETS,
+    dropped_of,
+    entries_of,
+)
 
 
 class CachedRows:
     """Tokenized rows in a memory map. A row has one side, or two for a pair."""
 
     def __init__(self, path: Path, stored: Arrays, *, source: Source, fingerprint: dict[str, Any]) -> None:
-        self.path, self.source, self.fingerprint = path, source, fingerprint
-        self.arrays, self.facts = stored
-        self.sides = (len(self.arrays["offsets"]) - 1) // max(1, len(self))
-        self.kept_digest: str = self.facts["kept"]
+        self.source, self.fingerprint = source, fingerprint
+        self._attach(path, stored)
 
     def __len__(self) -> int:
-        return len(self.arrays["row"])
+        return len(self._entries)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Path:
         # A spawned worker maps the file itself, and has no use for the records.
-        return {"path": self.path, "sides": self.sides}
+        return self._path
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if (stored := open_arrays(self.path)) is None:
-            raise DataError(f"The cache file {self.path} was removed while in use. Start again to rebuild it.")
-        self.arrays, self.facts = stored
+    def __setstate__(self, path: Path) -> None:
+        if (stored := open_arrays(path)) is None:
+            raise DataError(f"The cache file {path} was removed while in use. Start again to rebuild it.")
+        self._attach(path, stored)
+
+    def _attach(self, path: Path, stored: Arrays) -> None:
+        self._path, (self._arrays, self.facts) = path, stored
+        self._entries = entries_of(self._arrays)
+        self.tokens, self.mask = self._arrays["tokens"], self._arrays["mask"]
+        self.entry_size: int = self._entries.shape[1]
+        self.sides = self.entry_size - OFFSETS - 1
+        self.kept_digest: str = self.facts["kept"]
+
+    def entries(self, indices: np.ndarray) -> np.ndarray:
+        """These rows' entries, which say where all of each one is."""
+        return self._entries.take(indices, axis=0)
+
+    def fetch(self, entry: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each side's ids and loss mask, as views of the map."""
+        return [(self.tokens[start:stop], self.mask[start:stop]) for start, stop in pairwise(entry[OFFSETS:])]
+
+    def extras(self, entry: list[int]) -> dict[str, Any]:
+        """The columns that the schema did not use."""
+        start, stop = entry[EXTRAS_START], entry[EXTRAS_STOP]
+        return json.loads(str(self._arrays["extras"].data[start:stop], "ascii")) if stop > start else {}
 
     def hashes(self) -> np.ndarray:
         """Each row's content hash."""
-        return self.arrays["hash"]
+        return self._arrays["hashes"]
 
-    def row_number(self, index: int) -> int:
-        """The number among all the source's records."""
-        return int(self.arrays["row"].item(index))
+    def lengths(self) -> np.ndarray:
+        """A line for each row, a column for each side."""
+        return np.diff(self._entries[:, OFFSETS:])
+
+    def targets(self) -> np.ndarray:
+        """Each row's targets after the shift."""
+        return self._entries[:, TARGETS]
 
     def index_of(self, row_number: int) -> int | None:
-        """The inverse of `row_number`; None for a row that was dropped or does not exist."""
-        return _find(self.arrays["row"], row_number)
-
-    def size(self, index: int) -> tuple[list[int], int]:
-        """The length of each side, and the row's targets after the shift."""
-        offset, first = self.arrays["offsets"].item, index * self.sides
-        lengths = [offset(side + 1) - offset(side) for side in range(first, first + self.sides)]
-        return lengths, self.arrays["targets"].item(index)
-
-    def all_lengths(self) -> np.ndarray:
-        """A line for each row, a column for each side."""
-        return np.diff(self.arrays["offsets"]).reshape(len(self), self.sides)
-
-    def fetch(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each side's ids and loss mask, as views of the map."""
-        offset, first = self.arrays["offsets"].item, index * self.sides
-        spans = [slice(offset(side), offset(side + 1)) for side in range(first, first + self.sides)]
-        return [(self.arrays["tokens"][span], self.arrays["mask"][span]) for span in spans]
-
-    def extras(self, index: int) -> dict[str, Any]:
-        """The columns that the schema did not use."""
-        offset = self.arrays["extras_offsets"].item
-        start, stop = offset(index), offset(index + 1)
-        return json.loads(str(self.arrays["extras"].data[start:stop], "ascii")) if stop > start else {}
-
-    def place(self, index: int) -> tuple[int, int]:
-        """The number of the row's file, and its line."""
-        return self.arrays["file"].item(index), self.arrays["line"].item(index)
+        """The index of a row that is numbered among all records; None if it was dropped or does not exist."""
+        return find_in(self._entries[:, ROW], row_number)
 
     def where(self, index: int) -> str:
         """The row's file and line, for a message."""
-        return self.source.where(*self.place(index))
+        return self.source.where(self._entries.item(index, FILE), self._entries.item(index, LINE))
 
     def why_dropped(self, row_number: int) -> tuple[str, str] | None:
         """The reason and the location, if that row was dropped."""
-        if (found := _find(self.arrays["dropped_row"], row_number)) is None:
+        dropped = dropped_of(self._arrays)
+        if (found := find_in(dropped["row"], row_number)) is None:
             return None
-        file, line, reason = (self.arrays[f"dropped_{name}"].item(found) for name in ("file", "line", "reason"))
+        _, file, line, reason = dropped.item(found)
         return reason.decode(), self.source.where(file, line)
 
     def report(self) -> dict[str, Any]:
@@ -101,6 +111,8 @@ class CachedRows:
 class OpaqueRows:
     """A user's torch Dataset. Nothing is known of a row but its number, which stands in for its content."""
 
+    entry_size = 1
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.fingerprint = {"content": "dataset"}
@@ -112,16 +124,16 @@ class OpaqueRows:
     def hashes(self) -> np.ndarray:
         return np.arange(len(self), dtype=np.uint64)
 
-    def row_number(self, index: int) -> int:
-        return index
+    def entries(self, indices: np.ndarray) -> np.ndarray:
+        return indices[:, None]
 
     def index_of(self, row_number: int) -> int | None:
         return row_number if 0 <= row_number < len(self) else None
 
-    def fetch(self, index: int) -> Any:
-        return self.dataset[index]
+    def fetch(self, entry: list[int]) -> Any:
+        return self.dataset[entry[ROW]]
 
-    def extras(self, index: int) -> dict[str, Any]:
+    def extras(self, entry: list[int]) -> dict[str, Any]:
         return {}
 
     def report(self) -> dict[str, Any]:
@@ -131,6 +143,7 @@ class OpaqueRows:
 Rows = CachedRows | OpaqueRows
 
 
-def _find(ascending: np.ndarray, value: int) -> int | None:
-    place = int(ascending.searchsorted(value))
+def find_in(ascending: np.ndarray | range, value: int) -> int | None:
+    """The place of `value`, if it is there."""
+    place = bisect_left(ascending, value)  # numpy's search would first copy a column of the table
     return place if place < len(ascending) and ascending[place] == value else None

@@ -14,16 +14,12 @@ from aligner_data.records.source import Record, Source
 from aligner_data.store.arrays import Arrays, open_arrays, write_arrays
 from aligner_data.store.fingerprints import content_hash, digest_of_hashes, to_json
 
-LAYOUT_VERSION = 1  # part of the cache key
+LAYOUT_VERSION = 2  # part of the cache key
 _LOCATIONS_SHOWN = 5
-_TYPES = {
-    # For each token, each side, each byte of extras, each kept row and each dropped row:
-    **{"tokens": "<i4", "mask": "?"},
-    **{"lengths": "<i4"},
-    **{"extras": "u1"},
-    **{"row": "<i8", "file": "<i4", "line": "<i8", "hash": "<u8", "targets": "<i4", "extras_lengths": "<i4"},
-    **{"dropped_row": "<i8", "dropped_file": "<i4", "dropped_line": "<i8", "dropped_reason": "S32"},
-}
+# A kept row's entry is a line of the table `entries`, so that one gather describes a whole step. From OFFSETS on it
+# has where each side starts among the tokens, and where the last ends.
+ROW, FILE, LINE, TARGETS, EXTRAS_START, EXTRAS_STOP, OFFSETS = range(7)
+_DROPPED = np.dtype([("row", "<i8"), ("file", "<i4"), ("line", "<i8"), ("reason", "S32")])
 
 
 class ShardLostError(Exception):
@@ -36,38 +32,55 @@ def encode_shard(
     """Each record ends as a kept row or a counted drop, or raises."""
     examples = [_example(source, record, task) for record in records]
     results = iter(encoder.encode([example for example in examples if isinstance(example, Example)]))
-    columns: dict[str, list[Any]] = {name: [] for name in _TYPES}
-    facts = _no_facts()
+    sides: list[tuple[np.ndarray, np.ndarray]] = []
+    entries, hashes, dropped = [], [], []
+    extras, tokens, facts = bytearray(), 0, _no_facts()
     for row, (record, example) in enumerate(zip(records, examples, strict=True), first_row):
         result = next(results) if isinstance(example, Example) else example
-        place = {"row": row, "file": record.file, "line": record.line}
-        if isinstance(example, Example) and isinstance(result, Encoded):
-            extras = to_json(example.extras).encode() if example.extras else b""
-            targets: Any = 0
-            for ids, mask in result.sides:
-                columns["tokens"].append(ids)
-                columns["mask"].append(mask)
-                columns["lengths"].append(len(ids))
-                targets += np.count_nonzero(mask[1:])
-            values: dict[str, Any] = {**place, "hash": content_hash(example), "targets": targets}
-            values.update(extras=extras, extras_lengths=len(extras))
-            facts["longest"] = max(facts["longest"], sum(len(ids) for ids, _ in result.sides))
-            facts["notes"].update(example.notes + result.notes)
-            reason, detail = "cut" if result.cut else None, ""
-            facts["cut"] += result.cut
-        else:
+        if not (isinstance(example, Example) and isinstance(result, Encoded)):
             reason, detail = _reason(result, source.where(record.file, record.line), skip_bad_rows)
-            values = {f"dropped_{name}": value for name, value in {**place, "reason": reason}.items()}
+            dropped.append((row, record.file, record.line, reason))
             facts["dropped"][reason] += 1
-        for name, value in values.items():
-            columns[name].append(value)
-        if reason:
             _add_locations(facts, reason, [[record.file, record.line, detail]])
+            continue
+        entry = [row, record.file, record.line, 0, len(extras), len(extras), tokens]
+        for ids, mask in result.sides:
+            tokens += len(ids)
+            entry.append(tokens)
+            entry[TARGETS] += int(np.count_nonzero(mask[1:]))
+        if example.extras:
+            extras += to_json(example.extras).encode()
+            entry[EXTRAS_STOP] = len(extras)
+        entries.append(entry)
+        sides += result.sides
+        hashes.append(content_hash(example))
+        for note in example.notes + result.notes:
+            facts["notes"][note] += 1
+        if result.cut:
+            facts["cut"] += 1
+            _add_locations(facts, "cut", [[record.file, record.line, ""]])
 
-    facts["rows"] = len(records)
-    joined: dict[str, Any] = {name: np.concatenate(columns[name]) for name in ("tokens", "mask") if columns[name]}
-    joined["extras"] = np.frombuffer(b"".join(columns["extras"]), np.uint8)
-    return Arrays({name: np.asarray(joined.get(name, columns[name]), kind) for name, kind in _TYPES.items()}, facts)
+    facts.update(rows=len(records), longest=max((entry[-1] - entry[OFFSETS] for entry in entries), default=0))
+    arrays = {
+        "tokens": np.concatenate([np.empty(0, "<i4"), *(ids for ids, _ in sides)], dtype="<i4"),
+        "mask": np.concatenate([np.empty(0, bool), *(mask for _, mask in sides)]),
+        "extras": np.frombuffer(extras, np.uint8),
+        "entries": np.array(entries, "<i8").ravel(),
+        "hashes": np.array(hashes, "<u8"),
+        "dropped": np.array(dropped, _DROPPED).view(np.uint8),
+    }
+    return Arrays(arrays, facts)
+
+
+def entries_of(arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """The table of kept rows, in its shape."""
+    kept = len(arrays["hashes"])
+    return arrays["entries"].reshape(kept, -1 if kept else OFFSETS + 1)
+
+
+def dropped_of(arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """The row, file, line and reason of each dropped row."""
+    return arrays["dropped"].view(_DROPPED)
 
 
 def merge_shards(shards: Sequence[Path], path: Path, scratch: Path, **more_facts: Any) -> None:
@@ -82,12 +95,14 @@ def merge_shards(shards: Sequence[Path], path: Path, scratch: Path, **more_facts
     def pieces(name: str) -> Iterator[np.ndarray]:
         return (shard.arrays[name] for shard in opened())
 
-    def offsets(name: str) -> Iterator[np.ndarray]:
-        ends = np.zeros(1, "<i8")
-        yield ends
-        for lengths in filter(len, pieces(name)):
-            ends = lengths.cumsum(dtype="<i8") + ends[-1]
-            yield ends
+    def entries() -> Iterator[np.ndarray]:
+        extras = tokens = 0
+        for arrays, _ in opened():
+            table = entries_of(arrays).copy()
+            table[:, EXTRAS_START:OFFSETS] += extras
+            table[:, OFFSETS:] += tokens
+            extras, tokens = extras + len(arrays["extras"]), tokens + len(arrays["tokens"])
+            yield table.ravel()
 
     facts = _no_facts()
     for shard in opened():
@@ -98,9 +113,8 @@ def merge_shards(shards: Sequence[Path], path: Path, scratch: Path, **more_facts
         facts["longest"] = max(facts["longest"], shard.facts["longest"])
         for reason, locations in shard.facts["locations"].items():
             _add_locations(facts, reason, locations)
-    arrays = {name: pieces(name) for name in _TYPES if not name.endswith("lengths")}
-    arrays.update(offsets=offsets("lengths"), extras_offsets=offsets("extras_lengths"))
-    write_arrays(path, arrays, {**facts, **more_facts, "kept": digest_of_hashes(pieces("hash"))}, scratch)
+    arrays = {name: entries() if name == "entries" else pieces(name) for name in shard.arrays}
+    write_arrays(path, arrays, {**facts, **more_facts, "kept": digest_of_hashes(pieces("hashes"))}, scratch)
 
 
 def _no_facts() -> dict[str, Any]:

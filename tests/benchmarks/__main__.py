@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from transformers import AutoTokenizer
 
 from tests.benchmarks import ours, peers
@@ -47,14 +48,19 @@ def same_work(agree, what):
 
 
 def prepare(bench):
-    """Chats to a finished cache, with masks."""
-    our, trl = bench.compare(ours=(ours.prepare, bench.file()), trl=(peers.trl_prepare, bench.file()))
+    """Chats to a finished cache, with masks: the real chats alone, then 20,000 rows that each join two of them."""
+    _prepare(bench, bench.file(), f"{len(bench.chats):,} chats to a cache, against TRL")
+    _prepare(bench, bench.file(20_000), "20,000 chats to a cache, against TRL")
+
+
+def _prepare(bench, path, label):
+    our, trl = bench.compare(ours=(ours.prepare, path), trl=(peers.trl_prepare, path))
     (ids, mask), (their_ids, their_mask) = our.output, trl.output
     same_work(np.array_equal(ids, their_ids), "the ids differ")
     differing = AutoTokenizer.from_pretrained(SMOLLM).decode(ids[mask != their_mask].tolist())
     same_work(not differing.strip(), "the masks differ on more than the white space around a turn")
-    print(f"  {len(bench.chats):,} chats, {len(ids):,} tokens; ours {len(ids) / our.cpu / 1e6:.2f} M a CPU second")
-    bench.ratio("Chats to a cache, against TRL", trl.cpu / our.cpu, 10)
+    print(f"  {len(ids):,} tokens; ours {len(ids) / our.cpu / 1e6:.2f} M a CPU second")
+    bench.ratio(label, trl.cpu / our.cpu, 10)
 
 
 def batches(bench):
@@ -109,7 +115,7 @@ def growth(bench):
 
 def warm(bench):
     """From a config to the first batch at 90% of an epoch, with a warm cache and a hold-out."""
-    short = [chat for chat in bench.chats if sum(len(message["content"]) for message in chat) < 400]
+    short = [chat for chat in bench.chats if sum(len(message["content"]) for message in chat) < 300]
     paths = {rows: write_chats(bench.folder / f"short-{rows}.jsonl", short, rows) for rows in (10_000, 1_000_000)}
     sides = {f"rows_{rows}": (ours.warm_start, path, bench.cache) for rows, path in paths.items()}
     measure(sides.values(), 1)
@@ -144,6 +150,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the ratios")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # idle threads spin, which would count against a peer
     logging.getLogger("aligner_data").setLevel(logging.ERROR)
     files = [(path, "sft") for path in arguments.chats] if arguments.chats else DEFAULT_FILES
     if missing := [str(path) for path, _ in files if not path.exists()]:

@@ -30,11 +30,11 @@ def distinct_chats(files):
 
 
 def write_chats(path, chats, rows=None):
-    """More rows than there are chats are made by numbering copies, which suits only work compared with itself."""
+    """The chats as they are or, to get `rows` distinct rows, each followed by the turns of another."""
     with path.open("w") as file:
         for row in range(rows or len(chats)):
-            first, *rest = chats[row % len(chats)]
-            if row >= len(chats):
-                first = {**first, "content": f"({row}) {first['content']}"}
-            file.write(json.dumps({"messages": [first, *rest]}) + "\n")
+            lap, number = divmod(row, len(chats))
+            later = chats[(number + lap + 1) % len(chats)] if rows else []
+            messages = chats[number] + [message for message in later if message["role"] != "system"]
+            file.write(json.dumps({"messages": messages}) + "\n")
     return path

@@ -27,26 +27,27 @@ def prepare(cost, path, cores=None, keep_tokens=True):
         with cost.counting():
             data = data_module(path, cache, tokenizer)
         rows = data._corpus.rows["train"]
-        arrays = [rows.arrays[name] for name in ("tokens", "mask")]
+        arrays = [rows.tokens, rows.mask]
         cost.output = [np.array(array) for array in arrays] if keep_tokens else [int(array.sum()) for array in arrays]
 
 
 def padded_batches(cost, path, cache, epochs):
     data = data_module(path, cache, last_batch="pad")
-    state, attended = data.initial_state(), 0
+    state = data.initial_state()
+    # Counting the tokens is also each side's warm-up.
+    cost.output = epochs * sum(
+        int(each.micro_batches[0]["attention_mask"].sum()) for each in data.train_dataloader(state)
+    )
     with cost.counting():
         while state.epoch < epochs:
             for batch in data.train_dataloader(state):
                 state = state.advance(batch)
-    for batch in data.train_dataloader(state):
-        attended += int(batch.micro_batches[0]["attention_mask"].sum())
-    cost.output = attended * epochs
 
 
 def bare_copy(cost, path, cache, epochs):
     """The floor: each row's ids copied from the memory map into one padded array, with no labels or mask."""
-    arrays = data_module(path, cache)._corpus.rows["train"].arrays
-    tokens, offsets = arrays["tokens"], arrays["offsets"].tolist()
+    stored = data_module(path, cache)._corpus.rows["train"]
+    tokens, offsets = stored.tokens, [0, *stored.lengths().cumsum().tolist()]
     orders = [np.random.default_rng(epoch).permutation(len(offsets) - 1).tolist() for epoch in range(epochs)]
     with cost.counting():
         for order in orders:
@@ -89,8 +90,9 @@ def dealt(path, cache, steps, **keys):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     modules = [DataModule.from_config(config, topology=Topology(rank, 8), tokenizer=tokenizer) for rank in range(8)]
     rows, real, cells = modules[0]._corpus.rows["train"], [], []
+    lengths = rows.lengths().ravel()
     for step in islice(zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True), steps):
-        real.append([sum(rows.size(rows.index_of(row))[0][0] for _, row in batch.sample_ids) for batch in step])
+        real.append([sum(lengths[rows.index_of(row)] for _, row in batch.sample_ids) for batch in step])
         cells.append([sum(each["input_ids"].numel() for each in batch.micro_batches) for batch in step])
     real, cells = np.array(real), np.array(cells)
     return {

@@ -50,11 +50,11 @@ def trl_padded_batches(cost, path, epochs):
         rows, tokenizer = _trl_dataset(Cost(), path, folder)
         rows = rows.select_columns(["input_ids", "labels"]).with_format("numpy")
         loader = DataLoader(rows, 32, shuffle=True, collate_fn=DataCollatorForLanguageModeling(tokenizer.pad_token_id))
+        cost.output = sum(int(batch["attention_mask"].sum()) for batch in loader) * epochs
         with cost.counting():
             for _ in range(epochs):
                 for _ in loader:
                     pass
-        cost.output = sum(int(batch["attention_mask"].sum()) for batch in loader) * epochs
 
 
 def grain_first_indices(_cost, total, consumed):

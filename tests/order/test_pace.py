@@ -33,6 +33,7 @@ def test_jumps_land_where_single_steps_do(last_batch):
         for place in places:
             earlier = places[rng.randint(0, place.step)]
             assert pace.after(earlier, place.step - earlier.step) == place
+            assert pace.after_one(place) == pace.after(place, 1)
             assert pace.at_consumed(place.consumed_samples) == place
             assert pace.start_of_epoch(places[0], place.epoch) == next(at for at in places if at.epoch >= place.epoch)
         unreached = set(range(places[-1].consumed_samples)) - {place.consumed_samples for place in places}
