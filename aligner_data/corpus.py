@@ -20,7 +20,7 @@ from aligner_data.errors import ConfigError, DataError
 from aligner_data.loaders.pool import Pool, Selection
 from aligner_data.order.blend import Mix, Share
 from aligner_data.records.source import Source
-from aligner_data.store.build import usable_cores
+from aligner_data.store.build import old_objects_frozen, usable_cores
 from aligner_data.store.cache import cached_rows
 from aligner_data.store.holdout import Split, split_rows
 from aligner_data.store.rows import CachedRows, OpaqueRows, Rows
@@ -59,14 +59,15 @@ class Corpus:
             raise ConfigError("data.tokenizer is not set. Use a Hugging Face name or folder, or builtin.")
         self.tokenizer = None if config.tokenizer is None else load_tokenizer(config.tokenizer)
         self._encoder = functools.cache(self._new_encoder)
-        self.settings = self._settings(encoded=self._training[0].dataset is None)
-        layout = self._layout(topology, self._encoder(config.fast_tokenizer).pad_id if sources else 0)
         self.rows: dict[str, Rows] = {}
-        for spec in specs:
-            self.rows[spec.name] = rows = self._open(spec, sources.get(spec.name))
-            _announce(spec, rows)
-            if isinstance(rows, CachedRows):
-                _check_fit(rows, layout)
+        with old_objects_frozen():
+            self.settings = self._settings(encoded=self._training[0].dataset is None)
+            layout = self._layout(topology, self._encoder(config.fast_tokenizer).pad_id if sources else 0)
+            for spec in specs:
+                self.rows[spec.name] = rows = self._open(spec, sources.get(spec.name))
+                _announce(spec, rows)
+                if isinstance(rows, CachedRows):
+                    _check_fit(rows, layout)
         self.pool = Pool(self.rows, layout, collate_fn)
         self._divide = functools.cache(self._new_division)
 

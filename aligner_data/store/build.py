@@ -6,6 +6,7 @@ correctness does not rest on them, and a process that dies holds nobody up.
 """
 
 import fcntl
+import gc
 import multiprocessing
 import os
 import shutil
@@ -120,6 +121,19 @@ def usable_cores() -> int:
     """This process's share of the cores: under torchrun every rank of the node prepares too."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector from scanning torch and transformers again and again: a fifth of a preparation."""
+    frozen_before = gc.get_freeze_count() > 10_000  # by the user; Python 3.12 starts with a few hundred of its own
+    if not frozen_before:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if not frozen_before:
+            gc.unfreeze()
 
 
 @contextmanager
