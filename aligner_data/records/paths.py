@@ -5,17 +5,18 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from aligner_data.errors import ConfigError, DataError, suggest
 from aligner_data.records.formats import format_of, is_named_as_data
+from aligner_data.records.splits import choose_split, files_of_split, warn_of_several_splits
 
 logger = logging.getLogger(__name__)
 
-_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)(\.\w+)?|.*\.md|dataset_infos?\.json", re.IGNORECASE)
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
-_HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
+_HIDDEN = (".", "_")
+_DOCUMENTATION = re.compile(r"(readme|licen[cs]e)(\.\w+)?|.*\.md", re.IGNORECASE)
+_METADATA = re.compile(r"dataset_(infos?|dict)\.json")
 
 
 def find_files(paths: Sequence[str], split: str | None) -> tuple[Path, ...]:
@@ -27,28 +28,12 @@ def find_files(paths: Sequence[str], split: str | None) -> tuple[Path, ...]:
     return tuple(_with_partners(files))
 
 
-def choose_split(split: str | None, names: Collection[str], place: object) -> str:
-    """`split`, once it is known to be one of the `names` that `place` offers."""
-    listed = ", ".join(names)
-    if split is None:
-        raise ConfigError(f"{place} has the splits {listed}. Choose one with the source's `split` key.")
-    if split not in names:
-        raise ConfigError(f"{place} has no split {split!r}, only {listed}. {suggest(split, names)}")
-    return split
-
-
-def refuse_split(split: str | None, place: object) -> None:
-    """Raise if a split is asked of data that has none. As in `datasets`, such data is all `train`."""
-    if split not in (None, "train"):
-        raise ConfigError(f"{place} has no splits, so split={split} cannot be chosen. Remove the source's `split`.")
-
-
 def _files_of(path: Path, split: str | None) -> list[Path]:
     try:
         if path.is_dir():
             return _files_of_folder(path, split)
         if path.is_file():
-            return _of_split([path], path.parent, split, path) if split else [path]
+            return files_of_split([path], path.parent, split, path) if split else [path]
         if path.exists():
             raise DataError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
         if (binary := path.with_name(path.name + ".bin")).is_file():
@@ -61,16 +46,19 @@ def _files_of(path: Path, split: str | None) -> list[Path]:
             hint = suggest(missing, [each.name for each in root.iterdir()])
             raise DataError(f"{path} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
         matches = sorted(root / name for name in glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
-        matches = [match for match in matches if not _NOT_DATA.fullmatch(match.name)]
-        if split and matches and not any(match.is_dir() for match in matches):
-            matches, split = _of_split(matches, root, split, path), None
+        # A pattern with ** matches a folder and also what is in it.
+        parents = {match.parent for match in matches}
+        matches = [match for match in matches if match not in parents and not _is_no_data(match)]
+        if not split:
+            warn_of_several_splits(matches, root, path)
+        elif matches and not all(match.is_dir() for match in matches):
+            matches, split = files_of_split(matches, root, split, path), None
         files = [file for match in matches for file in _files_of_match(match, split)]
     except OSError as error:
         raise DataError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
     if not files:
         raise DataError(f"{path} matches no file. Check the pattern.")
-    # A pattern with ** matches a folder and also the files in it.
-    return list(dict.fromkeys(files))
+    return files
 
 
 def _files_of_match(match: Path, split: str | None) -> list[Path]:
@@ -86,19 +74,7 @@ def _files_of_folder(folder: Path, split: str | None) -> list[Path]:
     files = list(_walk(folder))
     if not files and not _is_saved_dataset(folder):
         raise DataError(f"{folder} holds no data file. Name the files with a glob if their extension is unusual.")
-    return _of_split(files, folder, None if split == folder.name else split, folder)
-
-
-def _of_split(files: list[Path], root: Path, split: str | None, place: Path) -> list[Path]:
-    """The files whose names below `root` say that they are of the split."""
-    splits = {file: _split_named_by(file.relative_to(root)) for file in files}
-    names = sorted({name for name in splits.values() if name})
-    # Reading a folder of several splits whole would train on its test set.
-    if len(names) > 1 or (names and split):
-        chosen = choose_split(split, names, place)
-        return [file for file in files if splits[file] == chosen]
-    refuse_split(split, place)
-    return files
+    return files_of_split(files, folder, None if split == folder.name else split, folder)
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -107,14 +83,26 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _files_of(folder / name, None)
         return
     for path in sorted(folder.iterdir()):
-        if _NOT_DATA.fullmatch(path.name) or path.name == "dataset_dict.json":
+        if _is_no_data(path):
             continue
-        if path.is_dir():
+        if path.name.startswith(_HIDDEN):
+            if not path.is_dir() or any(map(is_named_as_data, path.rglob("*"))):
+                logger.warning("%s is left out, as its name starts with %r. List it to read it.", path, path.name[0])
+        elif path.is_dir():
             yield from _walk(path)
         elif is_named_as_data(path):
             yield from _files_of_match(path, None)
         else:
             logger.warning("%s is left out, as its extension is not a data file's. List it by name to read it.", path)
+
+
+def _is_no_data(path: Path) -> bool:
+    """Whether the file only describes the data, or is a marker such as _SUCCESS."""
+    if _METADATA.fullmatch(path.name):
+        logger.warning("%s is left out, as it describes a data set. List it by name to read it.", path)
+        return True
+    is_named_as_other = path.name.startswith(_HIDDEN) or _DOCUMENTATION.fullmatch(path.name) is not None
+    return is_named_as_other and not is_named_as_data(path) and not path.is_dir()
 
 
 def _is_saved_dataset(folder: Path) -> bool:
@@ -127,14 +115,6 @@ def _saved_names(path: Path, key: str) -> list[str]:
         return [each if isinstance(each, str) else each["filename"] for each in json.loads(path.read_bytes())[key]]
     except (ValueError, KeyError, TypeError):
         raise DataError(f"{path} is not as `save_to_disk` writes it. Save the data set again.") from None
-
-
-def _split_named_by(relative: Path) -> str | None:
-    for part in relative.parts:
-        if word := _SPLIT_WORD.search(part.lower()):
-            shard = _HUB_SHARD.match(part)
-            return shard[1] if shard and shard[1].startswith(word[1]) else word[1]
-    return None
 
 
 def _with_partners(files: list[Path]) -> list[Path]:

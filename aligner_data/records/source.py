@@ -13,8 +13,9 @@ from aligner_data.records.columns import COLUMN_NAMES, SCHEMAS, FileSchema
 from aligner_data.records.example import BadRow, Dropped, Example
 from aligner_data.records.formats import TEXT_FORMATS, format_of, read_file
 from aligner_data.records.limits import check_row
-from aligner_data.records.paths import choose_split, find_files, refuse_split
+from aligner_data.records.paths import find_files
 from aligner_data.records.schemas import build_example
+from aligner_data.records.splits import choose_split, refuse_split
 from aligner_data.records.values import show
 
 _TASKS = ("sft", "dpo", "ppo")

@@ -27,7 +27,7 @@ def test_a_folder_gives_its_data_files_by_name_and_warns_of_others(tmp_path, cap
     folder_of(tmp_path, "b.jsonl", "a/z.json", "README.md", "._b.jsonl", ".cache/x.json", "_SUCCESS", "notes.txt")
     (tmp_path / "empty.jsonl").touch()
     assert names_read(tmp_path) == ["a/z.json", "b.jsonl"]
-    assert [record.args[0].name for record in caplog.records] == ["notes.txt"]
+    assert [record.args[0].name for record in caplog.records] == ["._b.jsonl", ".cache", "notes.txt"]
 
 
 def test_a_list_keeps_its_order_and_a_glob_is_sorted(tmp_path):
@@ -49,6 +49,42 @@ def test_a_folder_with_a_test_set_is_not_read_whole(tmp_path):
         names_read(tmp_path)
     assert names_read(tmp_path, split="train_sft") == [train]
     assert names_read(tmp_path / "data/*.jsonl", split="test") == [test]
+
+
+@pytest.mark.parametrize(
+    ("names", "split"),
+    [
+        (["chats.jsonl", "test.jsonl"], None),
+        (["testing.jsonl", "training.jsonl", "validation.jsonl"], None),
+        (["train_test_split/test.jsonl", "train_test_split/train.jsonl"], None),
+        (["dev_ops_train.jsonl", "train.jsonl"], "train"),
+        (["train.jsonl", "unit_test_writing_train.jsonl"], "train"),
+        (["more.jsonl", "test.jsonl", "train.jsonl"], "train"),
+        (["train/a.jsonl", "train/test.jsonl"], "train"),
+    ],
+)
+def test_an_ambiguous_folder_lists_its_files_and_a_glob_reads_them_all(tmp_path, caplog, names, split):
+    with pytest.raises(ConfigError, match=f"holds {', '.join(names)}.*`split`"):
+        names_read(folder_of(tmp_path, *names), split=split)
+    assert names_read(tmp_path / "**/*.jsonl") == names
+    assert "different splits" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train_test_split/train.jsonl", "train_test_split/test.jsonl"), ("training.jsonl", "testing.jsonl")],
+)
+def test_a_split_reads_its_own_files_and_names_the_others(tmp_path, caplog, train, test):
+    assert names_read(folder_of(tmp_path, train, test), split="train") == [train]
+    assert f"leaves out {test}" in caplog.text
+
+
+def test_a_glob_reads_every_data_file_that_it_matches_and_a_folder_names_those_it_leaves_out(tmp_path, caplog):
+    folder_of(tmp_path, "_b.jsonl", "_old/c.jsonl", "license.jsonl", "LICENSE", "_SUCCESS")
+    assert names_read(tmp_path / "*.jsonl") == ["_b.jsonl", "license.jsonl"]
+    assert names_read(tmp_path / "**") == ["_b.jsonl", "_old/c.jsonl", "license.jsonl"]
+    assert names_read(tmp_path) == ["license.jsonl"]
+    assert [record.args[0].name for record in caplog.records] == ["_b.jsonl", "_old"]
 
 
 def test_a_split_is_never_ignored(tmp_path):

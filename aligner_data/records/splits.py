@@ -1,0 +1,83 @@
+"""Chooses a split. A file's name is only a hint, so it never decides in silence what is trained on."""
+
+import logging
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from aligner_data.errors import ConfigError, suggest
+
+logger = logging.getLogger(__name__)
+
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train|validation|valid|val|dev|test|eval|holdout|heldout)(?:ing|uation|set|s)?(?![a-z])"
+)
+_HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
+_FIX = "Name the files to read with a glob or a list, and no `split`."
+
+
+def choose_split(split: str | None, names: Collection[str], place: object) -> str:
+    """`split`, once it is known to be one of the `names` that `place` offers."""
+    listed = ", ".join(names)
+    if split is None:
+        raise ConfigError(f"{place} has the splits {listed}. Choose one with the source's `split` key.")
+    if split not in names:
+        raise ConfigError(f"{place} has no split {split!r}, only {listed}. {suggest(split, names)}")
+    return split
+
+
+def refuse_split(split: str | None, place: object) -> None:
+    """Raise if a split is asked of data that has none. As in `datasets`, such data is all `train`."""
+    if split not in (None, "train"):
+        raise ConfigError(f"{place} has no splits, so split={split} cannot be chosen. Remove the source's `split`.")
+
+
+def files_of_split(files: list[Path], root: Path, split: str | None, place: Path) -> list[Path]:
+    """The files whose names below `root` say that they are of the split. Raises if any name leaves that in doubt."""
+    hints = {file: _hints(file.relative_to(root)) for file in files}
+    if not any(hints.values()):
+        refuse_split(split, place)
+        return files
+    if split is None and len(set(hints.values())) == 1:
+        return files
+    splits = {file: _split_shown_by(hints[file]) for file in files}
+    if unclear := [file for file in files if not splits[file]]:
+        raise ConfigError(
+            f"{place} holds {_listed(files, root)}. Names among them point to a split, but the split of "
+            f"{_listed(unclear, root)} is not clear, so a test set could be trained on or a file lost. {_FIX}"
+        )
+    if split and (word := _SPLIT_WORD.fullmatch(split)):
+        split = word[1]
+    chosen = choose_split(split, sorted(set(splits.values())), f"{place}, which holds {_listed(files, root)},")
+    if others := [file for file in files if splits[file] != chosen]:
+        logger.warning("%s: split=%s leaves out %s.", place, chosen, _listed(others, root))
+    return [file for file in files if splits[file] == chosen]
+
+
+def warn_of_several_splits(files: list[Path], root: Path, pattern: Path) -> None:
+    """A glob is read as it is written, though it may match more than its author had in mind."""
+    if len({_hints(file.relative_to(root)) for file in files}) > 1:
+        logger.warning("%s reads all of %s, whose names point to different splits.", pattern, _listed(files, root))
+
+
+def _hints(relative: Path) -> frozenset[frozenset[str]]:
+    """The splits that each part of a path mentions: train_test_split/test.jsonl gives {train, test} and {test}."""
+    hints = set()
+    for part in relative.parts:
+        shard = _HUB_SHARD.match(part)
+        if shard and _SPLIT_WORD.match(shard[1]) and not _SPLIT_WORD.fullmatch(shard[1]):
+            hints.add(frozenset([shard[1]]))  # the hub's own name for it, such as train_sft
+        elif words := _SPLIT_WORD.findall(part.lower()):
+            hints.add(frozenset(words))
+    return frozenset(hints)
+
+
+def _split_shown_by(hints: frozenset[frozenset[str]]) -> str:
+    """The one split that every hint allows, or "" if there is no such one."""
+    allowed = frozenset.intersection(*hints) if hints else frozenset()
+    return min(allowed) if len(allowed) == 1 else ""
+
+
+def _listed(files: Iterable[Path], root: Path) -> str:
+    names = [str(file.relative_to(root)) for file in files]
+    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
