@@ -9,6 +9,7 @@ import mmap
 import os
 import struct
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 _MARK = b"ALIGNED1"
-_TAIL = struct.Struct("<QQ8s")  # the index's offset, its length, and the mark
+_TAIL = struct.Struct("<QQI8s")  # the index's offset and length, a checksum, and the mark
+_CHECKED_BYTES = 2**16  # with the index; checking all would make a start as slow as the file is large
 _ALIGNMENT = 64
 
 
@@ -33,7 +35,7 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and on disk."""
     partial = (scratch or path.parent) / f"{uuid.uuid4().hex}.partial"
     try:
-        with partial.open("xb") as file:
+        with partial.open("x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -56,7 +58,9 @@ def write_arrays(
                 count += len(piece)
             index[name] = (piece.dtype.str, count, offset)
         text = json.dumps({"name": path.name, "arrays": index, "facts": facts}).encode()
-        file.write(text + _TAIL.pack(file.tell(), len(text), _MARK))
+        file.flush()
+        checksum = zlib.crc32(os.pread(file.fileno(), _CHECKED_BYTES, 0) + text)
+        file.write(text + _TAIL.pack(file.tell(), len(text), checksum, _MARK))
 
 
 def open_arrays(path: Path) -> Arrays | None:
@@ -64,10 +68,13 @@ def open_arrays(path: Path) -> Arrays | None:
     try:
         with path.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        offset, length, mark = _TAIL.unpack(data[-_TAIL.size :])
+        offset, length, checksum, mark = _TAIL.unpack(data[-_TAIL.size :])
         if mark != _MARK or offset + length + _TAIL.size != len(data):
             return None
-        index = json.loads(data[offset : offset + length])
+        text = data[offset : offset + length]
+        if zlib.crc32(data[: min(offset, _CHECKED_BYTES)] + text) != checksum:
+            return None
+        index = json.loads(text)
         arrays = {name: np.frombuffer(data, *place) for name, place in index["arrays"].items()}
     except (FileNotFoundError, ValueError, struct.error):
         return None

@@ -34,7 +34,10 @@ def cached_rows(
     if source.records is None:
         content = digest_of_each(file_digest(file, cache_dir) for file in source.files)
     else:
-        content = digest_of_each(record.value for record in source.read())
+        try:
+            content = digest_of_each(record.value for record in source.read())
+        except (TypeError, RecursionError) as error:
+            raise DataError(f"A record of source {source.name} is not like JSON: {error}. Convert it first.") from error
     state_transform, cache_transform = transform_digests(source.transform)
     fingerprint = {
         "content": content,
@@ -74,4 +77,6 @@ def cached_rows(
             warning = f"the fast tokenizer disagreed with the reference, so the reference encoded every row. {mismatch}"
             stored = build(fast=False, warning=warning).run()
             shutil.rmtree(first_try.workshop, ignore_errors=True)
+    if state_transform:
+        fingerprint["transform"] = digest(state_transform, stored.facts["details"])
     return CachedRows(path, stored, source=source, fingerprint=fingerprint)

@@ -5,17 +5,19 @@ import hashlib
 import inspect
 import json
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.records.example import Chat, Example, Plain
+from aligner_data.records.example import Chat, Example, Plain, Tokens
 from aligner_data.store.arrays import replacing
 
 _DIGITS = 32
@@ -90,12 +92,23 @@ def content_hash(example: Example) -> int:
     return int.from_bytes(hashlib.sha256("\0".join(texts).encode(errors="surrogatepass")).digest()[:8], "little")
 
 
+def details_hash(example: Example) -> int:
+    """64 bits of what `content_hash` leaves out of a row, any of which a transform may have set."""
+    details: list[Any] = [example.extras]
+    for side in example.sides:
+        if isinstance(side, Chat):
+            details += [side.tools, sorted(side.untrained), [each.get("reasoning_content") for each in side.messages]]
+        elif isinstance(side, Tokens):
+            details.append(side.loss_mask)
+    return int(digest(details)[:16], 16)
+
+
 def transform_digests(transform: Callable[..., Any] | None) -> tuple[str | None, str | None]:
     """Two digests of a transform: a narrow one for the data state, and a wide one for the cache.
 
     The state's covers the function's own text, so that an edit elsewhere in a training script does not stop a
-    resume; the digest of the kept rows catches any other effect. The cache's also covers the function's whole
-    file and the values that it is bound to, because there a needless miss costs only time.
+    resume; digests of the rows catch any other effect. The cache's also covers the function's whole file, the code
+    that is loaded, which may be older, and the values that it is bound to. There a needless miss costs only time.
     """
     if transform is None:
         return None, None
@@ -111,4 +124,26 @@ def transform_digests(transform: Callable[..., Any] | None) -> tuple[str | None,
             f"The transform {code.__qualname__} cannot be fingerprinted for the cache: {error}. Make it a function at "
             "the top level of a module."
         ) from error
-    return digest(text), digest(file_text, hashlib.sha256(bound).hexdigest())
+    return digest(text), digest(file_text, hashlib.sha256(bound).hexdigest(), _loaded_module(code))
+
+
+def _loaded_module(function: Any) -> list[Any]:
+    """The code of the function as it is loaded, and of the functions and constants of its module that it reaches."""
+    home = vars(sys.modules.get(function.__module__, sys))
+    found: list[Any] = []
+    pending, seen = [function], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, CodeType):
+            names = [name for name in value.co_names if name in home and name not in seen]
+            seen.update(names)
+            found.append((value.co_code.hex(), value.co_names))
+            pending += [*value.co_consts, *(home[name] for name in names)]
+        elif getattr(value, "__module__", None) == function.__module__ and callable(value):
+            members = vars(value).values() if inspect.isclass(value) else ()
+            pending += [*members, getattr(value, "__code__", None), getattr(value, "__defaults__", None)]
+        elif isinstance(value, tuple):
+            pending += value
+        elif isinstance(value, str | bytes | int | float):
+            found.append(repr(value))
+    return found

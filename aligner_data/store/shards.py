@@ -12,9 +12,9 @@ from aligner_data.errors import DataError
 from aligner_data.records.example import BadRow, Dropped, Example
 from aligner_data.records.source import Record, Source
 from aligner_data.store.arrays import Arrays, open_arrays, write_arrays
-from aligner_data.store.fingerprints import content_hash, digest_of_hashes, to_json
+from aligner_data.store.fingerprints import content_hash, details_hash, digest_of_hashes, to_json
 
-LAYOUT_VERSION = 2  # part of the cache key
+LAYOUT_VERSION = 3  # part of the cache key
 _LOCATIONS_SHOWN = 5
 # A kept row's entry is a line of the table `entries`, so that one gather describes a whole step. From OFFSETS on it
 # has where each side starts among the tokens, and where the last ends.
@@ -54,6 +54,8 @@ def encode_shard(
         entries.append(entry)
         sides += result.sides
         hashes.append(content_hash(example))
+        if source.transform:  # otherwise the file's digest stands for these
+            facts["details"] += details_hash(example) * (row + 1)
         for note in example.notes + result.notes:
             facts["notes"][note] += 1
         if result.cut:
@@ -106,7 +108,7 @@ def merge_shards(shards: Sequence[Path], path: Path, scratch: Path, **more_facts
 
     facts = _no_facts()
     for shard in opened():
-        for name in ("rows", "cut"):
+        for name in ("rows", "cut", "details"):
             facts[name] += shard.facts[name]
         for name in ("dropped", "notes"):
             facts[name].update(shard.facts[name])
@@ -118,7 +120,8 @@ def merge_shards(shards: Sequence[Path], path: Path, scratch: Path, **more_facts
 
 
 def _no_facts() -> dict[str, Any]:
-    return {"rows": 0, "cut": 0, "longest": 0, "dropped": Counter(), "notes": Counter(), "locations": {}}
+    counts = dict.fromkeys(("rows", "cut", "longest", "details"), 0)
+    return {**counts, "dropped": Counter(), "notes": Counter(), "locations": {}}
 
 
 def _add_locations(facts: dict[str, Any], reason: str, locations: list[Any]) -> None:

@@ -140,8 +140,18 @@ def test_a_full_disk_is_a_clear_error_and_the_next_run_goes_on(large, cache, enc
     assert (encoded, contents(cache)) == ([], large[1])
 
 
-@pytest.mark.parametrize("size", [0, 10, 0.5, -1])
-def test_a_truncated_cache_is_rebuilt(cache, size):
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        lambda whole: b"",
+        lambda whole: whole[:10],
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: whole[:-1],
+        lambda whole: bytes(32) + whole[32:],
+        lambda whole: whole.replace(b"arrays", b"arrayz"),
+    ],
+)
+def test_a_truncated_or_overwritten_cache_is_rebuilt(cache, damaged):
     def batches():
         data = module(cache_dir=cache, validation=4)
         return plain(list(data.train_dataloader(data.initial_state())))
@@ -150,7 +160,7 @@ def test_a_truncated_cache_is_rebuilt(cache, size):
     for path in [*cache.glob("*.rows"), *cache.glob("*.split")]:
         whole = path.read_bytes()
         path.unlink()
-        path.write_bytes(whole[: int(size * len(whole)) if size == 0.5 else size])
+        path.write_bytes(damaged(whole))
     assert batches() == expected
 
 
@@ -199,6 +209,26 @@ def test_a_transform_that_was_edited_or_bound_to_another_value_misses(tmp_path, 
         importlib.reload(importlib.import_module("my_filter"))
         assert kept("my_filter.keep") == limit
         assert kept(lambda row, limit=limit: row if row["n"] < limit else None) == limit
+
+
+def test_rows_of_a_transform_that_was_loaded_before_an_edit_are_not_kept_for_the_new_one(tmp_path, monkeypatch):
+    def kept():
+        return module([{**chat(row), "n": row} for row in range(12)], transform="stale.keep").report()["train"]["kept"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    code = (
+        "import os\nLIMIT = int(os.environ['LIMIT'])\ndef keep(row):\n    return row if row['n'] {} LIMIT else None\n"
+    )
+    monkeypatch.setenv("LIMIT", "5")
+    (tmp_path / "stale.py").write_text(code.format("<"))
+    loaded = importlib.import_module("stale")
+    (tmp_path / "stale.py").write_text(code.format("<="))
+    assert kept() == 5
+    importlib.reload(loaded)
+    assert kept() == 6
+    monkeypatch.setenv("LIMIT", "7")
+    importlib.reload(loaded)
+    assert kept() == 8
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, cache, monkeypatch):
