@@ -1,11 +1,10 @@
-"""The sources that a config names, opened: their rows, and which of those train and which validate."""
+"""The sources that a config names, opened: their rows, tokenized and checked."""
 
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,41 +16,29 @@ from aligner_data.config.sources import SourceSpec, hold_out, training_sources, 
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizer import load_tokenizer
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.loaders.pool import Pool, Selection
-from aligner_data.order.blend import Mix, Share
+from aligner_data.loaders.pool import Pool
 from aligner_data.records.source import Source
 from aligner_data.store.build import old_objects_frozen, usable_cores
 from aligner_data.store.cache import cached_rows
-from aligner_data.store.holdout import Split, split_rows
 from aligner_data.store.rows import CachedRows, OpaqueRows, Rows
 from aligner_data.topology import Topology
 
 logger = logging.getLogger("aligner_data")
 
 
-@dataclass(frozen=True)
-class Division:
-    """The rows divided between training and validation."""
-
-    splits: dict[str, Split]  # by training source
-    mix: Mix
-    training: Selection
-    validation: dict[str, Selection]
-
-
 class Corpus:
     """Building one tokenizes whatever the cache lacks, and raises for anything that would stop training later."""
 
     def __init__(self, config: DataConfig, topology: Topology, collate_fn: Callable[..., Any] | None) -> None:
-        self._config = config
-        self._training = training_sources(config)
-        taken = {spec.name for spec in self._training}
+        self.config = config
+        self.training = training_sources(config)
+        taken = {spec.name for spec in self.training}
         # By the name of its loader. A source's name identifies its samples, so no two may share one.
-        self._validation = {
+        self.validation = {
             spec.name: replace(spec, name=f"validation/{spec.name}") if spec.name in taken else spec
             for spec in validation_sources(config)
         }
-        specs = [*self._training, *self._validation.values()]
+        specs = [*self.training, *self.validation.values()]
         self._check_datasets(specs, collate_fn)
         # Before the slow work, so that a missing file is reported at once.
         sources = {spec.name: self._source(spec) for spec in specs if spec.dataset is None}
@@ -61,7 +48,7 @@ class Corpus:
         self._encoder = functools.cache(self._new_encoder)
         self.rows: dict[str, Rows] = {}
         with old_objects_frozen():
-            self.settings = self._settings(encoded=self._training[0].dataset is None)
+            self.settings = self._settings(encoded=self.training[0].dataset is None)
             layout = self._layout(topology, self._encoder(config.fast_tokenizer).pad_id if sources else 0)
             for spec in specs:
                 self.rows[spec.name] = rows = self._open(spec, sources.get(spec.name))
@@ -69,39 +56,28 @@ class Corpus:
                 if isinstance(rows, CachedRows):
                     _check_fit(rows, layout)
         self.pool = Pool(self.rows, layout, collate_fn)
-        self._divide = functools.cache(self._new_division)
-
-    def division(self, saved_sources: Mapping[str, Mapping[str, Any]] | None = None) -> Division:
-        """A new run's division; or, given a state's sources, the one that keeps that run's hold-out."""
-        saved = saved_sources or {}
-        return self._divide(tuple(saved.get(spec.name, {}).get("cutoff") for spec in self._training))
 
     def _check_datasets(self, specs: list[SourceSpec], collate_fn: object) -> None:
         opaque = [spec for spec in specs if spec.dataset is not None]
-        if len({spec.dataset is None for spec in self._training}) > 1:
+        if len({spec.dataset is None for spec in self.training}) > 1:
             raise ConfigError(
                 f"{opaque[0].key} is a torch Dataset, whose samples cannot share a micro-batch with tokenized rows. "
                 "Blend only Datasets, or pass this one as records."
-            )
-        if opaque and self._config.pack_to:
-            raise ConfigError(
-                f"data.pack_to needs each sample's length, and {opaque[0].key} is a torch Dataset. Remove "
-                "data.pack_to, or pass the rows as records."
             )
         if collate_fn is not None and not opaque:
             raise ConfigError("collate_fn applies to a torch Dataset, and no source is one. Use data.layout instead.")
 
     def _source(self, spec: SourceSpec) -> Source:
         options = {key: getattr(spec, key) for key in ("path", "records", "split", "schema", "columns", "transform")}
-        return Source(name=spec.name, string_prompts=self._config.string_prompts, **options)
+        return Source(name=spec.name, string_prompts=self.config.string_prompts, **options)
 
     def _new_encoder(self, fast: bool) -> Encoder:
         keys = ("task", "chat_template", "chat_template_kwargs", "train_on", "max_length", "overlong", "max_new_tokens")
-        return Encoder(tokenizer=self.tokenizer, fast=fast, **{key: getattr(self._config, key) for key in keys})
+        return Encoder(tokenizer=self.tokenizer, fast=fast, **{key: getattr(self.config, key) for key in keys})
 
     def _encoding(self) -> dict[str, Any]:
         """All that decides a record's tokens, by config key."""
-        config, encoder = self._config, self._encoder(self._config.fast_tokenizer)
+        config, encoder = self.config, self._encoder(self.config.fast_tokenizer)
         keys = ["task", "string_prompts", "max_length", "overlong"]
         keys.append("max_new_tokens" if config.task == "ppo" else "train_on")
         digests = {"tokenizer": encoder.tokenizer_digest, "chat_template": encoder.template_digest}
@@ -109,12 +85,12 @@ class Corpus:
 
     def _settings(self, *, encoded: bool) -> dict[str, Any]:
         """What a resume compares, beside the sources."""
-        config, amount = self._config, hold_out(self._config)
+        config, amount = self.config, hold_out(self.config)
         settings = {"task": config.task, "shuffle": config.shuffle, "hold_out": amount}
         return {**settings, "split_seed": config.split_seed, **(self._encoding() if encoded else {})}
 
     def _layout(self, topology: Topology, pad_id: int) -> Layout:
-        config = self._config
+        config = self.config
         layout = (MegatronLayout if config.layout == "megatron" else HuggingFaceLayout)(
             task=config.task,
             pad_id=pad_id,
@@ -135,7 +111,7 @@ class Corpus:
     def _open(self, spec: SourceSpec, source: Source | None) -> Rows:
         if source is None:
             return OpaqueRows(spec.dataset)
-        config = self._config
+        config = self.config
         if config.string_prompts == "auto" and not self._encoder(config.fast_tokenizer).has_template:
             source.string_prompts = "plain"  # a base model's tokenizer has no turn to put a question in
         return cached_rows(
@@ -147,37 +123,6 @@ class Corpus:
             cache_dir=Path(config.cache_dir),
             processes=config.prepare_processes or usable_cores(),
         )
-
-    def _new_division(self, cutoffs: tuple[str | None, ...]) -> Division:
-        config, amount = self._config, hold_out(self._config)
-        splits, weights = {}, {}
-        for spec, cutoff in zip(self._training, cutoffs, strict=True):
-            rows = self.rows[spec.name]
-            split = split_rows(
-                rows, amount=amount, seed=config.split_seed, cutoff=cutoff, cache_dir=Path(config.cache_dir)
-            )
-            if not len(split.trained):
-                raise ConfigError(
-                    f"data.validation={amount} holds out all {len(rows)} rows of {spec.key}, counting duplicates of "
-                    "the rows that it takes. Hold out fewer."
-                )
-            splits[spec.name] = split
-            weights[spec.name] = Fraction(len(split.trained)) if spec.weight is None else spec.weight
-        total = sum(weights.values())
-        mix = tuple(
-            Share(name, len(split.trained), weights[name] / total, kept=split.trained_digest)
-            for name, split in splits.items()
-        )
-        validation = {
-            name: Selection(self.pool, {spec.name: range(len(self.rows[spec.name]))})
-            for name, spec in self._validation.items()
-        }
-        if len(held := Selection(self.pool, {name: split.held for name, split in splits.items()})):
-            validation["validation"] = held
-        elif amount:
-            warnings.warn(f"data.validation={amount} holds out no row, so there is no validation.", stacklevel=2)
-        training = Selection(self.pool, {name: split.trained for name, split in splits.items() if weights[name]})
-        return Division(splits, mix, training, validation)
 
 
 def _announce(spec: SourceSpec, rows: Rows) -> None:

@@ -12,6 +12,10 @@ class ConfigError(AlignerDataError):
     """A key or an argument has a value that cannot work."""
 
 
+class NoStepFitsError(ConfigError):
+    """An epoch is shorter than a step. The rows themselves can still be looked at."""
+
+
 class DataError(AlignerDataError):
     """A file, a row or the cache cannot be read or written."""
 

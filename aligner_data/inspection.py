@@ -7,13 +7,14 @@ from typing import Any
 
 from aligner_data.config.check import check_config
 from aligner_data.corpus import Corpus
+from aligner_data.division import divide
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.loaders.pool import Samples
 from aligner_data.module import DataModule
 from aligner_data.order.blend import Blend
 from aligner_data.order.resume import differences
 from aligner_data.order.state import DataState, read_state
-from aligner_data.order.steps import steps_holding, training_steps
+from aligner_data.order.steps import steps_holding
 from aligner_data.store.rows import CachedRows, find_in
 from aligner_data.store.shards import FILE, LINE
 from aligner_data.topology import Topology
@@ -24,15 +25,15 @@ _SIDE_NAMES = {"sft": ["sample"], "dpo": ["chosen", "rejected"], "ppo": ["prompt
 def recorded_state(data: DataModule, saved: Mapping[str, Any]) -> DataState:
     """A run's state, if `data` is still exactly what the run read. Unlike a resume, this accepts no change."""
     state = read_state(saved)
-    if found := differences(state, data._start_of(data._corpus.division(state._sources))):
+    if found := differences(state, data._division_of(state).start):
         raise _changed_since("; ".join(difference.text for difference in found))
     return state
 
 
 def describe_step(data: DataModule, state: DataState) -> list[dict[str, Any]]:
     """The samples of the state's next step, in stream order, each with its rank."""
-    step = next(training_steps(state, Blend(state._changes[-1].mix, seed=state.seed, shuffle=data.config.shuffle)))
-    samples = data._corpus.division(state._sources).training.describe(step.indices)
+    steps, rows = data._steps_from(state)
+    samples = rows.describe((step := next(steps)).indices)
     hands = data._planner.deal(step, samples)
     ranks = {place: rank for rank, hand in enumerate(hands) for micro_batch in hand for place in micro_batch}
     return [{**describe_sample(data, samples, place), "rank": ranks[place]} for place in range(len(samples.ids))]
@@ -59,11 +60,9 @@ def find_row(
 
     Only the row's own source is opened, so the others may have changed or gone.
     """
-    state, alone = read_state(saved), training_only(config)
-    if alone["blend"]:
-        alone["blend"] = {name: alone["blend"][name]}
-    corpus = Corpus(check_config(alone), Topology(), None)
-    rows, split, change = corpus.rows[name], corpus.division(state._sources).splits[name], state._changes[-1]
+    state = read_state(saved)
+    corpus = Corpus(check_config({**config, "blend": {name: config["blend"][name]}}), Topology(), None)
+    rows, split, change = corpus.rows[name], divide(corpus, state._sources).splits[name], state._changes[-1]
     recorded = {**state._sources[name], "kept": next(share.kept for share in change.mix if share.name == name)}
     today = {**rows.fingerprint, "kept": split.trained_digest}
     if any(recorded.get(key, value) != value for key, value in today.items()):
@@ -84,12 +83,6 @@ def find_row(
 def drawn_sources(saved: Mapping[str, Any]) -> list[str]:
     """The sources that a saved state draws from."""
     return [source.name for source in read_state(saved)._changes[-1].mix if source.share]
-
-
-def training_only(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` without the sources that are only validated on, which have no bearing on any step."""
-    holds_out = isinstance(config["validation"], int | float) and not config["validation_sets"]
-    return {**config, "validation": config["validation"] if holds_out else None, "validation_sets": None}
 
 
 def _changed_since(what: str) -> ResumeError:

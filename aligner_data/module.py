@@ -15,17 +15,19 @@ from torch.utils.data import DataLoader
 from aligner_data.batching.batch import Batch
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config, schedule_of
-from aligner_data.corpus import Corpus, Division
-from aligner_data.errors import ConfigError, DataError, ResumeError, suggest
+from aligner_data.config.sources import hold_out
+from aligner_data.corpus import Corpus
+from aligner_data.division import Division, divide
+from aligner_data.errors import ConfigError, DataError, NoStepFitsError, ResumeError, suggest
 from aligner_data.loaders.planner import Planner
-from aligner_data.loaders.pool import Plan
+from aligner_data.loaders.pool import Plan, Selection
 from aligner_data.loaders.samplers import check_divisible, whole_number
 from aligner_data.loaders.step_loader import StepLoader, StepSampler
-from aligner_data.order.blend import Blend
-from aligner_data.order.pace import Pace, Progress
+from aligner_data.order.blend import Blend, Mix
+from aligner_data.order.pace import Pace
 from aligner_data.order.resume import differences, resume
-from aligner_data.order.state import Change, DataState, read_state
-from aligner_data.order.steps import training_steps, validation_steps
+from aligner_data.order.state import DataState, read_state
+from aligner_data.order.steps import Step, training_steps, validation_steps
 from aligner_data.topology import Topology
 
 logger = logging.getLogger("aligner_data")
@@ -62,7 +64,8 @@ class DataModule:
             samples_per_prompt=config.samples_per_prompt,
         )
         self._validation_planner = replace(self._planner, micro_batch_size=validation_micro_batch_size)
-        self._initial = self._start_of(self._corpus.division())
+        self._divisions: dict[tuple[str | None, ...], Division] = {}
+        self._initial = self._division_of(None).start
         self._warn_of_lost_rows()
 
     @classmethod
@@ -87,7 +90,7 @@ class DataModule:
     def restore(self, mapping: Mapping[str, Any]) -> DataState:
         """The state that `to_dict` saved, checked against this data. An accepted change is recorded in it."""
         saved = read_state(mapping)
-        today = self._start_of(self._corpus.division(saved._sources))
+        today = self._division_of(saved).start
         state = resume(saved, today, accept_changes=self.config.on_change == "continue")
         if state is not saved:
             logger.warning("Resuming after step %d with changes: %s.", state.step, "; ".join(state._changes[-1].what))
@@ -99,7 +102,11 @@ class DataModule:
 
     def skip(self, state: DataState, steps: int = 1) -> DataState:
         """The state that `steps` calls of `advance` would give. It takes constant time and reads no row."""
-        return self._own(state)._at(state._changes[-1].pace.after(state._progress, whole_number("steps", steps)))
+        change = self._own(state)._changes[-1]
+        at = change.pace.after(state._progress, whole_number("steps", steps))
+        if change.draw_at(at) >= 2**62:
+            raise ConfigError(f"Step {at.step + 1} lies past the order's last sample, number 2^62. Use an earlier one.")
+        return state._at(at)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -108,7 +115,10 @@ class DataModule:
 
     def total_steps(self, epochs: int, state: DataState | None = None) -> int:
         """The steps of a whole run of `epochs` epochs, following the changes that `state` has recorded."""
-        epochs, changes = whole_number("epochs", epochs), (state or self._initial)._changes
+        epochs, changes = (
+            whole_number("epochs", epochs),
+            (self._initial if state is None else self._own(state))._changes,
+        )
         ends = [change.pace.start_of_epoch(change.at, epochs).step for change in changes]
         in_time = (end for end, (_, later) in zip(ends, pairwise(changes), strict=False) if end <= later.at.step)
         return next(in_time, ends[-1])
@@ -120,9 +130,8 @@ class DataModule:
         """
 
         def plans(start: DataState) -> Iterator[Plan]:
-            blend = _blend(start._changes[-1].mix, start.seed, self.config.shuffle)
-            rows = self._corpus.division(start._sources).training
-            return (self._planner.plan(step, rows) for step in training_steps(start, blend))
+            steps, rows = self._steps_from(start)
+            return (self._planner.plan(step, rows) for step in steps)
 
         known = self._initial if callable(state) else self._own(state)
         pace = known._changes[-1].pace
@@ -140,23 +149,26 @@ class DataModule:
     def validation_dataloaders(self, state: Position) -> dict[str, DataLoader[Batch]]:
         """A loader for each validation set, in the order of the state's next run. Empty if there is no validation."""
         known = self._initial if callable(state) else self._own(state)
-        sets = self._corpus.division(known._sources).validation if self.config.limit_val_batches else {}
-        return {name: self._validation_loader(state, name, len(rows)) for name, rows in sets.items()}
+        sets = self._division_of(known).validation if self.config.limit_val_batches else {}
+        return {name: self._validation_loader(state, name, rows) for name, rows in sets.items()}
 
     def report(self) -> dict[str, dict[str, Any]]:
         """By source: `rows`, `kept` (of which `cut` and `held_out`), `dropped` by reason, `notes` and `locations`."""
-        held = {name: len(split.held) for name, split in self._corpus.division().splits.items()}
+        held = {name: len(split.held) for name, split in self._division_of(None).splits.items()}
         return {name: {**rows.report(), "held_out": held.get(name, 0)} for name, rows in self._corpus.rows.items()}
 
     def batch_of(self, sample_ids: Iterable[Sequence[Any]]) -> Batch:
         """A batch on this rank whose `sample_ids` are exactly these (source, row) pairs. It is not a step."""
-        sources, pool, indices = self._corpus.rows, self._corpus.pool, []
+        sources, pool, indices, kinds = self._corpus.rows, self._corpus.pool, [], set()
         for name, row in sample_ids:
             if name not in sources:
                 raise DataError(f"There is no source {name}. {suggest(name, sources)}")
             if (index := sources[name].index_of(whole_number("row", row))) is None:
                 raise DataError(f"Source {name} has no kept row {row}. Use an id from a batch of this configuration.")
             indices.append(pool.first_index[name] + index)
+            kinds.add(type(sources[name]))
+        if len(kinds) > 1:
+            raise DataError("A torch Dataset's items and tokenized rows cannot share a batch. Fetch them separately.")
         return pool.__getitems__(self._planner.plan_rows(indices))
 
     def _check_batch_sizes(self, ranks: int, validation_micro_batch_size: int) -> None:
@@ -171,30 +183,28 @@ class DataModule:
                 else "data.global_batch_size"
             )
             check_divisible(key, size, "micro_batch_size", config.micro_batch_size, ranks)
-        if (config.validation is not None and config.validation != 0) or config.validation_sets:
+        if hold_out(config) or not isinstance(config.validation, int | float | None) or config.validation_sets:
             key, micro_key = "data.validation_global_batch_size", "validation_micro_batch_size"
             check_divisible(key, self._validation_batch_size, micro_key, validation_micro_batch_size, ranks)
 
-    def _start_of(self, division: Division) -> DataState:
-        """The initial state of a run on these rows."""
-        config = self.config
-        pace = Pace(schedule_of(config), config.last_batch, config.samples_per_epoch or len(division.training))
-        largest = max(size for _, size in pace.schedule)
-        if pace.last_batch == "drop" and largest > pace.samples_per_epoch:
-            key = "batch_size_schedule's size " if config.batch_size_schedule else "global_batch_size="
-            raise ConfigError(
-                f"data.{key}{largest} is more than the {pace.samples_per_epoch} samples of an epoch, so "
-                "last_batch=drop would drop them all. Use a smaller batch, or data.last_batch=pad or carry."
-            )
-        sources = {
-            name: {**self._corpus.rows[name].fingerprint, "cutoff": split.cutoff}
-            for name, split in division.splits.items()
-        }
-        start = Change(Progress(), 0, pace, division.mix)
-        return DataState(seed=config.seed, _changes=(start,), _settings=self._corpus.settings, _sources=sources)
+    def _division_of(self, state: DataState | None) -> Division:
+        """The rows as this state's run divides them, or as a new run does."""
+        sources = state._sources if state else {}
+        cutoffs = tuple(sources.get(spec.name, {}).get("cutoff") for spec in self._corpus.training)
+        if cutoffs not in self._divisions:
+            division = divide(self._corpus, sources)
+            _check_that_a_step_fits(division.start._changes[0].pace)
+            own_cutoffs = tuple(split.cutoff for split in division.splits.values())
+            self._divisions[cutoffs] = self._divisions.setdefault(own_cutoffs, division)
+        return self._divisions[cutoffs]
+
+    def _steps_from(self, state: DataState) -> tuple[Iterator[Step], Selection]:
+        """The steps to the end of the state's epoch, and the rows that their indices count through."""
+        blend = _blend(state._changes[-1].mix, state.seed, self.config.shuffle)
+        return training_steps(state, blend), self._division_of(state).training
 
     def _warn_of_lost_rows(self) -> None:
-        pace, rows = self._initial._changes[0].pace, len(self._corpus.division().training)
+        pace, rows = self._initial._changes[0].pace, len(self._division_of(None).training)
         lost = pace.samples_per_epoch % pace.schedule[-1][1]
         if lost and pace.last_batch == "drop" and not self.config.shuffle:
             warnings.warn(
@@ -210,42 +220,43 @@ class DataModule:
                 f"The position is a {type(state).__name__}, not a DataState. Get one from data.initial_state(), "
                 "data.restore(saved) or data.state_from_consumed_samples(n)."
             )
-        if found := differences(state, self._start_of(self._corpus.division(state._sources))):
+        if found := differences(state, self._division_of(state).start):
             raise ResumeError(
                 f"This state belongs to another configuration: {'; '.join(each.text for each in found)}. Carry it "
                 "over with data.restore(state.to_dict())."
             )
         return state
 
-    def _validation_loader(self, state: Position, name: str, rows: int) -> DataLoader[Batch]:
+    def _validation_loader(self, state: Position, name: str, rows: Selection) -> DataLoader[Batch]:
         size, limit = self._validation_batch_size, self.config.limit_val_batches
-
-        def steps_of(count: int) -> int:
-            steps = -(-count // size)
-            return min(steps, limit if isinstance(limit, int) else max(1, int(steps * Fraction(str(limit)))))
+        steps = -(-len(rows) // size)
+        steps = min(steps, limit if isinstance(limit, int) else max(1, int(steps * Fraction(str(limit)))))
 
         def plans(start: DataState) -> Iterator[Plan]:
-            chosen = self._corpus.division(start._sources).validation.get(name)
-            if chosen is None:
-                return iter(())
-            steps = validation_steps(
+            chosen = self._division_of(start).validation.get(name)
+            if chosen is None or len(chosen) != len(rows):
+                raise ResumeError(
+                    "This run began on an earlier version of the data, so its hold-out has another size than this "
+                    "loader's len says. Build the validation loaders from the state itself, not from a function."
+                )
+            run = validation_steps(
                 name=name,
-                rows=len(chosen),
-                rows_per_run=min(len(chosen), steps_of(len(chosen)) * size),
+                rows=len(rows),
+                rows_per_run=min(len(rows), steps * size),
                 batch_size=size,
                 mode=self.config.validation_shuffle,
                 seed=start.seed,
                 run=start.validation_runs,
             )
-            return (self._validation_planner.plan(step, chosen) for step in steps)
+            return (self._validation_planner.plan(step, chosen) for step in run)
 
         return self._loader(
             state,
             plans=plans,
-            steps=steps_of(rows),
+            steps=steps,
             training=False,
             planner=self._validation_planner,
-            total_samples=rows,
+            total_samples=len(rows),
             global_batch_size=size,
             last_batch="pad",
         )
@@ -258,6 +269,16 @@ class DataModule:
         return StepLoader(sampler, num_workers=self.config.num_workers, pin_memory=self.config.pin_memory)
 
 
+def _check_that_a_step_fits(pace: Pace) -> None:
+    largest = max(size for _, size in pace.schedule)
+    if pace.last_batch == "drop" and largest > pace.samples_per_epoch:
+        key = "batch_size_schedule's size " if len(pace.schedule) > 1 else "global_batch_size="
+        raise NoStepFitsError(
+            f"data.{key}{largest} is more than the {pace.samples_per_epoch} samples of an epoch, so last_batch=drop "
+            "would drop them all. Use a smaller batch, or data.last_batch=pad or carry."
+        )
+
+
 @functools.lru_cache(maxsize=4)
-def _blend(mix: Any, seed: int, shuffle: bool) -> Blend:
+def _blend(mix: Mix, seed: int, shuffle: bool) -> Blend:
     return Blend(mix, seed=seed, shuffle=shuffle)

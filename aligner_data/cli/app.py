@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 import yaml
@@ -21,7 +21,7 @@ from aligner_data.cli.schema import CommandConfig
 from aligner_data.cli.terminal import printable
 from aligner_data.config import DataConfig
 from aligner_data.errors import AlignerDataError, ConfigError, suggest
-from aligner_data.training.config import DpoConfig, ModelConfig, PpoConfig, TrainerConfig
+from aligner_data.training.config import DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
 
 _FORMATS = ("text", "json")
 _FULL_ERROR = "HYDRA_FULL_ERROR"
@@ -60,6 +60,11 @@ def run(function: Callable[[DictConfig], None]) -> None:
             os.environ[_FULL_ERROR] = str(int(full_errors))
 
 
+def training_config(config: DictConfig) -> TrainingConfig:
+    """All of the config but its data, as the dataclass."""
+    return cast(TrainingConfig, OmegaConf.to_object(OmegaConf.merge(config, {"data": None})))
+
+
 def _check(config: DictConfig) -> None:
     """Refuse what the typed schema lets through, such as an unknown key that was added with a plus."""
     if OmegaConf.get_type(config) is not CommandConfig:
@@ -73,6 +78,7 @@ def _check(config: DictConfig) -> None:
                 raise ConfigError(_unknown_key(parent, str(key)))
     if config.format not in _FORMATS:
         raise ConfigError(f"format={config.format} is not known. {suggest(config.format, _FORMATS)}")
+    training_config(config).check()
 
 
 def _keys_under(parent: str) -> list[str]:

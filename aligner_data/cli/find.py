@@ -1,12 +1,15 @@
 """`aligner-data find`: the steps that held a row."""
 
 import json
+import logging
 
 from omegaconf import DictConfig
 
 from aligner_data.cli import app
 from aligner_data.cli.terminal import printable
-from aligner_data.errors import ConfigError, suggest
+from aligner_data.errors import ConfigError, ResumeError, suggest
+
+logger = logging.getLogger("aligner_data")
 
 
 def main() -> None:
@@ -29,18 +32,29 @@ def _find(config: DictConfig) -> None:
         raise ConfigError(f"source={source} is not a source that the run trains on. {suggest(source, known)}")
 
     steps: set[int] = set()
-    reason = None
+    reason, refusals, answered = None, {}, False
     for launch in launches:
-        if source in drawn_sources(launch.state):
-            end = launch.last_step if trained is None else max(launch.state["step"], min(trained, launch.last_step))
+        if source not in drawn_sources(launch.state):
+            continue
+        end = launch.last_step if trained is None else max(launch.state["step"], min(trained, launch.last_step))
+        try:
             found = find_row(launch.data, launch.state, source, config.row, end)
-            if isinstance(found, str):
-                reason = found
-            else:
-                steps.update(step for step in found if not is_skipped(launch, step))
+        except ResumeError as error:
+            refusals[launch.state["step"] + 1, end] = error
+            continue
+        answered = True
+        if isinstance(found, str):
+            reason = found
+        else:
+            steps.update(step for step in found if not is_skipped(launch, step))
+    if not answered:
+        raise list(refusals.values())[-1]
+    for first, last in refusals:
+        logger.warning("Steps %d to %d are left out: they read another version of source %s.", first, last, source)
 
     if config.format == "json":
-        print(json.dumps({"steps": sorted(steps), **({"reason": reason} if reason else {})}))
+        remarks = {"reason": reason, "steps_not_searched": list(refusals)}
+        print(json.dumps({"steps": sorted(steps), **{key: value for key, value in remarks.items() if value}}))
         return
     last = launches[-1].last_step if trained is None else trained
     listed = ", ".join(map(str, sorted(steps))) or "none"

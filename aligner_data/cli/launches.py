@@ -2,32 +2,43 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from aligner_data import DataModule, Topology
-from aligner_data.config.sources import absolute
+from aligner_data.config.check import check_config
+from aligner_data.config.sources import absolute, hold_out
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal
 from aligner_data.training.history import Launch, read_history
 from aligner_data.training.loop import last_step_of
 
+_MOVABLE = ("tokenizer", "chat_template", "cache_dir")
+
 
 def launches_of(config: DictConfig) -> list[Launch]:
-    """Oldest first. Each one's `last_step` is where the next took over, or else the run's planned end."""
+    """Oldest first. Each one's `last_step` is where the next took over, and its `data` names a blend and no more."""
     if config.run is None:
         data = DataModule.from_config(config.data, topology=Topology())
-        state = data.initial_state()
-        skipped = [list(span) for span in config.trainer.skip_steps]
-        end = last_step_of(data, state, config.trainer)
-        return [Launch(state=state.to_dict(), data=data.config.to_dict(), dp_size=1, skip_steps=skipped, last_step=end)]
-    launches = read_history(Path(absolute(config.run)))
+        state, keys = data.initial_state(), _training_only(data.config.to_dict())
+        skipped, end = [list(span) for span in config.trainer.skip_steps], last_step_of(data, state, config.trainer)
+        return [Launch(state=state.to_dict(), data=keys, dp_size=1, skip_steps=skipped, last_step=end)]
+
+    launches = [replace(each, data=_training_only(each.data)) for each in read_history(Path(absolute(config.run)))]
+    typed_keys, typed_paths = _typed_places(config)
+    # A file is looked for where the command line says, or else where the run last read the same bytes.
+    last_paths = {
+        _identity(each, name): node.get("path") for each in launches for name, node in each.data["blend"].items()
+    }
+    for launch in launches:
+        launch.data.update(typed_keys)
+        for name, node in launch.data["blend"].items():
+            if node.get("path") and "_target_" not in node:
+                node["path"] = typed_paths.get(name) or last_paths[_identity(launch, name)] or node["path"]
     ends = [*(launch.state["step"] for launch in launches[1:]), launches[-1].last_step]
-    return [
-        replace(launch, data=_with_overrides(launch.data, config.data), last_step=end)
-        for launch, end in zip(launches, ends, strict=True)
-    ]
+    return [replace(launch, last_step=end) for launch, end in zip(launches, ends, strict=True)]
 
 
 def steps_so_far(config: DictConfig) -> int | None:
@@ -46,10 +57,31 @@ def required(config: DictConfig, key: str, example: str) -> None:
         raise ConfigError(f"{key} is not set. Add it, as in {key}={example}.")
 
 
-def _with_overrides(recorded: dict[str, object], typed: DictConfig) -> dict[str, object]:
-    """The run's data config under the `data.` keys of this command line, which say where its files are now."""
-    paths = [text.lstrip("+~").partition("=")[0].split(".") for text in HydraConfig.get().overrides.task]
-    given = {path[1]: typed[path[1]] for path in paths if path[0] == "data" and len(path) > 1}
-    if not given:
-        return recorded
-    return {str(key): value for key, value in OmegaConf.to_container(OmegaConf.merge(recorded, given)).items()}  # type: ignore[union-attr]
+def _training_only(keys: dict[str, Any]) -> dict[str, Any]:
+    """The same stream as a blend of mappings, without the sources that are only validated on."""
+    sources = {name: node for name, node in (keys["blend"] or {"train": keys["train"]}).items() if node is not None}
+    blend = {name: dict(node) if isinstance(node, dict) else {"path": node} for name, node in sources.items()}
+    return {**keys, "train": None, "blend": blend, "validation": hold_out(check_config(keys)), "validation_sets": None}
+
+
+def _identity(launch: Launch, name: str) -> tuple[str, str | None]:
+    return name, launch.state["sources"].get(name, {}).get("content")
+
+
+def _typed_places(config: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where the command line says that the run's things are now: by data key, and the files by source."""
+    keys, paths, typed = {}, {}, check_config(config.data)
+    for override in HydraConfig.get().overrides.task:
+        match override.lstrip("+~").partition("=")[0].split("."):
+            case ["data", key] if key in _MOVABLE:
+                keys[key] = getattr(typed, key)
+            case ["data", "train"]:
+                paths["train"] = typed.train
+            case ["data", "blend", name, "path"]:
+                paths[name] = typed.blend[name]["path"]
+            case ["data", *_]:
+                raise ConfigError(
+                    f"{override} cannot go with run=, whose config is recorded. Only say where something has moved, "
+                    f"with data.train, +data.blend.NAME.path or data.{', data.'.join(_MOVABLE)}."
+                )
+    return keys, paths

@@ -2,12 +2,14 @@
 
 import json
 import os
+import warnings
 
 from omegaconf import DictConfig
 
 import aligner_data
 from aligner_data.cli import app
 from aligner_data.cli.terminal import new_console
+from aligner_data.errors import NoStepFitsError
 
 
 def main() -> None:
@@ -21,7 +23,12 @@ def _prepare(config: DictConfig) -> None:
     from aligner_data.training.loop import last_step_of
 
     # Ranks share the work through the cache folder, so they need no process group.
-    data = aligner_data.DataModule.from_config(config.data, topology=aligner_data.Topology())
+    try:
+        data = aligner_data.DataModule.from_config(config.data, topology=aligner_data.Topology())
+    except NoStepFitsError as error:
+        warnings.warn(f"Training will not start: {error}", stacklevel=1)
+        config.data.last_batch = "pad"
+        data = aligner_data.DataModule.from_config(config.data, topology=aligner_data.Topology())
     if os.environ.get("RANK", "0") != "0":
         return
     if config.format == "json":

@@ -21,7 +21,7 @@ def main() -> None:
 def _show(config: DictConfig) -> None:
     # These load torch, which `--cfg job` and a misspelt key should not wait for.
     from aligner_data.cli.launches import is_skipped, launches_of, required, steps_so_far
-    from aligner_data.inspection import describe_step, recorded_state, training_only
+    from aligner_data.inspection import describe_step, recorded_state
 
     required(config, "step", "1")
     step, launches = config.step, launches_of(config)
@@ -34,7 +34,7 @@ def _show(config: DictConfig) -> None:
         )
     launch = [launch for launch in launches if launch.state["step"] < step][-1]
     topology = aligner_data.Topology(dp_size=launch.dp_size)
-    data = aligner_data.DataModule.from_config(training_only(launch.data), topology=topology)
+    data = aligner_data.DataModule.from_config(launch.data, topology=topology)
     state = recorded_state(data, launch.state)
     state = data.skip(state, step - 1 - state.step)
     samples = describe_step(data, state)

@@ -41,19 +41,18 @@ def print_summary(console: Console, data: DataModule, steps: int) -> None:
         console.print(_histogram(rows.lengths().max(axis=1) for rows in tokenized.values()), soft_wrap=False)
     console.print()
     console.print("One training sample.", legend(console))
-    print_sample(console, describe_sample(data, data._corpus.division().training.describe(np.array([0])), 0))
+    print_sample(console, describe_sample(data, data._division_of(None).training.describe(np.array([0])), 0))
 
 
 def warn_of_overlap(data: DataModule) -> None:
-    """Warn of each source with validation rows whose content is also trained on."""
-    tokenized, splits = _tokenized(data), data._corpus.division().splits
+    """Warn of each validation source with rows that are also trained on. A hold-out never has any."""
+    tokenized, splits = _tokenized(data), data._division_of(None).splits
     trained = [tokenized[name].hashes()[split.trained] for name, split in splits.items() if name in tokenized]
     all_trained = np.concatenate(trained or [np.empty(0, np.uint64)])
     for name, rows in tokenized.items():
-        validated = np.asarray(splits[name].held, np.int64) if name in splits else np.arange(len(rows))
-        if len(shared := validated[np.isin(rows.hashes()[validated], all_trained)]):
+        if name not in splits and len(shared := np.flatnonzero(np.isin(rows.hashes(), all_trained))):
             warnings.warn(
-                f"{len(shared)} of the {len(validated)} validation rows of source {name} are also in training, first "
+                f"{len(shared)} of the {len(rows)} validation rows of source {name} are also in training, first "
                 f"{rows.where(int(shared[0]))}. Their loss will look too good: remove them from one side.",
                 stacklevel=1,
             )
@@ -71,15 +70,16 @@ def _table(first: str, *numeric: str) -> Table:
 
 
 def _shares(data: DataModule, steps: int) -> Table:
-    division, tokenized, state = data._corpus.division(), _tokenized(data), data.initial_state()
+    division, tokenized, state = data._division_of(None), _tokenized(data), data.initial_state()
+    start = state._changes[0]
     targets = {
         source.name: float(source.share * tokenized[source.name].targets()[division.splits[source.name].trained].mean())
-        for source in division.mix
+        for source in start.mix
         if source.name in tokenized
     }
-    draws = state._changes[0].pace.samples_per_epoch, data.skip(state, steps).consumed_samples
+    draws = start.pace.samples_per_epoch, data.skip(state, steps).consumed_samples
     table = _table("training source", "samples", "loss tokens", "times seen an epoch", f"in {steps:,} steps")
-    for source in division.mix:
+    for source in start.mix:
         loss_share = f"{targets[source.name] / sum(targets.values()):.1%}" if any(targets.values()) else ""
         times = (f"{float(source.share * count / source.size):,.2f}" for count in draws)
         table.add_row(printable(source.name), f"{float(source.share):.1%}", loss_share, *times)

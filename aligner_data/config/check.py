@@ -8,12 +8,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from omegaconf import BooleanNode, DictConfig, IntegerNode, ListConfig, OmegaConf, StringNode
 from omegaconf.errors import OmegaConfBaseException
 from platformdirs import user_cache_dir
 
 from aligner_data.config.schema import DataConfig
-from aligner_data.config.sources import absolute, with_absolute_paths
+from aligner_data.config.sources import absolute, is_hugging_face_table, with_absolute_paths
 from aligner_data.errors import ConfigError, suggest
 
 _CHOICES = {
@@ -58,7 +59,7 @@ def check_config(config: Mapping[str, Any] | DataConfig) -> DataConfig:
     if not isinstance(config, Mapping):
         raise ConfigError(f"The data config is a {type(config).__name__}. Pass the `data` node, or a dict of its keys.")
     try:
-        values = _plain(config if isinstance(config, DictConfig) else dict(config))
+        values = {key: _plain(config[key]) for key in config}
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key} has no usable value: {str(error).splitlines()[0]}") from error
     checked = _typed({key: value for key, value in values.items() if key not in _HYDRA_KEYS})
@@ -80,15 +81,17 @@ def schedule_of(config: DataConfig) -> tuple[tuple[int, int], ...]:
     return tuple(stages if stages and stages[0][0] == 0 else [(0, config.global_batch_size), *stages])
 
 
-def _plain(value: Any, key: Any = None) -> Any:
-    """OmegaConf's containers as Python's. Rows under `records` are the user's text, so `${x}` stays as it is."""
-    if key == "records" and not isinstance(value, Mapping):
+def _plain(value: Any) -> Any:
+    """Containers and numbers as Python's own. A list of rows is the user's text, so its `${x}` stays as it is."""
+    if isinstance(value, DictConfig) and "_target_" in value:
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    if isinstance(value, Mapping) and not is_hugging_face_table(value):
+        return {name: _plain(value[name]) for name in value}
+    if isinstance(value, ListConfig | tuple | list) and len(value) and isinstance(value[0], Mapping):
         return OmegaConf.to_container(value, resolve=False) if isinstance(value, ListConfig) else value
-    if isinstance(value, DictConfig) or type(value) is dict:
-        return {name: _plain(value[name], name) for name in value}
-    if isinstance(value, ListConfig) or type(value) is tuple:
+    if isinstance(value, ListConfig) or type(value) in (tuple, list):
         return [_plain(item) for item in value]
-    return value
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _typed(values: dict[str, Any]) -> DataConfig:
@@ -121,8 +124,9 @@ def _check_values(config: DataConfig) -> None:
     for key in ("blend", "validation_sets", "columns", "chat_template_kwargs"):
         if not isinstance(value := getattr(config, key), Mapping | None):
             raise ConfigError(f"data.{key}={value!r} is not a mapping. Write it as +data.{key}.NAME=VALUE.")
-    if not isinstance(config.chat_template, str | os.PathLike | None):
-        raise ConfigError(f"data.chat_template={config.chat_template!r} is not a path. Name a Jinja file, or chatml.")
+    for key, wanted in {"chat_template": "a Jinja file, or chatml", "cache_dir": "a folder"}.items():
+        if not isinstance(value := getattr(config, key), str | os.PathLike | None):
+            raise ConfigError(f"data.{key}={value!r} is not a path. Name {wanted}.")
     if isinstance(limit := config.limit_val_batches, float) and limit > 1:
         raise ConfigError(
             f"data.limit_val_batches={limit} is a float, so a fraction, and is above 1. To count steps, use an int."

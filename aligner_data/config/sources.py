@@ -42,6 +42,11 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return to_absolute_path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
+def is_hugging_face_table(node: Any) -> bool:
+    """Whether this is a `datasets.Dataset` or `DatasetDict`, without the slow import."""
+    return any(kind.__module__.startswith("datasets.") for kind in type(node).__mro__)
+
+
 def with_absolute_paths(config: DataConfig) -> DataConfig:
     """The same sources, written so that they mean the same from any folder."""
 
@@ -50,6 +55,8 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
             return node if str(node).startswith(_BUILTIN) or node == "" else absolute(node)
         if _is_paths(node):
             return [fixed(path) for path in node]
+        if isinstance(node, list):
+            return {"records": node}
         if type(node) is dict and "_target_" not in node and "path" in node:
             return {**node, "path": fixed(node["path"])}
         return node
@@ -62,7 +69,8 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
         train=fixed(config.train),
         validation=fixed(config.validation),
         blend=each_fixed(config.blend),
-        validation_sets=each_fixed(config.validation_sets),
+        validation_sets={name: fixed(node) for name, node in (config.validation_sets or {}).items() if node is not None}
+        or None,
     )
 
 
@@ -126,6 +134,11 @@ def _spec(name: str, key: str, node: Any, config: DataConfig, *, weighted: bool 
         _place_of(key, given["dataset"])
         for option in given.keys() - {"dataset"}:
             raise ConfigError(f"{key}.{option} does not apply to a torch Dataset. Remove it, or pass it as records.")
+        for option in ("schema", "columns", "transform", "pad_to_multiple_of", "pack_to"):
+            if getattr(config, option):
+                raise ConfigError(
+                    f"data.{option} does not apply to {key}, a torch Dataset. Remove it, or pass the rows as records."
+                )
         return SourceSpec(name=name, key=key, weight=weight, **given)
     for option in ("schema", "columns", "transform"):
         given.setdefault(option, _built(f"data.{option}", getattr(config, option)))
@@ -157,8 +170,7 @@ def _place_of(key: str, node: Any) -> str:
             f"{key} is a {type(node).__name__}, which has no rows to look up by number. Use a path, a list of records "
             "or a map-style Dataset. For an iterable, wrap your own DataLoader in aligner_data.distribute."
         )
-    is_table = any(kind.__module__.startswith("datasets.") for kind in type(node).__mro__)
-    return "records" if is_table or isinstance(node, Sequence) else "dataset"
+    return "records" if is_hugging_face_table(node) or isinstance(node, Sequence) else "dataset"
 
 
 def _paths(key: str, value: Any) -> list[str]:

@@ -11,7 +11,7 @@ from aligner_data.order.blend import Blend, Mix, Share
 from aligner_data.order.state import Change, DataState
 
 _FIXED_SETTINGS = ("task", "shuffle", "hold_out", "split_seed")
-_DIGESTS = ("tokenizer", "chat_template", "content", "transform")  # their values mean nothing to a reader
+_DIGESTS = ("tokenizer", "chat_template", "content", "transform", "cutoff")  # their values mean nothing to a reader
 
 
 class Rule(Enum):
@@ -38,7 +38,11 @@ def differences(saved: DataState, today: DataState) -> list[Difference]:
     for key in new:
         if key in old and old[key] != new[key]:
             rule = Rule.NEVER if key in ("seed", *_FIXED_SETTINGS) else Rule.ON_CONTINUE
-            label = "the hold-out (data.validation)" if key == "hold_out" else f"data.{key}"
+            label = (
+                "the hold-out (data.validation, unless data.validation_sets replaces it)"
+                if key == "hold_out"
+                else f"data.{key}"
+            )
             found.append(Difference(rule, _changed(label, key, old[key], new[key])))
     found += [Difference(Rule.ON_CONTINUE, text) for text in _source_differences(saved, today)]
     for key in ("last_batch", "samples_per_epoch"):
@@ -104,7 +108,9 @@ def _source_differences(saved: DataState, today: DataState) -> Iterator[str]:
             continue
         for key, value in today._sources[name].items():
             if saved._sources[name].get(key, value) != value:
-                yield _changed(f"the {key} of source {name}", key, saved._sources[name][key], value)
+                yield _changed(
+                    f"the {key.replace('held_out', 'hold-out')} of source {name}", key, saved._sources[name][key], value
+                )
         if (old[name].size, old[name].kept) != (source.size, source.kept):
             yield f"the kept rows of source {name} changed ({old[name].size} then, {source.size} now)"
         if old[name].share != source.share:

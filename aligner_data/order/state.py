@@ -1,6 +1,7 @@
 """The one small value that the trainer owns, and its stored form."""
 
 import copy
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -19,6 +20,7 @@ class Span(NamedTuple):
 
     seed: int
     changes: int
+    rows: int  # a checksum of the mix
     step: int  # steps before this one
     first_draw: int
     samples: int
@@ -38,6 +40,11 @@ class Change:
     pace: Pace
     mix: Mix
     what: tuple[str, ...] = ()
+    checksum: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        text = " ".join(f"{source.kept} {source.share}" for source in self.mix)
+        object.__setattr__(self, "checksum", zlib.crc32(text.encode()))
 
     def draw_at(self, at: Progress) -> int:
         """The mix's draws before `at`, with those that `drop` passed over."""
@@ -112,7 +119,9 @@ class DataState:
 
     def _span_at(self, at: Progress) -> Span:
         change = self._changes[-1]
-        return Span(self.seed, len(self._changes), at.step, change.draw_at(at), change.pace.real_samples(at))
+        return Span(
+            self.seed, len(self._changes), change.checksum, at.step, change.draw_at(at), change.pace.real_samples(at)
+        )
 
 
 def read_state(saved: Mapping[str, Any]) -> DataState:

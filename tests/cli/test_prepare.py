@@ -43,6 +43,13 @@ def test_a_flag_may_come_between_overrides_and_a_transform_may_live_in_the_launc
     assert json.loads(capsys.readouterr().out)["train"]["dropped"] == {"transform": 45}
 
 
+def test_a_file_with_fewer_rows_than_a_step_can_be_looked_at(tmp_path, capsys):
+    command("prepare", f"data.train={write_rows(tmp_path / 'a.jsonl', rows_for('sft', 3))}", "format=json")
+    output = capsys.readouterr()
+    assert json.loads(output.out)["train"]["kept"] == 3
+    assert "Training will not start: data.global_batch_size=16" in output.err
+
+
 def test_ranks_under_torchrun_share_the_work_and_print_once(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", rows_for("sft", 5000))
     torchrun = [

@@ -106,7 +106,8 @@ def test_a_config_alone_shows_and_finds_steps_not_yet_run(tmp_path, ask):
         (["find", "row=0"], "source is not set"),
         (["find", "source=b", "row=6"], "Use 0 to 5"),
         (["find", "source=b", "row=-1"], "Use 0 to 5"),
-        (["show", "step=1", "data.global_batch_size=2"], "batch size changed from 4 to 2"),
+        (["show", "step=1", "data.global_batch_size=2"], "cannot go with run="),
+        (["find", "source=a", "row=0", "trainer.max_steps=-5"], "trainer.max_steps=-5"),
     ],
 )
 def test_a_question_with_no_answer_is_refused(changed_run, refusal, words, message):
@@ -123,6 +124,36 @@ def test_data_that_changed_since_the_run_is_refused_and_data_that_moved_can_be_n
     assert "data has changed since" in refusal("find", run, "row=0")
     assert [each["row"] for each in ask("show", run, "step=1", f"data.train={moved}")] == rows
     assert "history.json" in refusal("show", f"run='{tmp_path}'", "step=1")
+
+
+def test_a_run_that_went_on_over_a_move_and_an_edit_answers_for_what_it_still_can(tmp_path, ask, refusal):
+    def launch(steps, **paths):
+        sources = [f"+data.blend.{name}.path={path}" for name, path in paths.items()]
+        return train(
+            tmp_path / "run", *sources, f"trainer.max_steps={steps}", "data.on_change=continue", "data.validation=0"
+        )
+
+    a = write_rows(tmp_path / "a.jsonl", rows_for("sft", 8, "a"))
+    launch(1, a=a)
+    a, b = shutil.move(a, tmp_path / "moved.jsonl"), write_rows(tmp_path / "b.jsonl", rows_for("sft", 8, "b"))
+    launch(3, a=a, b=b)
+    write_rows(tmp_path / "b.jsonl", rows_for("sft", 8, "edited"))
+    logged, run = lines(launch(5, a=a, b=b)), f"run={tmp_path / 'run'}"
+    moved = f"+data.blend.b.path={shutil.move(b, tmp_path / 'b2.jsonl')}"
+
+    def steps(source, since):
+        return [line["step"] for line in logged[since:] if [source, 0] in line["global_sample_ids"]]
+
+    assert len(ask("show", run, "step=1", moved)) == 8
+    assert "data has changed since" in refusal("show", run, "step=2", moved)
+    assert ask("find", run, "source=a", "row=0") == {"steps": steps("a", 0)}
+    assert ask("find", run, "source=b", "row=0", moved) == {"steps": steps("b", 3), "steps_not_searched": [[2, 3]]}
+
+
+def test_a_sweep_s_folder_can_be_named_as_it_is(tmp_path, ask, refusal):
+    command("train", "--multirun", *arguments(tmp_path, "data.seed=1,2", "trainer.max_steps=1"))
+    assert [len(ask("show", f"run={folder}", "step=1")) for folder in tmp_path.iterdir()] == [8, 8]
+    assert "past the order's last sample" in refusal("show", f"step={10**20}")
 
 
 @pytest.mark.parametrize("task, sides", [("dpo", ["chosen", "rejected"]), ("ppo", ["prompt"])])

@@ -1,7 +1,9 @@
 import subprocess
 import sys
+from types import MappingProxyType
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from hydra import compose, initialize_config_module
@@ -51,8 +53,20 @@ def test_an_override_leaves_no_bundled_row(tmp_path, overrides):
 def test_a_row_that_looks_like_an_interpolation_stays_text():
     rows = [chat("${x} [bold] ???")] * 4
     assert "q${x} [bold] ???" in first_text(module(rows))
-    config = OmegaConf.create({"train": {"records": rows}, "tokenizer": "builtin", "global_batch_size": 4})
-    assert "q${x} [bold] ???" in first_text(DataModule.from_config(config))
+    for source in ({"records": rows}, rows):
+        config = OmegaConf.create({"train": source, "tokenizer": "builtin", "global_batch_size": 4})
+        assert "q${x} [bold] ???" in first_text(DataModule.from_config(config))
+
+
+def test_any_mapping_and_numpy_s_numbers_are_taken_and_the_state_stays_plain():
+    data = module(
+        train=MappingProxyType({"records": rows_for("sft", 12)}), validation=np.float64(0.25), seed=np.int64(3)
+    )
+    assert repr(data.initial_state().to_dict()) == repr(module(12, validation=0.25, seed=3).initial_state().to_dict())
+
+
+def test_validation_sets_that_are_all_null_replace_nothing():
+    assert module(validation=4, validation_sets={"x": None}).report()["train"]["held_out"] == 4
 
 
 def test_every_way_to_write_a_source_gives_the_same_stream(tmp_path):
@@ -100,6 +114,12 @@ def test_every_way_to_write_a_source_gives_the_same_stream(tmp_path):
         ({"train": iter([])}, "distribute"),
         ({"train": {"_target_": "no.such.thing"}}, "data.train could not be built"),
         ({"transform": "no_such_module.clean"}, "cannot be loaded"),
+        ({"cache_dir": 5}, "Name a folder"),
+        ({"train": [{(1, 2): "x", "text": "a"}]}, "not like JSON"),
+        (
+            {"train": torch.utils.data.TensorDataset(torch.arange(8)), "transform": dict},
+            "data.transform does not apply",
+        ),
         ({"tokenizer": None}, "data.tokenizer is not set"),
         ({"blend": ["a.jsonl"]}, "not a mapping"),
         ({"samples_per_prompt": 2}, "task=ppo only"),

@@ -1,6 +1,7 @@
 import dataclasses
 import random
 import shutil
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -9,7 +10,18 @@ import torch
 
 from aligner_data import ConfigError, MegatronPretrainingRandomBatchSampler, ResumeError
 from aligner_data.encoding.tokenizer import load_tokenizer
-from tests.modules import blend, check_resume_at_every_step, module, plain, rows_for, saved, train, walk, write_rows
+from tests.modules import (
+    blend,
+    chat,
+    check_resume_at_every_step,
+    module,
+    plain,
+    rows_for,
+    saved,
+    train,
+    walk,
+    write_rows,
+)
 
 
 @pytest.mark.parametrize("last_batch", ["drop", "pad", "carry"])
@@ -142,6 +154,8 @@ def test_advance_refuses_any_batch_but_the_next():
         state.advance(first).advance(first)
     with pytest.raises(ResumeError, match="another run"):
         other.initial_state().advance(first)
+    with pytest.raises(ResumeError, match="another run"):
+        module(17, validation=4).initial_state().advance(first)
     with pytest.raises(ResumeError, match="advance_validation"):
         state.advance(next(iter(data.validation_dataloaders(state)["validation"])))
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -176,6 +190,17 @@ def test_a_resume_on_other_data_says_what_changed(tmp_path):
     ]:
         with pytest.raises(ResumeError, match=message):
             module(**{"train": first, **change}).restore(checkpoint)
+
+
+def weighted(row, weight):
+    return {"messages": [*chat("first")["messages"], row["messages"][0], {**row["messages"][1], "weight": weight}]}
+
+
+def test_a_transform_that_only_moves_the_mask_is_a_change():
+    checkpoint = saved(module(transform=partial(weighted, weight=1)).initial_state())
+    assert module(transform=partial(weighted, weight=1)).restore(checkpoint).step == 0
+    with pytest.raises(ResumeError, match="transform of source train"):
+        module(transform=partial(weighted, weight=0)).restore(checkpoint)
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"shuffle": False}, {"validation": 8}, {"split_seed": 1}])

@@ -1,6 +1,6 @@
 import pytest
 
-from aligner_data import ConfigError
+from aligner_data import ConfigError, ResumeError
 from tests.modules import blend, chat, module, rows_for, saved, train
 
 
@@ -128,13 +128,37 @@ def test_no_held_out_row_is_trained_on_however_often_its_source_is_drawn():
 @pytest.mark.parametrize("amount", [0.25, 10])
 def test_no_row_changes_sides_when_the_file_grows_during_a_run(amount):
     before = module(40, validation=amount)
-    after = module(90, validation=amount, on_change="continue", last_batch="pad")
+    after = module(60, validation=amount, on_change="continue", last_batch="pad")
     state = after.restore(saved(train(before, 3)[1]))
     held = held_out(after, state)
     assert {each for each in held if each.row < 40} == held_out(before)
     trained = {each for batch in after.train_dataloader(state) for each in batch.sample_ids}
-    assert (len(trained | held), trained & held) == (90, set())
-    assert module(90, validation=amount, last_batch="pad").restore(saved(state)) == state
+    assert (len(trained | held), trained & held) == (60, set())
+    assert module(60, validation=amount, last_batch="pad").restore(saved(state)) == state
+
+
+@pytest.mark.parametrize("rows, amount, held", [(40, 20, 20), (5, 0.01, 10)])
+def test_a_file_that_grows_many_times_over_does_not_lose_its_rows_to_the_hold_out(rows, amount, held):
+    before = module(rows, validation=amount)
+    after = module(1000, validation=amount, on_change="continue")
+    state = after.restore(saved(before.initial_state()))
+    assert len(held_out(after, state)) == held
+    assert {each for each in held_out(after, state) if each.row < rows} <= held_out(before)
+
+
+def test_a_kept_loader_whose_len_is_not_the_run_s_is_refused_and_the_log_gives_the_new_size(caplog):
+    data = module(60, validation=10, on_change="continue")
+    state = data.restore(saved(module(40, validation=10).initial_state()))
+    assert f"the hold-out of source train changed from 10 to {len(held_out(data, state))}" in caplog.text
+    with pytest.raises(ResumeError, match="not from a function"):
+        iter(data.validation_dataloaders(lambda: state)["validation"])
+
+
+def test_a_held_out_row_that_another_source_trains_on_is_not_validated_on():
+    with pytest.warns(UserWarning, match="of the 10 rows held out of source a are trained on in another"):
+        data = module(blend={"a": rows_for("sft", 40), "b": rows_for("sft", 400)}, validation=10, last_batch="pad")
+    trained = {each.row for step in train(data, data.steps_per_epoch)[0] for each in step}
+    assert {each.row for each in held_out(data)} == set(range(400)) - trained
 
 
 def test_holding_out_everything_is_an_error_and_a_fraction_never_does():
