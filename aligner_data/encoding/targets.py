@@ -46,7 +46,7 @@ class Targets:
             messages, tools = self.control_tokens.disguise([messages, tools])
         turns = reader.read(messages, tools)
         if self._train_on == "all":
-            spans = _all_but(chat.untrained, turns)
+            spans = _all_but(chat.weightless, turns)
         else:
             spans = _replies(self.trained_replies(chat), turns)
         return Passage(turns.text, [span for span in spans if span[0] < span[1]], has_quotes, turns.notes)
@@ -92,11 +92,11 @@ def _replies(trained: list[int], turns: Turns) -> list[Span]:
     return sorted(spans)
 
 
-def _all_but(untrained: frozenset[int], turns: Turns) -> list[Span]:
-    """The whole text, less each untrained message and the template's text on both sides of it."""
-    if any(not own for index, own in enumerate(turns.spans) if index in untrained):
+def _all_but(weightless: frozenset[int], turns: Turns) -> list[Span]:
+    """The whole text, less each message of weight 0 and the template's text on both sides of it."""
+    if any(not own for index, own in enumerate(turns.spans) if index in weightless):
         raise no_mask("a message that must carry no loss cannot be told from the text around it")
-    placed = sorted((span, index in untrained) for index, own in enumerate(turns.spans) for span in own)
+    placed = sorted((span, index in weightless) for index, own in enumerate(turns.spans) for span in own)
     placed = [((0, 0), False), *placed, ((len(turns.text), len(turns.text)), False)]
-    runs = (list(run) for is_untrained, run in groupby(placed, key=lambda item: item[1]) if not is_untrained)
+    runs = (list(run) for is_weightless, run in groupby(placed, key=lambda item: item[1]) if not is_weightless)
     return [(run[0][0][0], max(end for (_, end), _ in run)) for run in runs]

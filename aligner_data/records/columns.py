@@ -1,7 +1,4 @@
-"""Works out which schema a file has, and which of its columns plays which part.
-
-A field is a part, such as the completion. Each goes by several names, which are also the keys of `data.columns`.
-"""
+"""Works out which schema a file has, and which of its columns plays which part."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,58 +7,16 @@ from typing import Any, NamedTuple
 
 from aligner_data.errors import ConfigError, DataError, suggest
 from aligner_data.records.example import BadRow
+from aligner_data.records.fields import NAMES, PROMPT_FIELDS, SCHEMAS, can_be_chosen, names_read_by
 from aligner_data.records.values import is_empty, is_null, show
 
-_NAMES = {
-    "messages": ("messages",),
-    "conversations": ("conversations", "conversation"),
-    "instruction": ("instruction",),
-    "prompt": ("prompt", "question", "input"),
-    "completion": ("completion", "answer", "output", "response"),
-    "chosen": ("chosen", "chosen_response"),
-    "rejected": ("rejected", "rejected_response"),
-    "text": ("text",),
-    "input_ids": ("input_ids", "token_ids", "tokens"),
-    "input": ("input", "context"),
-    "history": ("history",),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools", "functions"),
-    "mask": ("mask",),
-    "label": ("label", "kto_tag"),
-    "labels": ("labels",),
-    "loss_mask": ("loss_mask",),
-    "completion_mask": ("completion_mask",),
-    "assistant_masks": ("assistant_masks",),
-    "attention_mask": ("attention_mask",),
-    "seq_lengths": ("seq_lengths", "seq_start_id"),
-}
-COLUMN_NAMES = frozenset(name for names in _NAMES.values() for name in names)
-_PROMPT_FIELDS = ("prompt", "instruction", "messages", "conversations")
-_CHAT_FIELDS = ("system", "tools", "history")
-_TOKEN_FIELDS = ("labels", "loss_mask", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
-
-
-class _Schema(NamedTuple):
-    required: tuple[str, ...]
-    optional: tuple[str, ...]
-    detected_for: tuple[str, ...]
-
-
-SCHEMAS = {
-    "messages": _Schema(("messages",), ("system", "tools", "mask"), ("sft", "ppo")),
-    "sharegpt": _Schema(("conversations",), ("system", "tools", "mask"), ("sft", "ppo")),
-    "alpaca": _Schema(("instruction", "completion"), ("input", *_CHAT_FIELDS), ("sft", "ppo")),
-    "prompt_completion": _Schema(("prompt", "completion"), _CHAT_FIELDS, ("sft",)),
-    "preference": _Schema(("chosen", "rejected"), _CHAT_FIELDS, ("dpo", "ppo")),
-    "prompt": _Schema(("prompt",), _CHAT_FIELDS, ("ppo",)),
-    "text": _Schema(("text",), (), ("sft", "ppo")),
-    "tokens": _Schema(("input_ids",), _TOKEN_FIELDS, ("sft", "ppo")),
-}
+COLUMN_NAMES = frozenset(name for names in NAMES.values() for name in names)
 # A reply may make no sense without these, so it is worth a note if the schema leaves one out.
 _LIKELY_PART_OF_THE_PROMPT = (
     *("input", "context", "documents", "history", "system", "tools", "chat_template_kwargs"),
     *("image", "images", "audios", "videos"),
 )
+_LIKELY_A_REPLY = (*NAMES["completion"], "reply", "target")
 _RECORDS_TO_DETECT_FROM = 1000
 _KEY_SETS_TO_REMEMBER = 256
 
@@ -82,6 +37,7 @@ class Binding:
     extra_keys: list[str]
     label_key: str | None
     unread_keys: list[str]
+    reply_keys: list[str]  # extras that are named like a reply
 
     def fields_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The record's values by field, without the optional ones that are empty."""
@@ -116,7 +72,7 @@ class FileSchema:
         """`rows` are the file's usable records from its start, each with its place."""
         self._task, self._columns = task, columns
         self._bindings: dict[tuple[str, ...], Binding] = {}
-        if schema and task not in SCHEMAS[schema].detected_for and not _can_be_chosen(schema, task):
+        if schema and task not in SCHEMAS[schema].detected_for and not can_be_chosen(schema, task):
             usable = ", ".join(name for name, each in SCHEMAS.items() if task in each.detected_for)
             raise ConfigError(f"data.schema={schema} does not hold what data.task={task} needs. Use one of: {usable}.")
         found, first_place, first_keys, unseen = None, "", [], dict(columns)
@@ -154,7 +110,7 @@ class FileSchema:
                 raise BadRow(f"the row has no {show(wanted)}, unlike others in its file. It has {_listed(keys)}.")
             required[field] = Column(name, key)
         # The file's first record may itself lack a column, which must not hide that column in the others.
-        if self.name == "preference" and not required.keys() & set(_PROMPT_FIELDS):
+        if self.name == "preference" and not required.keys() & set(PROMPT_FIELDS):
             try:
                 required |= self._prompts_of_pair(keys)
             except _Ambiguous as error:
@@ -169,17 +125,18 @@ class FileSchema:
         extra_keys = [key for key in keys if key not in used]
         label = self._find("label", keys)
         unread = [key for key in extra_keys if _folded(key) in _LIKELY_PART_OF_THE_PROMPT]
-        return Binding(required, optional, extra_keys, label[0].key if label else None, unread)
+        replies = [key for key in extra_keys if _folded(key) in _LIKELY_A_REPLY]
+        return Binding(required, optional, extra_keys, label[0].key if label else None, unread, replies)
 
     def _find(self, field: str, keys: Iterable[str]) -> list[Column]:
         """The columns that could be the field. One that the user named shuts out the rest."""
-        named = [name for name in _NAMES[field] if name in self._columns]
+        named = [name for name in NAMES[field] if name in self._columns]
         if named:
             found = [Column(name, key) for name in named if (key := _key_for(self._columns[name], keys)) is not None]
         else:
             taken = {_key_for(key, keys) for key in self._columns.values()}
             free = [key for key in keys if key not in taken]
-            found = [Column(name, key) for name in _NAMES[field] if (key := _key_for(name, free)) is not None]
+            found = [Column(name, key) for name in NAMES[field] if (key := _key_for(name, free)) is not None]
         if field == "prompt" and self._find("instruction", keys):
             return [column for column in found if column.name != "input"]  # Alpaca's, which is not a whole prompt
         if field == "completion" and found and found[0].name == "completion":
@@ -196,7 +153,7 @@ class FileSchema:
         return bool(self._find("chosen", keys) and self._find("rejected", keys))
 
     def _prompts_of_pair(self, keys: Iterable[str]) -> dict[str, Column]:
-        found = {field: column for field in _PROMPT_FIELDS if (column := self._one(field, keys))}
+        found = {field: column for field in PROMPT_FIELDS if (column := self._one(field, keys))}
         found = {field: column for field, column in found.items() if column.name in self._columns} or found
         # UltraFeedback and its kin have a `prompt`, and the chosen side once more as `messages`.
         if len(found) > 1 and found.keys() != {"prompt", "messages"}:
@@ -211,11 +168,11 @@ class FileSchema:
         names = [chosen] if chosen else [name for name, each in SCHEMAS.items() if self._task in each.detected_for]
         fitting = [name for name in names if all(self._find(field, keys) for field in self._required_fields(name))]
         if not chosen:
-            fitting = [name for name in fitting if self._columns.keys() <= _names_read_by(name)]
+            fitting = [name for name in fitting if self._columns.keys() <= names_read_by(name)]
         if fitting and not chosen and self._task == "sft" and self._is_pair(keys):
             fitting.append("preference")  # a conversation beside a pair may be its prompt, with no reply to learn
         elif "preference" in fitting:
-            fitting = [name for name in fitting if SCHEMAS[name].required[0] not in _PROMPT_FIELDS]
+            fitting = [name for name in fitting if SCHEMAS[name].required[0] not in PROMPT_FIELDS]
         if not fitting:
             return None
         try:
@@ -246,20 +203,6 @@ class FileSchema:
         if self._task == "sft" and missing == ["completion"]:
             fix += " For prompts alone, set data.task=ppo."
         return f"{problem}{needs}. {fix}"
-
-
-def _can_be_chosen(schema: str, task: str) -> bool:
-    return (schema, task) in (("preference", "sft"), ("prompt_completion", "ppo"))
-
-
-def _names_read_by(schema: str) -> set[str]:
-    """The keys of `data.columns` that make sense with the schema. The others rule it out."""
-    fields = {*SCHEMAS[schema].required, *SCHEMAS[schema].optional, "label"}
-    if schema == "preference":
-        fields |= {*_PROMPT_FIELDS, "input"}
-    elif schema == "prompt":
-        fields.add("completion")
-    return {name for field in fields for name in _NAMES[field]}
 
 
 def _folded(key: object) -> str:

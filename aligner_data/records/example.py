@@ -16,8 +16,10 @@ class Chat:
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
-    # Messages that carry no loss whatever `train_on` says: those of weight 0, and those of a given prompt.
+    # Messages that are no reply to learn: those of weight 0, those of a given prompt, and those of a masked role.
     untrained: frozenset[int] = frozenset()
+    # Those of them that have weight 0, and so carry no loss even under `train_on=all`.
+    weightless: frozenset[int] = frozenset()
 
 
 @dataclass(slots=True)

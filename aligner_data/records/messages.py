@@ -53,7 +53,8 @@ def read_messages(value: Any, what: str) -> Chat:
         messages.append(message)
     if not messages:
         raise BadRow(f"{what} has no message.")
-    return Chat(messages, untrained=frozenset(untrained))
+    weightless = frozenset(untrained)
+    return Chat(messages, None, weightless, weightless)
 
 
 def read_transcript(text: str) -> Chat | None:
@@ -73,10 +74,22 @@ def one_turn(role: str, content: str) -> Chat:
     return Chat([{"role": role, "content": content}])
 
 
-def joined(first: Chat, second: Chat) -> Chat:
-    """One chat after the other, each message as trained as it was."""
-    shifted = (index + len(first.messages) for index in second.untrained)
-    return Chat(first.messages + second.messages, untrained=first.untrained.union(shifted))
+def inserted(chat: Chat, at: int, other: Chat) -> Chat:
+    """The chat with another's messages before its message `at`, each as trained as it was."""
+
+    def merged(own: frozenset[int], others: frozenset[int]) -> frozenset[int]:
+        return frozenset([n if n < at else n + len(other.messages) for n in own] + [n + at for n in others])
+
+    return Chat(
+        chat.messages[:at] + other.messages + chat.messages[at:],
+        untrained=merged(chat.untrained, other.untrained),
+        weightless=merged(chat.weightless, other.weightless),
+    )
+
+
+def with_prompt_of(count: int, chat: Chat) -> Chat:
+    """The chat with its first `count` messages as a given prompt."""
+    return Chat(chat.messages, chat.tools, chat.untrained.union(range(count)), chat.weightless)
 
 
 def role_named(speaker: Any, what: str) -> str:

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from aligner_data.records.example import BadRow, Chat, Plain
-from aligner_data.records.messages import read_transcript
+from aligner_data.records.messages import read_transcript, with_prompt_of
 from aligner_data.records.prompts import as_turns, continued, read_prompt, text_or_chat, with_context
 
 _SIDES = ("chosen", "rejected")
@@ -86,12 +86,8 @@ def _split_chats(chosen: Chat, rejected: Chat) -> Pair:
         raise BadRow(
             f"the sides have two different prompts: they differ at message {shared + 1}, which is not a reply in both."
         )
-    prompt = frozenset(range(shared))
-    return Pair(
-        Chat(chosen.messages[:shared], untrained=prompt),
-        Chat(chosen.messages, untrained=chosen.untrained | prompt),
-        Chat(rejected.messages, untrained=rejected.untrained | prompt),
-    )
+    prompt = Chat(chosen.messages[:shared])
+    return Pair(with_prompt_of(shared, prompt), with_prompt_of(shared, chosen), with_prompt_of(shared, rejected))
 
 
 def _split_strings(chosen: str, rejected: str) -> Pair:

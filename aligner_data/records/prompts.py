@@ -3,7 +3,7 @@
 from typing import Any
 
 from aligner_data.records.example import BadRow, Chat
-from aligner_data.records.messages import joined, one_turn, read_messages, read_transcript
+from aligner_data.records.messages import inserted, one_turn, read_messages, read_transcript, with_prompt_of
 from aligner_data.records.values import as_list, as_text, show
 
 
@@ -43,49 +43,49 @@ def open_transcript(prompt: Any) -> Chat | None:
 
 
 def continued(prompt: Chat, reply: str | Chat, what: str) -> Chat:
-    """The prompt, which carries no loss, and then the reply. A reply may repeat the prompt's messages."""
+    """The prompt, which is `untrained`, and then the reply. A reply may repeat the prompt's messages."""
     count = len(prompt.messages)
     if isinstance(reply, str):
-        whole = joined(prompt, one_turn("assistant", reply))
+        whole = Chat([*prompt.messages, {"role": "assistant", "content": reply}], weightless=prompt.weightless)
     elif reply.messages[:count] == prompt.messages:
-        whole = reply
+        whole = Chat(reply.messages, None, reply.untrained, reply.weightless | prompt.weightless)
     elif prompt.messages[-1]["role"] == "user" and reply.messages[0]["role"] in ("system", "user"):
         # Such a reply is a whole conversation, which may add a system message to the prompt, or earlier turns.
         count = _end_of(prompt.messages, reply.messages, what)
         whole = reply
     else:
-        whole = joined(prompt, reply)
-    return Chat(whole.messages, untrained=whole.untrained.union(range(count)))
+        whole = inserted(prompt, count, reply)
+    return with_prompt_of(count, whole)
 
 
 def with_context(chat: Chat, fields: dict[str, Any]) -> Chat:
-    """The chat after the record's `system` prompt and its `history`, whose replies carry no loss."""
+    """The chat after the record's `system` prompt and its `history`, whose replies are `untrained`."""
     if "history" in fields:
         earlier = _history(fields["history"])
-        chat = joined(Chat(earlier, untrained=frozenset(range(len(earlier)))), chat)
+        chat = inserted(chat, 0, with_prompt_of(len(earlier.messages), earlier))
     if "system" not in fields:
         return chat
     system = as_text(fields["system"], "the system prompt")
     if chat.messages[0]["role"] != "system":
         opening = one_turn("system", system)
         opening.untrained = chat.untrained & {0}
-        return joined(opening, chat)
+        return inserted(chat, 0, opening)
     if chat.messages[0]["content"].strip() != system.strip():
         raise BadRow("the row has two different system prompts: a column, and its first message.")
     return chat
 
 
-def _history(value: Any) -> list[dict[str, Any]]:
+def _history(value: Any) -> Chat:
     entries = as_list(value, "the history")
     if entries and isinstance(entries[0], dict):
-        return read_messages(entries, "the history").messages
+        return read_messages(entries, "the history")
     messages = []
     for entry in entries:
         if isinstance(entry, str) or len(exchange := as_list(entry, "an entry of the history")) != 2:
             raise BadRow(f"the history holds {show(entry)}, but each entry must be [prompt, reply].")
         for role, content in zip(("user", "assistant"), exchange, strict=True):
             messages.append({"role": role, "content": as_text(content, "a turn of the history")})
-    return messages
+    return Chat(messages)
 
 
 def _end_of(prompt: list[dict[str, Any]], whole: list[dict[str, Any]], what: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.errors import ConfigError
-from aligner_data.records.columns import FileSchema
+from aligner_data.records.columns import Binding, FileSchema
 from aligner_data.records.example import BadRow, Chat, Dropped, Example, Plain, Side, Tokens
 from aligner_data.records.messages import read_messages, role_named
 from aligner_data.records.pairs import read_pair
@@ -34,7 +34,10 @@ def build_example(
 
     sides: tuple[Side, ...]
     if schema.name in ("messages", "sharegpt"):
-        sides = (_conversation(fields),)
+        chat = _conversation(fields)
+        if task == "sft" and chat.messages[-1]["role"] != "assistant":
+            _refuse_reply_column(row, binding)
+        sides = (chat,)
     elif schema.name == "tokens":
         sides = (read_tokens(fields),)
     elif schema.name == "text":
@@ -85,6 +88,16 @@ def _conversation(fields: dict[str, Any]) -> Chat:
         masked = {role_named(speaker, '"mask"') for speaker in as_text(fields["mask"], '"mask"').split(",")}
         chat.untrained |= {index for index, message in enumerate(chat.messages) if message["role"] in masked}
     return chat
+
+
+def _refuse_reply_column(row: Mapping[str, Any], binding: Binding) -> None:
+    (conversation,) = binding.required.values()
+    for key in binding.reply_keys:
+        if not is_empty(row[key]):
+            raise BadRow(
+                f'the conversation ends without a reply, and the column "{key}" would not be trained on. '
+                f"To make it the reply, set data.columns.prompt={conversation.key} data.columns.completion={key}."
+            )
 
 
 def _prompt_and_completion(fields: dict[str, Any], strings_are_turns: bool) -> Chat | Plain:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from aligner_data.errors import ConfigError, DataError, suggest
-from aligner_data.records.columns import COLUMN_NAMES, SCHEMAS, FileSchema
+from aligner_data.records.columns import COLUMN_NAMES, FileSchema
 from aligner_data.records.example import BadRow, Dropped, Example
+from aligner_data.records.fields import SCHEMAS
 from aligner_data.records.formats import TEXT_FORMATS, format_of, read_file
 from aligner_data.records.limits import check_row
 from aligner_data.records.paths import find_files

@@ -20,6 +20,7 @@ from tests.encoding.helpers import (
     text_of,
     user,
 )
+from tests.records.reading import side_of
 
 END = "<|im_end|>"
 
@@ -110,11 +111,30 @@ def test_encoding_leaves_the_example_as_it_was():
     ],
 )
 def test_train_on_chooses_among_the_messages_that_may_carry_loss(train_on, untrained, expected):
-    assert targets_of(encode(chat(*"abcd", untrained=frozenset(untrained)), train_on=train_on)) == expected
+    side = chat(*"abcd", untrained=frozenset(untrained), weightless=frozenset(untrained))
+    assert targets_of(encode(side, train_on=train_on)) == expected
 
 
-def test_train_on_all_covers_every_token():
-    assert encode(chat(*"abcd"), train_on="all").sides[0][1].all()
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat(*"abcd").messages},
+        {"messages": chat(*"abcd").messages, "mask": "User"},
+        {"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"},
+        {"question": "a", "answer": "b"},
+        {"prompt": chat(*"abc").messages, "completion": [assistant("d")]},
+    ],
+)
+def test_train_on_all_covers_every_token_of_every_schema(row):
+    assert encode(side_of(row), train_on="all").sides[0][1].all()
+
+
+@pytest.mark.parametrize("column", ["prompt", "history"])
+def test_train_on_all_leaves_out_a_message_of_weight_zero_in_a_given_prompt(column):
+    row = {"system": "s", "prompt": [user("c")], "completion": "d"}
+    row[column] = [user("a"), assistant("wrong", weight=0), *row.get(column, [])]
+    expected = [f"<|im_start|>system\ns{END}\n<|im_start|>user\na", f"c{END}\n<|im_start|>assistant\nd{END}\n"]
+    assert targets_of(encode(side_of(row), train_on="all")) == expected
 
 
 @pytest.mark.parametrize("side", [chat("a"), chat("a", "b", untrained=frozenset({1}))])

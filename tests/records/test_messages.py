@@ -87,7 +87,7 @@ def test_reasoning_is_kept_apart_from_the_reply(message):
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": "0"}, {"loss_weight": 0.0}, {"masked": True}])
 def test_a_message_of_weight_zero_is_untrained_also_after_a_system_column(mark):
     chat = side_of({"system": "be kind", "messages": [user("a"), assistant("b", **mark), *CHAT]})
-    assert chat == Chat([system("be kind"), user("a"), assistant("b"), *CHAT], untrained=frozenset({2}))
+    assert chat == Chat([system("be kind"), user("a"), assistant("b"), *CHAT], None, frozenset({2}), frozenset({2}))
 
 
 def test_nemo_aligners_mask_names_the_untrained_speaker():

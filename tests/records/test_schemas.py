@@ -225,3 +225,14 @@ def test_a_value_of_any_type_in_any_place_gives_an_example_or_a_message():
                 assert isinstance(message["content"], str)
                 assert None not in message.values()
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize("column", ["response", "completion", "Output"])
+def test_a_reply_column_beside_an_unanswered_chat_is_refused_with_overrides_that_work(column):
+    row = {"messages": [*CHAT, user("more")], column: "real"}
+    with pytest.raises(BadRow, match="would not be trained on") as error:
+        example_of(row)
+    columns = dict(re.findall(r"data\.columns\.(\w+)=(\w+)", str(error.value)))
+    assert side_of(row, columns=columns).messages == [*row["messages"], assistant("real")]
+    assert example_of(row, "ppo").extras == {column: "real"}
+    assert example_of(row | {"messages": CHAT}) == Example((Chat(CHAT),), {column: "real"})

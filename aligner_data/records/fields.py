@@ -1,0 +1,66 @@
+"""The schemas, and the fields that each is made of.
+
+A field is a part, such as the completion. Each goes by several names, which are also the keys of `data.columns`.
+"""
+
+from typing import NamedTuple
+
+NAMES = {
+    "messages": ("messages",),
+    "conversations": ("conversations", "conversation"),
+    "instruction": ("instruction",),
+    "prompt": ("prompt", "question", "input"),
+    "completion": ("completion", "answer", "output", "response"),
+    "chosen": ("chosen", "chosen_response"),
+    "rejected": ("rejected", "rejected_response"),
+    "text": ("text",),
+    "input_ids": ("input_ids", "token_ids", "tokens"),
+    "input": ("input", "context"),
+    "history": ("history",),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "mask": ("mask",),
+    "label": ("label", "kto_tag"),
+    "labels": ("labels",),
+    "loss_mask": ("loss_mask",),
+    "completion_mask": ("completion_mask",),
+    "assistant_masks": ("assistant_masks",),
+    "attention_mask": ("attention_mask",),
+    "seq_lengths": ("seq_lengths", "seq_start_id"),
+}
+PROMPT_FIELDS = ("prompt", "instruction", "messages", "conversations")
+_CHAT_FIELDS = ("system", "tools", "history")
+_TOKEN_FIELDS = ("labels", "loss_mask", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
+
+
+class _Schema(NamedTuple):
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    detected_for: tuple[str, ...]
+
+
+SCHEMAS = {
+    "messages": _Schema(("messages",), ("system", "tools", "mask"), ("sft", "ppo")),
+    "sharegpt": _Schema(("conversations",), ("system", "tools", "mask"), ("sft", "ppo")),
+    "alpaca": _Schema(("instruction", "completion"), ("input", *_CHAT_FIELDS), ("sft", "ppo")),
+    "prompt_completion": _Schema(("prompt", "completion"), _CHAT_FIELDS, ("sft",)),
+    "preference": _Schema(("chosen", "rejected"), _CHAT_FIELDS, ("dpo", "ppo")),
+    "prompt": _Schema(("prompt",), _CHAT_FIELDS, ("ppo",)),
+    "text": _Schema(("text",), (), ("sft", "ppo")),
+    "tokens": _Schema(("input_ids",), _TOKEN_FIELDS, ("sft", "ppo")),
+}
+
+
+def can_be_chosen(schema: str, task: str) -> bool:
+    """Whether `data.schema` may name the schema for a task that it is not detected for."""
+    return (schema, task) in (("preference", "sft"), ("prompt_completion", "ppo"))
+
+
+def names_read_by(schema: str) -> set[str]:
+    """The keys of `data.columns` that make sense with the schema. The others rule it out."""
+    fields = {*SCHEMAS[schema].required, *SCHEMAS[schema].optional, "label"}
+    if schema == "preference":
+        fields |= {*PROMPT_FIELDS, "input"}
+    elif schema == "prompt":
+        fields.add("completion")
+    return {name for field in fields for name in NAMES[field]}
