@@ -1,6 +1,7 @@
 """Works out which schema a file has, and which of its columns plays which part."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ _LIKELY_PART_OF_THE_PROMPT = (
     *("image", "images", "audios", "videos"),
 )
 _LIKELY_A_REPLY = (*NAMES["completion"], "reply", "target")
+_RECORDS_THAT_VOTE = 100
 _RECORDS_TO_DETECT_FROM = 1000
 _KEY_SETS_TO_REMEMBER = 256
 
@@ -38,6 +40,7 @@ class Binding:
     label_key: str | None
     unread_keys: list[str]
     reply_keys: list[str]  # extras that are named like a reply
+    is_ambiguous_if_full: bool = False
 
     def fields_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The record's values by field, without the optional ones that are empty."""
@@ -54,12 +57,15 @@ class Binding:
         return fields
 
 
+_Fit = tuple[str, dict[str, Column]]  # a schema, and the column of each field that it requires
+
+
 class _Ambiguous(Exception):
     """Several columns could be one field. The argument gives the overrides that choose."""
 
 
 class FileSchema:
-    """The schema of one file for one task, fixed by the first record that fits any."""
+    """The schema of one file for one task, fixed by most of its first records."""
 
     def __init__(
         self,
@@ -70,38 +76,60 @@ class FileSchema:
         columns: Mapping[str, str],
     ) -> None:
         """`rows` are the file's usable records from its start, each with its place."""
-        self._task, self._columns = task, columns
+        self._task, self._chosen, self._columns = task, schema, columns
         self._bindings: dict[tuple[str, ...], Binding] = {}
+        self._fits: dict[tuple[str, ...], _Fit | None] = {}
         if schema and task not in SCHEMAS[schema].detected_for and not can_be_chosen(schema, task):
             usable = ", ".join(name for name, each in SCHEMAS.items() if task in each.detected_for)
             raise ConfigError(f"data.schema={schema} does not hold what data.task={task} needs. Use one of: {usable}.")
-        found, first_place, first_keys, unseen = None, "", [], dict(columns)
+        first_place, first_keys, unseen = "", [], dict(columns)
+        fits: list[_Fit] = []
         for number, (place, row) in enumerate(rows, 1):
-            keys = [key for key, value in row.items() if not is_null(value)]
             if number == 1:
                 first_place, first_keys = place, list(row)
             unseen = {name: key for name, key in unseen.items() if _key_for(key, row) is None}
-            found = found or self._detect(place, keys, schema)
-            if (found and not unseen) or number == _RECORDS_TO_DETECT_FROM:
+            try:
+                if fit := self._fit(row):
+                    fits.append(fit)
+            except DataError as error:
+                raise DataError(f"{place}: {error}") from None
+            if (fits and not unseen and number >= _RECORDS_THAT_VOTE) or number == _RECORDS_TO_DETECT_FROM:
                 break
         for name, key in unseen.items():
             raise DataError(
                 f"{first_place}: data.columns.{name}={key} names no column. The columns are {_listed(first_keys)}. "
                 f"{suggest(key, map(_printable, first_keys))}"
             )
-        if found is None:
+        if not fits:
             raise DataError(f"{first_place}: {self._why_nothing_fits(first_keys, schema)}")
-        self.name, self._required = found
+        # A line of metadata at the top may fit a schema too, and must not make all the other rows bad.
+        self.name = Counter(name for name, _ in fits).most_common(1)[0][0]
+        self._required = next(required for name, required in fits if name == self.name)
 
     def bind(self, row: Mapping[str, Any]) -> Binding:
-        """Where the fields are in this record. Raises `BadRow` if it lacks one of the file's."""
+        """Where the fields are in this record. Raises `BadRow` if it lacks one, `DataError` if it is ambiguous."""
         keys = tuple(row)
         binding = self._bindings.get(keys)
         if binding is None:
             if len(self._bindings) == _KEY_SETS_TO_REMEMBER:
                 self._bindings.clear()
             binding = self._bindings[keys] = self._bind(keys)
+            try:
+                self._detect(keys)
+            except DataError:
+                binding.is_ambiguous_if_full = True
+        if binding.is_ambiguous_if_full:
+            self._fit(row)  # Nulls in the first records may have hidden a second way to read the file.
         return binding
+
+    def _fit(self, row: Mapping[str, Any]) -> _Fit | None:
+        """The schema of the columns that are not null. Raises `DataError` if they can be read in several ways."""
+        keys = tuple(key for key, value in row.items() if not is_null(value))
+        if keys not in self._fits:
+            if len(self._fits) == _KEY_SETS_TO_REMEMBER:
+                self._fits.clear()
+            self._fits[keys] = self._detect(keys)
+        return self._fits[keys]
 
     def _bind(self, keys: tuple[str, ...]) -> Binding:
         required = {}
@@ -164,7 +192,8 @@ class FileSchema:
         # For PPO a completion is left among the extras, so no path leads from it into the prompt.
         return [field for field in SCHEMAS[schema].required if field != "completion" or self._task != "ppo"]
 
-    def _detect(self, place: str, keys: list[str], chosen: str | None) -> tuple[str, dict[str, Column]] | None:
+    def _detect(self, keys: tuple[str, ...]) -> _Fit | None:
+        chosen = self._chosen
         names = [chosen] if chosen else [name for name, each in SCHEMAS.items() if self._task in each.detected_for]
         fitting = [name for name in names if all(self._find(field, keys) for field in self._required_fields(name))]
         if not chosen:
@@ -184,7 +213,7 @@ class FileSchema:
             return fitting[0], required | (self._prompts_of_pair(keys) if fitting[0] == "preference" else {})
         except _Ambiguous as error:
             raise DataError(
-                f"{place}: the columns {_listed(keys)} can be read in more than one way. Choose with {error}."
+                f"the columns {_listed(keys)} can be read in more than one way. Choose with {error}."
             ) from None
 
     def _why_nothing_fits(self, keys: list[str], chosen: str | None) -> str:

@@ -73,8 +73,8 @@ class Source:
         is_csv = self._formats[record.file] == "csv"
         try:
             return build_example(row, schema, task=task, string_prompts=self.string_prompts, cells_are_strings=is_csv)
-        except ConfigError as error:
-            raise ConfigError(f"{self.where(record.file, record.line)}: {error}") from None
+        except (ConfigError, DataError) as error:
+            raise type(error)(f"{self.where(record.file, record.line)}: {error}") from None
 
     def where(self, file: int, line: int) -> str:
         """The place of a record, for a message."""

@@ -236,3 +236,17 @@ def test_a_reply_column_beside_an_unanswered_chat_is_refused_with_overrides_that
     assert side_of(row, columns=columns).messages == [*row["messages"], assistant("real")]
     assert example_of(row, "ppo").extras == {column: "real"}
     assert example_of(row | {"messages": CHAT}) == Example((Chat(CHAT),), {column: "real"})
+
+
+@pytest.mark.parametrize("rows_with_a_null", [1, 1001])
+def test_nulls_in_the_first_rows_do_not_hide_that_a_file_is_ambiguous(rows_with_a_null):
+    full = {"prompt": "p", "completion": "c", "text": "pc"}
+    source = Source(name="train", records=[full | {"completion": None}] * rows_with_a_null + [full])
+    with pytest.raises(DataError, match=rf"record {rows_with_a_null + 1}: .*data\.schema=prompt_completion or"):
+        examples(source)
+
+
+def test_a_leading_row_of_another_schema_is_the_bad_one():
+    meta, *rest = examples(Source(name="train", records=[{"text": "meta"}, {"messages": CHAT}, {"messages": CHAT}]))
+    assert isinstance(meta, BadRow)
+    assert rest == [Example((Chat(CHAT),))] * 2
