@@ -76,11 +76,11 @@ class Encoder:
     def encode(self, examples: Sequence[Example]) -> list[Encoded | Dropped | BadRow]:
         """One result for each example. Raises only what concerns a whole source: `ConfigError` and `FastMismatch`."""
         drafts = [self._draft(example) for example in examples]
-        passages = [passage for draft in drafts if not isinstance(draft, BadRow) for passage in draft]
+        passages = [passage for draft in drafts if isinstance(draft, list) for passage in draft]
         tokenized = iter(self._tokenize(passages))
         results: list[Encoded | Dropped | BadRow] = []
         for example, draft in zip(examples, drafts, strict=True):
-            if isinstance(draft, BadRow):
+            if not isinstance(draft, list):
                 results.append(draft)
                 continue
             try:
@@ -90,7 +90,7 @@ class Encoder:
                 results.append(verdict.with_traceback(None))
         return results
 
-    def _draft(self, example: Example) -> list[Passage] | BadRow:
+    def _draft(self, example: Example) -> list[Passage] | Dropped | BadRow:
         """The text of each side, or nothing for sides that are ids already."""
         try:
             return [
@@ -98,8 +98,8 @@ class Encoder:
                 for side in example.sides
                 if not isinstance(side, Tokens)
             ]
-        except BadRow as error:
-            return error.with_traceback(None)
+        except (Dropped, BadRow) as verdict:
+            return verdict.with_traceback(None)
 
     @cached_property
     def _reference(self) -> ReferenceBackend:

@@ -12,7 +12,7 @@ from aligner_data.encoding.spans import Turns
 from aligner_data.encoding.template import ChatTemplate, TemplateChoice
 from aligner_data.encoding.vocabulary import Vocabulary
 from aligner_data.errors import ConfigError
-from aligner_data.records.example import BadRow, Chat, Plain
+from aligner_data.records.example import BadRow, Chat, Dropped, Plain
 
 
 class Targets:
@@ -38,17 +38,17 @@ class Targets:
         return eos is not None and plain.completion.rstrip().endswith(eos)
 
     def of_chat(self, chat: Chat) -> Passage:
-        """The whole conversation, rendered."""
+        """The whole conversation, rendered. Raises `Dropped` if it would only teach the model to stop at once."""
+        trained = self.trained_replies(chat)
+        if trained and not self._is_prompt and chat.is_blank_at(trained):
+            raise Dropped("nothing_to_learn")
         messages, tools = chat.messages, chat.tools or None
         reader = self._reader(self._templates.text_for_tools if tools else self._templates.text)
         has_quotes = self.control_tokens.occur_in(messages, tools)
         if has_quotes:
             messages, tools = self.control_tokens.disguise([messages, tools])
         turns = reader.read(messages, tools)
-        if self._train_on == "all":
-            spans = _all_but(chat.weightless, turns)
-        else:
-            spans = _replies(self.trained_replies(chat), turns)
+        spans = _all_but(chat.weightless, turns) if self._train_on == "all" else _replies(trained, turns)
         return Passage(turns.text, [span for span in spans if span[0] < span[1]], has_quotes, turns.notes)
 
     def trained_replies(self, chat: Chat) -> list[int]:

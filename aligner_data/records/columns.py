@@ -84,10 +84,12 @@ class FileSchema:
             raise ConfigError(f"data.schema={schema} does not hold what data.task={task} needs. Use one of: {usable}.")
         first_place, first_keys, unseen = "", [], dict(columns)
         fits: list[_Fit] = []
+        labels: set[str] = set()
         for number, (place, row) in enumerate(rows, 1):
             if number == 1:
                 first_place, first_keys = place, list(row)
             unseen = {name: key for name, key in unseen.items() if _key_for(key, row) is None}
+            labels |= {_folded(row[key]) for _, key in self._find("label", row) if not is_empty(row[key])}
             try:
                 if fit := self._fit(row):
                     fits.append(fit)
@@ -105,6 +107,9 @@ class FileSchema:
         # A line of metadata at the top may fit a schema too, and must not make all the other rows bad.
         self.name = Counter(name for name, _ in fits).most_common(1)[0][0]
         self._required = next(required for name, required in fits if name == self.name)
+        # Beside a document, or among other numbers, 0 is a class or a score.
+        zero_is_false = self.name not in ("text", "tokens") and labels <= {"0", "1", "0.0", "1.0", "false", "true"}
+        self.false_labels = ("false", "0", "0.0") if zero_is_false else ("false",)
 
     def bind(self, row: Mapping[str, Any]) -> Binding:
         """Where the fields are in this record. Raises `BadRow` if it lacks one, `DataError` if it is ambiguous."""

@@ -1,5 +1,6 @@
 """What a record means, free of its file format and of any tokenizer. `encoding/` starts from these."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,14 @@ class Chat:
     untrained: frozenset[int] = frozenset()
     # Those of them that have weight 0, and so carry no loss even under `train_on=all`.
     weightless: frozenset[int] = frozenset()
+
+    def is_blank_at(self, indices: Iterable[int]) -> bool:
+        """Whether none of these messages holds text, reasoning or a tool call."""
+        for index in indices:
+            message = self.messages[index]
+            if message["content"].strip() or "tool_calls" in message or message.get("reasoning_content", "").strip():
+                return False
+        return True
 
 
 @dataclass(slots=True)

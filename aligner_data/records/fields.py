@@ -24,13 +24,14 @@ NAMES = {
     "labels": ("labels",),
     "loss_mask": ("loss_mask",),
     "completion_mask": ("completion_mask",),
-    "assistant_masks": ("assistant_masks",),
+    "assistant_masks": ("assistant_masks", "assistant_mask"),
     "attention_mask": ("attention_mask",),
     "seq_lengths": ("seq_lengths", "seq_start_id"),
 }
 PROMPT_FIELDS = ("prompt", "instruction", "messages", "conversations")
 _CHAT_FIELDS = ("system", "tools", "history")
-_TOKEN_FIELDS = ("labels", "loss_mask", "completion_mask", "assistant_masks", "attention_mask", "seq_lengths")
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "mask")
+_TOKEN_FIELDS = ("labels", *LOSS_MASKS, "attention_mask", "seq_lengths")
 
 
 class _Schema(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.records.example import BadRow, Chat
-from aligner_data.records.tools import as_json_text, read_tool_calls
+from aligner_data.records.tools import as_json_text, read_tool_calls, read_tools
 from aligner_data.records.values import as_list, as_object, as_text, by_lower_case_keys, is_empty, show
 
 _ROLES = {
@@ -18,6 +18,7 @@ _ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training", "masked")
+_MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
@@ -105,6 +106,11 @@ def _message(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], bool]:
     speaker, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     if speaker is None:
         raise BadRow(f'{where} has no "role". Its keys are {show(list(fields))}.')
+    for key in _MEDIA_KEYS:
+        if key in fields and not is_empty(fields[key]):
+            raise BadRow(f'{where} has "{key}". Only text can be read, and the replies may make no sense without it.')
+    if read_tools(fields.get("tools")) or read_tools(fields.get("functions")):
+        raise BadRow(f'{where} has a list of tools. Move it to the row\'s "tools" column, as data.transform can.')
     calls = read_tool_calls(fields.get("tool_calls"), where) or read_tool_calls(fields.get("function_call"), where)
     reasoning = next((fields[key] for key in _REASONING_KEYS if not is_empty(fields.get(key))), "")
     reasoning = as_text(reasoning, f"the reasoning of {where}")

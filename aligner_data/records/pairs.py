@@ -86,6 +86,9 @@ def _split_chats(chosen: Chat, rejected: Chat) -> Pair:
         raise BadRow(
             f"the sides have two different prompts: they differ at message {shared + 1}, which is not a reply in both."
         )
+    for name, side in zip(_SIDES, (chosen, rejected), strict=True):
+        if side.is_blank_at(range(shared, len(side.messages))):
+            raise BadRow(f"the {name} side is empty.")
     prompt = Chat(chosen.messages[:shared])
     return Pair(with_prompt_of(shared, prompt), with_prompt_of(shared, chosen), with_prompt_of(shared, rejected))
 

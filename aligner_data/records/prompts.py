@@ -62,7 +62,10 @@ def with_context(chat: Chat, fields: dict[str, Any]) -> Chat:
     """The chat after the record's `system` prompt and its `history`, whose replies are `untrained`."""
     if "history" in fields:
         earlier = _history(fields["history"])
-        chat = inserted(chat, 0, with_prompt_of(len(earlier.messages), earlier))
+        has_system = chat.messages[0]["role"] == "system"
+        if has_system and any(message["role"] == "system" for message in earlier.messages):
+            raise BadRow("the row has two system prompts: one in its history, and its first message.")
+        chat = inserted(chat, int(has_system), with_prompt_of(len(earlier.messages), earlier))
     if "system" not in fields:
         return chat
     system = as_text(fields["system"], "the system prompt")

@@ -7,7 +7,7 @@ from typing import Any
 from aligner_data.errors import ConfigError
 from aligner_data.records.columns import Binding, FileSchema
 from aligner_data.records.example import BadRow, Chat, Dropped, Example, Plain, Side, Tokens
-from aligner_data.records.messages import read_messages, role_named
+from aligner_data.records.messages import read_messages, read_transcript, role_named
 from aligner_data.records.pairs import read_pair
 from aligner_data.records.prompts import as_turns, continued, open_transcript, read_prompt, text_or_chat, with_context
 from aligner_data.records.tokens import read_tokens
@@ -15,6 +15,10 @@ from aligner_data.records.tools import read_tools
 from aligner_data.records.values import as_text, is_empty, parse_json
 
 _REPLIES = ("completion", "chosen", "rejected")
+_LIKELY_A_MASK = re.compile(
+    r"mask|label|loss|weights|target|(answer|completion|context|prompt|response)s?_(start|end|len|id|token)",
+    re.IGNORECASE,
+)
 _MESSAGE_KEY = r"""["'](?:role|from|content|value)["']\s*:"""
 _WRITTEN_OUT_MESSAGES = re.compile(rf"\s*\[?\s*\{{\s*{_MESSAGE_KEY}.*?{_MESSAGE_KEY}", re.DOTALL | re.IGNORECASE)
 
@@ -29,7 +33,7 @@ def build_example(
         raise BadRow("the prompt is empty.")  # a table has no other way to leave a value out
     extras = {key: row[key] for key in binding.extra_keys}
     notes = [f"a column that is not part of the prompt: {key}" for key in binding.unread_keys if not is_empty(row[key])]
-    if task == "sft" and binding.label_key and str(row[binding.label_key]).strip().lower() == "false":
+    if task == "sft" and binding.label_key and str(row[binding.label_key]).strip().lower() in schema.false_labels:
         notes.append("marked as bad by a false label")
 
     sides: tuple[Side, ...]
@@ -40,9 +44,14 @@ def build_example(
         sides = (chat,)
     elif schema.name == "tokens":
         sides = (read_tokens(fields),)
+        masks = [key for key in extras if _LIKELY_A_MASK.search(str(key)) and not is_empty(row[key])]
+        notes += [f"a column that may say which tokens carry loss, and is not read: {key}" for key in masks]
     elif schema.name == "text":
         text = as_text(fields["text"], "the text")
-        sides = (Plain("", text) if task == "sft" else as_turns(text) if string_prompts == "chat" else Plain(text),)
+        if task == "sft":
+            sides = (Plain("", text),)
+        else:
+            sides = (_prompt_turns(text) if string_prompts == "chat" else Plain(text),)
     else:
         for field in ("prompt", *_REPLIES):
             if isinstance(fields.get(field), str) and _WRITTEN_OUT_MESSAGES.match(fields[field]):
@@ -56,6 +65,8 @@ def build_example(
             # The space after "Assistant:" belongs to the tag, not to the reply.
             replies = [field for field in _REPLIES if isinstance(fields.get(field), str)]
             fields |= {field: fields[field].removeprefix(" ") for field in replies}
+        elif task == "ppo" and strings_are_turns and isinstance(fields.get("prompt"), str):
+            fields["prompt"] = _prompt_turns(fields["prompt"]).messages
         if schema.name == "preference":
             pair = read_pair(fields, strings_are_turns, string_prompts)
             sides = {"dpo": (pair.chosen, pair.rejected), "sft": (pair.chosen,), "ppo": (pair.prompt,)}[task]
@@ -77,6 +88,8 @@ def build_example(
         notes.append("a system prompt, tools or a history that a plain prompt leaves out")
     if task == "ppo":
         sides = (_without_answer(sides[0], extras),)
+        if isinstance(sides[0], Plain) and read_transcript(sides[0].prompt) and not open_transcript(sides[0].prompt):
+            notes.append("a plain prompt that is a transcript with its answer, which string_prompts=chat takes out")
     return Example(sides, extras, tuple(notes))
 
 
@@ -110,6 +123,11 @@ def _prompt_and_completion(fields: dict[str, Any], strings_are_turns: bool) -> C
     if isinstance(prompt, str) and isinstance(completion, str):
         return Plain(prompt, completion)
     return with_context(continued(as_turns(prompt), completion, "the completion"), fields)
+
+
+def _prompt_turns(text: str) -> Chat:
+    """A PPO prompt as messages. As one user turn, a transcript that ends in its answer would give it away."""
+    return open_transcript(text) or read_transcript(text) or as_turns(text)
 
 
 def _without_answer(side: Side, extras: dict[str, Any]) -> Side:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy
 
 from aligner_data.records.example import BadRow, Tokens
+from aligner_data.records.fields import LOSS_MASKS
 from aligner_data.records.values import as_list, is_empty, show
 
 _IGNORED_LABEL = -100
-_LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
 def read_tokens(fields: dict[str, Any]) -> Tokens:
@@ -18,7 +18,7 @@ def read_tokens(fields: dict[str, Any]) -> Tokens:
         raise BadRow(f"input_ids holds {ids.min()}, but an id is not negative.")
     if not is_empty(fields.get("seq_lengths")) and len(as_list(fields["seq_lengths"], "seq_lengths")) > 1:
         raise BadRow("the row packs several samples, which would attend to each other. Use the unpacked data.")
-    masks = [_flags(fields[name], name, len(ids)) for name in _LOSS_MASKS if name in fields]
+    masks = [_flags(fields[name], name, len(ids)) for name in LOSS_MASKS if name in fields]
     if "labels" in fields:
         labels = _integers(fields["labels"], "labels", len(ids))
         masks.append(labels != _IGNORED_LABEL)

@@ -62,8 +62,8 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_give_one():
 )
 def test_only_the_reply_carries_loss_whatever_it_says(reply):
     for tools in (None, TOOLS):
-        encoded = encode(chat("hi", reply, "hi", reply, tools=tools))
-        assert targets_of(encoded) == [reply + END] * 2
+        encoded = encode(chat("hi", reply, "hi", reply, "hi", "yo", tools=tools))
+        assert targets_of(encoded) == [reply + END] * 2 + ["yo" + END]
 
 
 def test_a_token_that_straddles_the_header_and_the_reply_carries_loss():
@@ -304,3 +304,22 @@ def test_a_bad_row_leaves_its_neighbours_alone():
     assert (targets_of(first), targets_of(last)) == ([f"b{END}"], [f"ü{END}"])
     assert "surrogate" in str(broken)
     assert (type(broken), type(dropped)) == (BadRow, Dropped)
+
+
+@pytest.mark.parametrize(
+    ("side", "train_on"),
+    [
+        (chat("a", ""), "all"),
+        (chat("a", "", "b", " \n"), "assistant"),
+        (chat("a", "b", "c", ""), "last_assistant"),
+        (chat("a", "b", "c", "", untrained=frozenset({1})), "assistant"),
+    ],
+)
+def test_a_chat_whose_trained_replies_are_all_blank_is_dropped(side, train_on):
+    outcome = encode(side, train_on=train_on)
+    assert (type(outcome), str(outcome)) == (Dropped, "nothing_to_learn")
+
+
+@pytest.mark.parametrize("reply", [call("Oslo"), assistant("", reasoning_content="hm")])
+def test_a_call_or_reasoning_alone_is_a_reply_to_learn(reply):
+    assert targets_of(encode(chat("a", reply)))

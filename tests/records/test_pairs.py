@@ -91,6 +91,8 @@ def test_a_first_row_without_a_prompt_does_not_hide_the_prompts_of_the_others():
         ({"chosen": OK, "rejected": []}, "rejected side has no message"),
         ({"chosen": PROMPT, "rejected": OK}, "chosen side is missing its reply"),
         ({"prompt": "a", "chosen": "b", "rejected": " "}, "rejected side is empty"),
+        ({"prompt": "a", "chosen": "b", "rejected": assistant("")}, "rejected side is empty"),
+        ({"chosen": [*PROMPT, assistant(" ")], "rejected": OK}, "chosen side is empty"),
         ({"q": "a", "chosen": "yes", "rejected": "no"}, r"data\.columns\.prompt"),
         ({"chosen": OK[1:], "rejected": OKAY[1:]}, "no prompt"),
         ({"prompt": "a", "messages": PROMPT, "chosen": "b", "rejected": "c"}, "both a prompt and messages"),

@@ -117,7 +117,7 @@ def test_a_null_in_a_needed_column_is_a_bad_row():
     assert (str(bad), good.sides) == ('"completion" is null.', (Plain("a", "b"),))
 
 
-@pytest.mark.parametrize(("label", "notes"), [(False, 1), ("FALSE", 1), (True, 0), (0, 0)])
+@pytest.mark.parametrize(("label", "notes"), [(False, 1), ("FALSE", 1), (True, 0), (0, 1), ("0", 1), (1, 0)])
 def test_a_false_label_is_noted_for_sft(label, notes):
     example = example_of({"messages": CHAT, "label": label})
     assert (example.notes, example.extras) == (("marked as bad by a false label",) * notes, {"label": label})
@@ -160,6 +160,8 @@ def test_an_empty_prompt_is_a_bad_row(row):
     ("columns", "ids", "loss_mask"),
     [
         ({}, [5, 6, 0], None),
+        ({"mask": [0, 1, 1]}, [5, 6, 0], [False, True, True]),
+        ({"assistant_mask": [0, 0, 1]}, [5, 6, 0], [False, False, True]),
         ({"labels": [-100, 6, 0]}, [5, 6, 0], [False, True, True]),
         ({"completion_mask": "[0, 1, 1]", "assistant_masks": [True, True, False]}, [5, 6, 0], [False, True, False]),
         ({"loss_mask": [0.0, 1.0, 1.0], "attention_mask": [1, 1, 0]}, [5, 6], [False, True]),
@@ -250,3 +252,31 @@ def test_a_leading_row_of_another_schema_is_the_bad_one():
     meta, *rest = examples(Source(name="train", records=[{"text": "meta"}, {"messages": CHAT}, {"messages": CHAT}]))
     assert isinstance(meta, BadRow)
     assert rest == [Example((Chat(CHAT),))] * 2
+
+
+@pytest.mark.parametrize("column", ["answer_start_idx", "prompt_len", "target_mask", "loss_weights"])
+def test_what_looks_like_an_unread_mask_is_noted(column):
+    (note,) = example_of({"input_ids": [5, 6], column: 1, "id": 7, "length": 2}).notes
+    assert note.endswith(f"is not read: {column}")
+
+
+@pytest.mark.parametrize("column", ["prompt", "text"])
+def test_the_answer_in_a_closed_transcript_stays_out_of_the_prompt_or_is_noted(column):
+    row = {column: "\n\nHuman: hi\n\nAssistant: yo"}
+    assert example_of(row, "ppo", string_prompts="chat") == Example((PROMPT,), {"answer": "yo"})
+    assert "with its answer" in example_of(row, "ppo").notes[0]
+    opened = {column: "\n\nHuman: hi\n\nAssistant:"}
+    assert example_of(opened, "ppo", string_prompts="chat") == Example((PROMPT,))
+    assert example_of(opened, "ppo").notes == ()
+
+
+@pytest.mark.parametrize(("row", "other_label"), [({"messages": CHAT}, 2), ({"text": "a"}, 1)])
+def test_a_label_of_zero_that_may_be_a_class_is_not_noted(row, other_label):
+    rows = [row | {"label": 0}, row | {"label": other_label}]
+    assert [example.notes for example in examples(Source(name="train", records=rows))] == [(), ()]
+
+
+def test_history_follows_the_system_message_of_the_prompt():
+    row = {"prompt": [system("s"), user("hi")], "history": [["a", "b"]], "completion": "yo"}
+    expected = Chat([system("s"), user("a"), assistant("b"), *CHAT], untrained=frozenset(range(4)))
+    assert side_of(row) == side_of(row | {"system": "s"}) == expected
