@@ -46,9 +46,16 @@ def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int, 
             titles = next(rows)
             names = _column_names(titles, f"{path}:{line}")
             line = header.lines_above + rows.line_num + 1
+            folded_titles = list(map(_folded, titles))
             for cells in rows:
-                repeats_header = len(cells) > 1 and cells[1:] == titles[1:] and cells[0].lstrip("\ufeff") == titles[0]
-                if any(map(str.strip, cells)) and not repeats_header:
+                if header.separator == "\t" and header.lines_above + rows.line_num > line:
+                    _refuse_merged_rows(cells, f"{path}:{line}")
+                if (
+                    _folded(cells[0] if cells else "") == folded_titles[0]
+                    and list(map(_folded, cells)) == folded_titles
+                ):
+                    logger.info("%s:%d: the header is repeated, and is not read as a row.", path, line)
+                elif any(map(str.strip, cells)):
                     yield line, _row(names, cells, header.separator)
                 line = header.lines_above + rows.line_num + 1
         except csv.Error as error:
@@ -58,6 +65,22 @@ def read_csv(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int, 
                 f"{path}:{line}: a cell that starts with a quote does not end with one ({error}). "
                 'Put such a cell in quotes as a whole, and write each quote inside it as "".'
             ) from None
+
+
+def _folded(cell: str) -> str:
+    """A cell as a column's name. Files that were joined with `cat` have a byte-order mark before each header."""
+    return cell.strip(' \t"\ufeff').lower()
+
+
+def _refuse_merged_rows(cells: list[str], place: str) -> None:
+    """Many TSV files quote nothing, so a quote that opens one cell would swallow the rows up to the next quote."""
+    lines = [line for line in "\t".join(cells).split("\n") if line]
+    if len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
+        raise DataError(
+            f"{place}: a cell starts with a quote and runs over {len(lines)} lines that each look like a whole row. "
+            'If they are rows, put each cell that holds a quote in quotes, and write the quote as "". '
+            "If they are one cell, save the table as CSV or JSON Lines."
+        )
 
 
 def _lines(stream: TextIO, path: Path) -> Iterator[str]:
@@ -71,17 +94,23 @@ def _find_header(top: list[str], separators: str, known_columns: Collection[str]
     """The line and separator that give the most known names; failing that, the first line at its widest."""
     best, best_score = None, (-1, 0, 0)
     for separator in separators:
-        widest_above = 0
+        widths_above: list[int] = []
+        known_above = 0
         for lines_above, line in enumerate(top):
             cells = next(csv.reader([line], delimiter=separator), [])
-            names = [name for cell in cells if (name := cell.strip(' \t"').lower())]
+            names = [name for cell in cells if (name := _folded(cell))]
             known = sum(name in known_columns for name in names)
-            # A title is narrower than its table. Without this, a row of data could pass for the header.
-            if len(names) > widest_above and (known or not widest_above):
-                score = (known, -lines_above, len(names))
+            # A title is narrower than its table, or one line of no known name. Else a row could pass for the header.
+            width, widest_above = len(names), max(widths_above, default=0)
+            is_below_wide_title = width == widest_above and widths_above.count(width) == 1 and not known_above
+            if (width > widest_above and (known or not widest_above)) or (
+                is_below_wide_title and known >= min(2, width) > 0
+            ):
+                score = (known, -lines_above, width)
                 if score > best_score:
                     best, best_score = _Header(lines_above, separator, cells), score
-            widest_above = max(widest_above, len(names))
+            widths_above.append(width)
+            known_above += known
     return best
 
 

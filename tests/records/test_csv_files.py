@@ -27,6 +27,8 @@ WAYS_TO_SAVE = {
     "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "blank rows.csv": "\n,\n" + CLEAN + ",\n\n",
     "title.csv": "Prompt\nExported today,\n\n" + CLEAN,
+    "wide title.csv": "Exported,2024-05-01\n" + CLEAN,
+    "joined in other case.csv": written([*TABLE[:2], ["\ufeffPrompt", "COMPLETION"], *TABLE[2:]]),
     "separator line.csv": "sep=;\n" + written(TABLE, delimiter=";"),
     "other case.csv": CLEAN.replace("prompt,completion", " Prompt,COMPLETION "),
     "empty last column.csv": written([[*row, ""] for row in TABLE]),
@@ -67,6 +69,7 @@ def test_a_row_with_too_many_or_too_few_cells_or_no_prompt_is_bad(tmp_path):
     ("content", "message"),
     [
         ('prompt,completion\na,b\n"open,b\nc,d\n', ":3: a cell that starts with a quote"),
+        ('prompt\tcompletion\nopen\t"abc\nnext\tis 5"\n', ":2: .*2 lines that each look like a whole row"),
         ("text,text\na,b\n", ":1: .*twice"),
         ("text,durée\na,b\n".encode("cp1252"), ":1: the text is not UTF-8"),
     ],
@@ -96,3 +99,11 @@ def test_messages_as_python_prints_them_are_not_taken_for_text(tmp_path):
 def test_a_reply_that_is_other_json_stays_text(tmp_path):
     (example,) = examples(saved(tmp_path / "a.csv", written([TABLE[0], ["a", '[{"role": "admin"}]']])))
     assert example.sides == (Plain("a", '[{"role": "admin"}]'),)
+
+
+def test_a_table_of_one_column_loses_its_title_and_its_repeated_header(tmp_path):
+    assert values(saved(tmp_path / "a.csv", "Exported\ntext\na\nText\nb\n")) == [{"text": "a"}, {"text": "b"}]
+
+
+def test_a_comma_on_each_line_of_a_quoted_cell_is_text(tmp_path):
+    assert values(saved(tmp_path / "a.csv", 'q,a\nhi,"Dear\nSir, hello"\n')) == [{"q": "hi", "a": "Dear\nSir, hello"}]
