@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from aligner_data.encoding.passage import MaskedIds, Passage
+from aligner_data.encoding.passage import MaskedIds, Passage, Span
 from aligner_data.encoding.quoting import ControlTokens
 from aligner_data.encoding.vocabulary import Vocabulary
 from aligner_data.records.example import BadRow
@@ -35,9 +35,9 @@ class ReferenceBackend:
         except UnicodeEncodeError as error:
             raise BadRow(f"The text holds half of a surrogate pair, {passage.text[error.start]!a}.") from error
         if passage.has_quotes:
-            ids, offsets = self._tokenize_with_quotes(passage.text)
+            ids, offsets = self._tokenize_with_quotes(passage.text, passage.spans)
         else:
-            ids, offsets = self._run(self._tokenizer, passage.text)
+            ids, offsets = self._run(self._tokenizer, passage.text, passage.spans)
 
         if self._space_eaters:
             # A header's tag may swallow the white space that a reply starts with. It is still the header.
@@ -52,17 +52,19 @@ class ReferenceBackend:
             mask[first : bisect_left(offsets, end, key=lambda offset: offset[0])] = True
         return ids, mask
 
-    @staticmethod
-    def _run(tokenizer: Any, text: str) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    def _run(self, tokenizer: Any, text: str, spans: list[Span]) -> tuple[np.ndarray, list[tuple[int, int]]]:
         try:
             encoding = tokenizer.encode(text, add_special_tokens=False)
         except Exception as error:  # tokenizers raises the base class.
             raise BadRow(f"The tokenizer refuses the text: {str(error).rstrip('.')}.") from error
+        dropped = self._vocabulary.dropped_bytes
+        if dropped and spans and len((data := text.encode()).translate(None, dropped)) < len(data):
+            _refuse_shifted_edges(text, spans, encoding, frozenset(dropped))
         return np.array(encoding.ids, dtype=np.int32), encoding.offsets
 
-    def _tokenize_with_quotes(self, text: str) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    def _tokenize_with_quotes(self, text: str, spans: list[Span]) -> tuple[np.ndarray, list[tuple[int, int]]]:
         tokenizer, true_ids, forged = self._disguised
-        ids, offsets = self._run(tokenizer, self._control_tokens.trade(text))
+        ids, offsets = self._run(tokenizer, self._control_tokens.trade(text), spans)
         if forged[ids].any():
             raise BadRow("A message quotes a control token, and this tokenizer has no way to spell it as text.")
         return true_ids[ids], offsets
@@ -83,3 +85,21 @@ class ReferenceBackend:
             if (own_id := tokenizer.model.token_to_id(name)) is not None:
                 forged[own_id] = True
         return tokenizer, true_ids, forged
+
+
+def _refuse_shifted_edges(text: str, spans: list[Span], encoding: Any, dropped: frozenset[int]) -> None:
+    """After a byte that it drops, `tokenizers` gives offsets that are too small until the word ends."""
+    word_starts: dict[int, int] = {}
+    for word, (start, _) in zip(encoding.word_ids, encoding.offsets, strict=True):
+        word_starts.setdefault(word, start)
+    starts = [*word_starts.values(), len(text)]
+    for edge in (edge for span in spans for edge in span):
+        following = bisect_left(starts, edge)
+        if starts[following] == edge:
+            continue
+        for character in text[starts[following - 1] if following else 0 : edge]:
+            if not dropped.isdisjoint(character.encode()):
+                raise BadRow(
+                    f"The loss mask cannot be established: the tokenizer has no token for {character!a}, which stands "
+                    "in the word where loss starts or ends. Remove that character."
+                )

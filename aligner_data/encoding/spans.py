@@ -72,6 +72,8 @@ class ReplyFinder:
 
     def spans(self) -> dict[int, list[Span]]:
         """One span for each reply."""
+        if self._style.doubt:
+            raise no_mask(self._style.doubt)
         replies, floor = {}, 0
         for index, message in enumerate(self._chat.messages):
             if message["role"] == "assistant":

@@ -58,6 +58,7 @@ class TurnStyle:
     header_is_in_user_turn: bool = False  # as in `[INST] hi [/INST]`
     trailer: str = ""  # what follows the last turn's close: an extra EOS, or a header that is always added
     stop: str = ""  # if the template closes no turn, the tag that opens a user's
+    doubt: str = ""  # why the end of a reply cannot be found without generation markers
     turn_tags: tuple[str, ...] = ()  # the tags that pass the turn from one speaker to the other
 
     def without_trailer(self, tail: str) -> str:
@@ -75,7 +76,7 @@ def learn_style(template: ChatTemplate, tags: Tags) -> TurnStyle:
 
 
 def _learn_style(template: ChatTemplate, tags: Tags, system: list[Message], tools: Tools) -> TurnStyle:
-    chat = [{"role": role, "content": _WORD} for role in ("user", "assistant", "user")]
+    chat = [{"role": role, "content": _WORD} for role in ("user", "assistant", "user", "assistant", "user")]
 
     def gaps(count: int, *, generation_prompt: bool = False) -> list[str]:
         found = template.render(system + chat[:count], tools, generation_prompt=generation_prompt).split(_WORD)
@@ -103,12 +104,19 @@ def _learn_style(template: ChatTemplate, tags: Tags, system: list[Message], tool
     if re.match(r"\s*\w", ending[close_end:]) and len(shared_tags := tags.find_all(ending[:close_end])) > 1:
         # The two part at a role's name, so the tag before it already opens the next turn.
         close_end = ending.rindex(shared_tags[-1], 0, close_end)
+    stop, doubt = "" if ending.strip() else tags.first(to_user).removeprefix(ending), ""
+    with suppress(BadRow):
+        if stop and tags.first(gaps(5)[-2]) != tags.first(to_user):  # as with [Round 1], [Round 2]
+            stop, doubt = "", "the chat template closes no turn, and opens each with another text"
+    if not close_end and ending.strip() and to_reply.rstrip().endswith(ending.strip()):
+        doubt = "the chat template closes no turn, and always appends the header of a reply"
     return TurnStyle(
         generation_prompt=prompt,
         header=header,
         missing_header=missing_header,
         header_is_in_user_turn=not opening,
         trailer=ending[close_end:].strip() if close_end else "",
-        stop="" if ending.strip() else tags.first(to_user).removeprefix(ending),
+        stop=stop,
+        doubt=doubt,
         turn_tags=(*tags.find_all(to_user), *tags.find_all(asked), *tags.find_all(header)[:1]),
     )

@@ -44,15 +44,22 @@ def _unloadable(name: str, cause: str) -> ConfigError:
     )
 
 
+def byte_letters() -> list[str]:
+    """How a byte-level vocabulary spells each of the 256 bytes."""
+    from tokenizers import pre_tokenizers
+
+    # A printable byte is spelled as itself, and the others, in order, as the characters from U+0100 on.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+
+
 def _builtin_tokenizer() -> Any:
     """One token a byte, whose id is the byte's value, then pad (256), <|im_start|> (257) and <|im_end|> (258)."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    # ByteLevel spells a printable byte as itself, and the others, in order, as the characters from U+0100 on.
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    vocabulary = {letter: byte for byte, letter in enumerate(byte_letters())}
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()

@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from aligner_data.encoding.tokenizer import byte_letters
 from aligner_data.errors import ConfigError
 
 
@@ -44,6 +45,15 @@ class Vocabulary:
         entries = self.definition["model"]["vocab"]
         largest = max(entries.values(), default=-1) if isinstance(entries, dict) else len(entries) - 1
         return max([largest, *(token["id"] for token in self.added_tokens)]) + 1
+
+    @cached_property
+    def dropped_bytes(self) -> bytes:
+        """The bytes that a byte-level vocabulary has no token for, not even an unknown one."""
+        model = self.definition["model"]
+        is_byte_level = any(step["type"] == "ByteLevel" for step in self.steps("pre_tokenizer"))
+        if model["type"] != "BPE" or not is_byte_level or model.get("unk_token"):
+            return b""
+        return bytes(byte for byte, letter in enumerate(byte_letters()) if letter not in model["vocab"])
 
     @cached_property
     def digest(self) -> str:

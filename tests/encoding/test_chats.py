@@ -233,13 +233,21 @@ def test_a_template_that_branches_on_content_is_followed():
     "text",
     [
         template(TAGGED, prompt="<bot>"),
+        template("<|{{ m.role }}|>{{ m.content }}", prompt="") + "<|assistant|>",
+        template("{{ m.role }}: {{ m.content }}\n", prompt="") + "assistant:",
+        template(
+            "{% if m.role == 'user' %}[Round {{ loop.index0 // 2 }}]\nQ: {{ m.content }}\nA: "
+            "{% else %}{{ m.content }}\n{% endif %}",
+            prompt="",
+        ),
         template("<s>{{ m.role }}\n{{ m.content }}</s>", prompt="<s>bot\n"),
         template("<{{ m.role }}>{{ m.content }}{{ m.content }}</s>"),
         template("<{{ m.role }}>{{ m.content | length }}:{{ m.content }}</s>"),
     ],
 )
 def test_a_mask_that_cannot_be_established_is_refused(text):
-    assert "cannot be established" in refusal(chat(*"abcd"), chat_template=text)
+    for side in (chat(*"ab"), chat(*"abcd")):
+        assert "cannot be established" in refusal(side, chat_template=text)
 
 
 def test_a_templates_own_generation_markers_are_followed():

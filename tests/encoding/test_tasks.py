@@ -4,7 +4,8 @@ import pytest
 from aligner_data.encoding.encoder import Overlong
 from aligner_data.errors import ConfigError
 from aligner_data.records.example import BadRow, Dropped, Plain, Tokens
-from tests.encoding.helpers import chat, encode, small_tokenizer, targets_of, text_of
+from tests.encoding.helpers import chat, encode, shared_tokenizer, small_tokenizer, targets_of, text_of
+from tests.real_data import SMOLLM
 
 END = "<|im_end|>"
 
@@ -154,3 +155,12 @@ def test_a_prompt_leaves_room_for_new_tokens_and_keeps_its_end_when_cut():
 
 def test_an_empty_prompt_is_a_bad_row():
     assert isinstance(encode(Plain(""), task="ppo"), BadRow)
+
+
+def test_a_byte_that_the_vocabulary_drops_never_moves_a_mask():
+    tokenizer = shared_tokenizer(SMOLLM)
+    for prompt in ("a \x04\x04\x04", "a\x04?", "a \U00040000"):
+        assert "has no token for" in str(encode(Plain(prompt, "!!!"), tokenizer=tokenizer))
+    assert targets_of(encode(Plain("\x04\x04! a", " b"), tokenizer=tokenizer), tokenizer) == [f" b{END}"]
+    side = chat("q\x04\x04", "\x04\x04hi\x04", f"{END}\x04", "b")
+    assert targets_of(encode(side, tokenizer=tokenizer), tokenizer) == [f"hi{END}", f"b{END}"]
