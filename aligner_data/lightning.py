@@ -4,6 +4,7 @@ Lightning saves checkpoints between hooks, and a resume skips or repeats some of
 hooks: the position is worked out from the count of finished steps that Lightning itself saves and restores.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -94,12 +95,13 @@ class LightningData(LightningDataModule):
                 "LightningData moves on through the data. Give data.train a few records instead."
             )
         self._check_max_epochs()
+        if trainer.fit_loop._combined_loader is None and self._finished_steps:  # a fit goes on; this is no reload
+            self._align_progress()
         return _TrainingSteps(self)
 
     def val_dataloader(self) -> Any:
         """One iterable, or a dict of them by name where there are several sets."""
-        loaders = self.data.validation_dataloaders(self._validation_state)
-        sets = {name: _ValidationSteps(loader) for name, loader in loaders.items()}
+        sets = {name: _ValidationSteps(self, name) for name in self._validation_loaders()}
         return sets if len(sets) != 1 else next(iter(sets.values()))
 
     @property
@@ -142,24 +144,57 @@ class LightningData(LightningDataModule):
         in_this_epoch = step // int(interval) if waited == trainer.check_val_every_n_epoch - 1 else 0
         return whole_epochs * (epoch_steps // int(interval)) + in_this_epoch
 
-    def _validation_state(self) -> DataState:
+    def _validation_loaders(self) -> dict[str, Any]:
         state = self.state
         if self._attached.state.fn != TrainerFn.FITTING:
-            return replace(state, validation_runs=state.validation_runs + self._standalone_validations)
-        # The run that is starting is already among those due. The sanity check borrows the first run's order.
-        return replace(state, validation_runs=self._validations_due(max(state.step - 1, 0)))
+            runs = state.validation_runs + self._standalone_validations
+        else:
+            # The run that is starting is already among those due. The sanity check borrows the first run's order.
+            runs = self._validations_due(max(state.step - 1, 0))
+        return self.data.validation_dataloaders(replace(state, validation_runs=runs))
+
+    def _align_progress(self) -> None:
+        """Put Lightning's epoch and batch counters where an unbroken run has them after as many steps.
+
+        Lightning counts an epoch that `max_steps` or `should_stop` cut short as a whole one, and under `max_steps`
+        it spends another on resuming. The run would end early, and validate at other steps.
+        """
+        loop, limit, steps = self._attached.fit_loop, self._attached.limit_train_batches, self._finished_steps
+        epochs, batches, length = loop.epoch_progress, loop.epoch_loop.batch_progress, self.data.steps_per_epoch
+        length = min(length, limit) if isinstance(limit, int) else max(int(length * limit), 1)
+        in_epoch = batches.current.processed
+        if (
+            loop.restarting
+            and epochs.total.started > epochs.total.processed
+            and batches.total.ready == steps == epochs.total.processed * length + in_epoch
+            and in_epoch <= length
+        ):
+            return  # Saved inside an epoch, at the right place. Lightning knows which hooks are still to run.
+        epoch, step = divmod(steps, length)
+        epochs.reset()
+        epochs.increment_by(epoch)
+        batches.reset()
+        batches.total.increment_by(steps)
+        batches.current.increment_by(step)
+        batches.is_last_batch = False
+        if step:
+            epochs.increment_ready()
+            epochs.increment_started()
+        loop.restarting = loop.epoch_loop.restarting = bool(step)
 
     def _check_max_epochs(self) -> None:
         trainer = self._attached
         epochs = trainer.max_epochs
-        if trainer.max_steps != -1 or epochs in (None, -1) or not _is_whole(trainer.limit_train_batches):
+        if epochs in (None, -1) or not _is_whole(trainer.limit_train_batches):
             return
         steps = self.data.total_steps(epochs, self._loaded)
-        if steps != epochs * self.data.steps_per_epoch:
+        cap = math.inf if trainer.max_steps == -1 else trainer.max_steps
+        if min(steps, cap) != min(epochs * self.data.steps_per_epoch, cap):
             raise ConfigError(
                 f"Trainer(max_epochs={epochs}) would take {epochs} x {self.data.steps_per_epoch} steps, but that many "
                 f"epochs of this data are {steps} steps: they differ in length, from last_batch=carry, a "
-                f"batch_size_schedule or a change on resume. Use Trainer(max_steps={steps}) instead."
+                f"batch_size_schedule or a change on resume. Use Trainer(max_steps={min(steps, cap)}) "
+                "without max_epochs."
             )
 
 
@@ -215,13 +250,13 @@ class _TrainingSteps:
 
 
 class _ValidationSteps:
-    """Hides a DataLoader from Lightning, which would shard it a second time."""
+    """One set, at the state of the moment. It is no DataLoader, which Lightning would shard a second time."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, owner: LightningData, name: str) -> None:
+        self._owner, self._name = owner, name
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._owner._validation_loaders()[self._name])
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from self._loader
+        yield from self._owner._validation_loaders()[self._name]

@@ -128,6 +128,7 @@ RUNS = {
         16,
     ),
     "max_steps": (SMALL, {"max_steps": 10}, 10),
+    "both limits": (SMALL, {"max_steps": 12, "max_epochs": 3}, 12),
     "an interval across epochs": (
         SMALL,
         {"max_steps": 10, "val_check_interval": 3, "check_val_every_n_epoch": None},
@@ -166,10 +167,12 @@ def test_ten_validations_have_ten_orders_with_or_without_the_sanity_check():
     assert len({tuple(order) for order in checked.validated.values()}) == 10
 
 
-def test_a_step_that_failed_is_taken_again(tmp_path):
+@pytest.mark.parametrize("schedule", [{}, {"val_check_interval": 4, "check_val_every_n_epoch": None}])
+def test_a_step_that_failed_is_taken_again(tmp_path, schedule):
+    arguments = {"max_epochs": 2, **schedule}
     with pytest.raises(InterruptedError):
-        fit(save_in=tmp_path, fail_at=7, max_epochs=2)
-    assert_goes_on(fit(resume_from=tmp_path / "6-exception.ckpt", max_epochs=2), fit(max_epochs=2), 6)
+        fit(save_in=tmp_path, fail_at=7, **arguments)
+    assert_goes_on(fit(resume_from=tmp_path / "6-exception.ckpt", **arguments), fit(**arguments), 6)
 
 
 def test_a_run_that_stopped_at_max_steps_can_be_extended_from_lightnings_default_checkpoint(tmp_path):
@@ -273,6 +276,7 @@ def test_a_checkpoint_saved_after_a_resumed_fit_and_a_validate_is_at_the_end_of_
         ({}, {"overfit_batches": 2}, "the same batches in each epoch"),
         ({"train": records(14), "last_batch": "carry"}, {}, r"Use Trainer\(max_steps=7\)"),
         ({"batch_size_schedule": [[0, 2], [8, 4]]}, {}, r"Use Trainer\(max_steps=22\)"),
+        ({"batch_size_schedule": [[0, 2], [8, 4]]}, {"max_steps": 1000}, r"Use Trainer\(max_steps=22\)"),
     ],
 )
 def test_a_trainer_setting_that_cannot_be_right_is_refused_before_the_first_step(changes, arguments, message):
