@@ -9,13 +9,15 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from aligner_data.errors import ConfigError
 from aligner_data.loaders.samplers import (
+    FILLER,
     MegatronPretrainingBatchSampler,
     MegatronPretrainingRandomBatchSampler,
     MegatronPretrainingRandomSampler,
     MegatronPretrainingSampler,
+    flag,
     whole_number,
 )
-from aligner_data.order.permutation import hash_at, stream_key
+from aligner_data.loaders.worker_seeds import worker_generator
 from aligner_data.topology import Topology
 
 
@@ -39,6 +41,7 @@ def build_dataloader(
     It reads `cfg.model.data.num_workers`, and `cfg.model.seed` if it shuffles. Filler rows get a `loss_mask` of zeros,
     and a batch that has no such key is warned of. `order="nemo"` goes on with a run that NeMo-Aligner began.
     """
+    load_gbs, use_random_sampler = flag("load_gbs", load_gbs), flag("use_random_sampler", use_random_sampler)
     topology = topology or Topology.detect()
     seed = _whole_number_at(cfg, "model.seed", least=None) if use_random_sampler else 0
     shuffled = MegatronPretrainingRandomBatchSampler if load_gbs else MegatronPretrainingRandomSampler
@@ -57,14 +60,12 @@ def build_dataloader(
     )
     if not drop_last:
         dataset, collate_fn = _FillerMarking(dataset), _FillerMasking(collate_fn or default_collate)
-    return DataLoader(
+    return _SeededLoader(
         dataset,
         batch_sampler=sampler,
         num_workers=_whole_number_at(cfg, "model.data.num_workers", least=0),
         collate_fn=collate_fn,
         pin_memory=torch.cuda.is_available(),
-        # Without a generator of its own, a DataLoader draws from the global one at each iter().
-        generator=torch.Generator().manual_seed(hash_at(stream_key("workers", seed), topology.dp_rank)),
     )
 
 
@@ -75,6 +76,16 @@ def _whole_number_at(cfg: Any, path: str, least: int | None) -> int:
     if node is None:
         raise ConfigError(f"build_dataloader reads cfg.{path}, which is not set. Add it to the config.")
     return whole_number(f"cfg.{path}", node, least)
+
+
+class _SeededLoader(DataLoader):
+    """Seeds its workers from the sampler's position."""
+
+    def __iter__(self) -> Any:
+        sampler: Any = self.batch_sampler
+        position = sampler.consumed_samples if self.num_workers else 0
+        self.generator = worker_generator(sampler.seed, sampler.data_parallel_rank, position)
+        return super().__iter__()
 
 
 class _Row(NamedTuple):
@@ -95,6 +106,8 @@ class _FillerMarking(Dataset):
         return self.dataset[index]
 
     def __getitems__(self, indices: list[int]) -> list[_Row]:
+        # NeMo's order may leave a rank an empty list, or count filler down past the start of a small dataset.
+        indices = [max(index, -len(self.dataset)) for index in indices] or [FILLER]
         read_many = getattr(self.dataset, "__getitems__", None)
         samples = read_many(indices) if read_many else [self.dataset[index] for index in indices]
         return [_Row(sample, index < 0) for sample, index in zip(samples, indices, strict=True)]

@@ -6,7 +6,6 @@ and the rows past the last shard are never drawn. Starting an epoch takes time a
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -122,13 +121,3 @@ class NemoBatches:
         last_row = self.total_samples - 1
         positions = range(first, first + self.micro_batch_size)
         return [row if row <= last_row else last_row - row for row in positions if self._pads or row <= last_row]
-
-
-def check(**arguments: Any) -> None:
-    """Raise `ConfigError` for the arguments that NeMo's samplers refuse."""
-    NemoBatches(consumed_samples=0, **arguments)
-
-
-def batches(consumed_samples: int, **arguments: Any) -> NemoBatches:
-    """This rank's remaining lists of the epoch; the keywords are the fields of `NemoBatches`."""
-    return NemoBatches(consumed_samples=consumed_samples, **arguments)

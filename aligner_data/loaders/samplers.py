@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from aligner_data.errors import ConfigError, suggest
-from aligner_data.loaders import nemo_order
+from aligner_data.loaders.nemo_order import NemoBatches
 from aligner_data.order.blend import source_key
 from aligner_data.order.pace import Pace, Progress
 from aligner_data.order.permutation import LARGEST_BLOCK, Draws, shuffle_draws
@@ -37,6 +37,13 @@ def whole_number(name: str, value: Any, least: int | None = 0) -> int:
     if least is not None and number < least:
         raise ConfigError(f"{name}={number} is too small. Use {least} or more.")
     return number
+
+
+def flag(name: str, value: object) -> bool:
+    """Truthiness would not do: the text "false" is true."""
+    if value not in (True, False):
+        raise ConfigError(f"{name}={value!r} is not a bool. Pass True or False.")
+    return bool(value)
 
 
 class _MegatronSampler:
@@ -80,8 +87,8 @@ class _MegatronSampler:
             global_batch_size=whole_number("global_batch_size", global_batch_size, 1),
             data_parallel_rank=whole_number("data_parallel_rank", data_parallel_rank),
             data_parallel_size=whole_number("data_parallel_size", data_parallel_size, 1),
-            drop_last=drop_last,
-            pad_samples_to_global_batch_size=pad_samples_to_global_batch_size,
+            drop_last=flag("drop_last", drop_last),
+            pad_samples_to_global_batch_size=flag("pad_samples_to_global_batch_size", pad_samples_to_global_batch_size),
             seed=whole_number("seed", seed, None),
             order=order,
         )
@@ -95,6 +102,9 @@ class _MegatronSampler:
             "function that reads your trainer's count."
         )
 
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"A sampler cannot be changed, so {name} cannot be deleted. Build another.")
+
     @property
     def consumed_samples(self) -> int:
         """Where an iteration would start now."""
@@ -103,7 +113,7 @@ class _MegatronSampler:
     def __len__(self) -> int:
         consumed = 0 if callable(self._position) else self.consumed_samples
         if self.order == "nemo":
-            return len(nemo_order.batches(consumed, **self._nemo_arguments()))
+            return len(self._nemo_batches(consumed))
         steps, rest = self._steps_and_rest(self._pace().at_consumed(consumed))
         if self._whole_steps:
             return steps + bool(rest)
@@ -113,7 +123,7 @@ class _MegatronSampler:
     def __iter__(self) -> Iterator[list[int]]:
         # Not a generator itself: the position must be read now, not at the first next().
         if self.order == "nemo":
-            return iter(nemo_order.batches(self.consumed_samples, **self._nemo_arguments()))
+            return iter(self._nemo_batches(self.consumed_samples))
         return self._lists(self._pace().at_consumed(self.consumed_samples))
 
     def _check(self) -> None:
@@ -127,16 +137,18 @@ class _MegatronSampler:
             )
         check_divisible("global_batch_size", size, "micro_batch_size", self.micro_batch_size, ranks)
         if self.order == "nemo":
-            nemo_order.check(**self._nemo_arguments())
+            self._nemo_batches(0)  # refuses what NeMo's samplers refuse
         elif self.drop_last and self.total_samples < size:
             raise ConfigError(
                 f"total_samples={self.total_samples} is less than global_batch_size={size}, so drop_last=True would "
                 "drop everything. Use a smaller batch, or drop_last=False with pad_samples_to_global_batch_size=True."
             )
 
-    def _nemo_arguments(self) -> dict[str, Any]:
+    def _nemo_batches(self, consumed: int) -> NemoBatches:
         arguments = {name: value for name, value in vars(self).items() if name not in ("_position", "order")}
-        return {**arguments, "shuffled": self._shuffled, "whole_steps": self._whole_steps}
+        return NemoBatches(
+            consumed_samples=consumed, shuffled=self._shuffled, whole_steps=self._whole_steps, **arguments
+        )
 
     def _pace(self) -> Pace:
         return Pace(((0, self.global_batch_size),), "drop" if self.drop_last else "pad", self.total_samples)

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from aligner_data.batching.batch import Batch
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Plan, Pool
 from aligner_data.loaders.samplers import MegatronPretrainingRandomBatchSampler
-from aligner_data.order.permutation import hash_at, stream_key
+from aligner_data.loaders.worker_seeds import worker_generator
 from aligner_data.order.state import DataState
 
 
@@ -81,10 +80,8 @@ class StepLoader(DataLoader[Batch]):
         if not self.num_workers and not self.pin_memory:
             # All that torch's iterator would do here, without its bookkeeping, which costs a quarter of a batch.
             return map(self.collate_fn, map(sampler.pool.__getitems__, sampler))
-        # Each iter() draws its workers' seeds from this generator. Seeded anew, it holds no state between them.
         state = sampler.state()
-        key = stream_key("workers", state.seed, str(sampler.data_parallel_rank))
-        self.generator = torch.Generator().manual_seed(hash_at(key, state.step))
+        self.generator = worker_generator(state.seed, sampler.data_parallel_rank, state.step)
         return super().__iter__()
 
 

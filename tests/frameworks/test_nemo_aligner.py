@@ -122,3 +122,40 @@ def test_filler_that_cannot_be_masked_is_warned_of():
     loader = build_dataloader(CFG, range(5), 0, 2, 4, False, True, use_random_sampler=False)
     with pytest.warns(UserWarning, match="the last 3 of this batch's 4 rows are filler"):
         list(loader)
+
+
+@pytest.mark.parametrize(("rows", "gbs", "pad"), [(9, 4, False), (3, 8, True)])
+@pytest.mark.parametrize("load_gbs", [True, False])
+def test_a_last_step_of_nemos_order_gives_every_rank_a_batch_and_each_row_once(rows, gbs, pad, load_gbs):
+    dataset = [{"row": row, "loss_mask": torch.ones(())} for row in range(rows)]
+    shares = [
+        build_dataloader(CFG, dataset, 0, 2, gbs, False, pad, None, load_gbs, False, order="nemo", topology=topology)
+        for topology in (Topology(0, 2), Topology(1, 2))
+    ]
+    batches = [batch for step in zip(*shares, strict=True) for batch in step]
+    assert sorted(row for batch in batches for row in batch["row"][batch["loss_mask"] > 0].tolist()) == [*range(rows)]
+
+
+class Noise(list):
+    def __getitem__(self, index):
+        return torch.rand(()).item()
+
+
+def test_the_workers_random_numbers_follow_the_position_and_not_the_count_of_iterations():
+    cfg, position = OmegaConf.merge(CFG, {"model": {"data": {"num_workers": 1}}}), [0]
+    loader = build_dataloader(cfg, Noise(range(8)), lambda: position[0], 2, 4, collate_fn=list)
+    first = list(loader)
+    assert list(loader) == first
+    position[0] = 8
+    assert list(loader) != first
+
+
+@pytest.mark.parametrize("name", ["drop_last", "pad_samples_to_global_batch_size", "load_gbs", "use_random_sampler"])
+def test_a_flag_given_as_text_is_refused(name):
+    with pytest.raises(ConfigError, match=f"{name}='false' is not a bool"):
+        build_dataloader(CFG, range(8), 0, 2, 4, **{name: "false"})
+
+
+def test_a_samplers_attribute_cannot_be_deleted():
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        del build_dataloader(CFG, range(8), 0, 2, 4).batch_sampler.total_samples
