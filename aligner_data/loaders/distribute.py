@@ -6,13 +6,15 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from aligner_data.errors import ConfigError
 from aligner_data.loaders.distribute_loader import DistributedLoader
 from aligner_data.loaders.samplers import whole_number
 from aligner_data.order.permutation import stream_key
 from aligner_data.topology import Topology
+
+_RANK_COUNTS = ("num_replicas", "world_size", "data_parallel_size", "num_processes")
 
 
 def distribute(loader: Any, *, consumed_samples: Any = 0, seed: int = 0, topology: Topology | None = None) -> Any:
@@ -33,6 +35,12 @@ def _distribute(node: Any, counts: Any, path: str, seed: int, topology: Topology
     if _is_combined_loader(node):
         combined = type(node)(_distribute(node.iterables, counts, path, seed, topology), node._mode)
         combined.limits = node.limits
+        if node._mode == "max_size_cycle" and any(each.sampler.counted_from().step for each in combined.flattened):
+            raise ConfigError(
+                f"distribute: consumed_samples{path}={counts!r} starts a loader in mid-epoch, and the mode "
+                "max_size_cycle would cycle only the rest of that epoch. Pass each count as a function, such as "
+                "lambda: loader.consumed_samples_after(step)."
+            )
         return combined
     if not isinstance(node, Mapping | list | tuple):
         raise ConfigError(
@@ -73,14 +81,24 @@ def _counts_by_name(node: Any, counts: Any, path: str) -> dict[Any, Any]:
     return {name: counts[name] for name in names}
 
 
+def _is_sharded(part: object) -> bool:
+    """By the usual names for a number of ranks. A Hugging Face stream keeps its own in `_distributed`."""
+    owners = (part, getattr(part, "_distributed", None))
+    counts = (getattr(owner, name, None) for owner in owners for name in _RANK_COUNTS)
+    return isinstance(part, DistributedSampler) or any(isinstance(count, int) and count > 1 for count in counts)
+
+
 def _check(loader: DataLoader, path: str, seed: int) -> None:
     """Refuse what cannot be kept."""
-    samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
-    for sampler in samplers:
-        if isinstance(sampler, DistributedSampler) or getattr(sampler, "data_parallel_size", 1) > 1:
+    outer = (loader.sampler, loader.batch_sampler)
+    samplers = (*outer, *(getattr(sampler, "sampler", None) for sampler in outer))
+    iterable = loader.dataset if isinstance(loader.dataset, IterableDataset) else None
+    for part in (*samplers, iterable):
+        if _is_sharded(part):
             raise ConfigError(
-                f"distribute: loader{path} is already sharded by its {type(sampler).__name__}, and sharding it again "
-                "would lose rows. Pass a loader over the whole data, with shuffle=True in place of that sampler."
+                f"distribute: loader{path} is already sharded by its {type(part).__name__}, and sharding it again "
+                "would lose rows. Pass a loader over the whole data: use shuffle=True in place of a distributed "
+                "sampler, and leave out split_dataset_by_node."
             )
     for method in ("__iter__", "__len__", "_get_iterator"):
         if getattr(type(loader), method) is not getattr(DataLoader, method):

@@ -1,7 +1,7 @@
 """What a user's DataLoader would yield in each epoch on one process: lists of indices, or of an iterable's items."""
 
 from collections.abc import Iterable, Iterator, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,10 @@ class Epochs:
         self._source: Any
         self.batch_size: int | None
         self._drop_last = loader.drop_last
-        batch_sampler = loader.batch_sampler
+        batch_sampler: Any = loader.batch_sampler
+        if batch_sampler is None and _sampler_yields_lists(loader):
+            batch_sampler = loader.sampler
+        self.batched = batch_sampler is not None
         if isinstance(loader.dataset, IterableDataset):
             self._source, self.batch_size = loader.dataset, loader.batch_size or 1
         elif batch_sampler is None:
@@ -52,6 +55,10 @@ class Epochs:
             return self._cut(self._plain_order(key, first * self.batch_size))
         return islice(with_private_generators(self._read(epoch, key), key), first, None)
 
+    def with_set_epoch(self) -> list[Any]:
+        """The user's own objects on which their loop may still call `set_epoch`."""
+        return [part for part in (self._source, getattr(self._source, "sampler", None)) if hasattr(part, "set_epoch")]
+
     def _is_plain_order(self) -> bool:
         source = self._source
         if type(source) is RandomSampler:
@@ -66,11 +73,8 @@ class Epochs:
             yield from (permute(key, size, slots) if type(self._source) is RandomSampler else slots).tolist()
 
     def _read(self, epoch: int, key: int) -> Iterator[list[Any]]:
-        source = self._source
-        if source is not self._dataset:
-            source = copy_for_epoch(source, epoch, sharing=self._dataset, key=hash_at(key, 0))
-        elif hasattr(source, "set_epoch"):
-            source = copy_for_epoch(source, epoch)
+        sharing = None if self._source is self._dataset else self._dataset
+        source = copy_for_epoch(self._source, epoch, sharing=sharing, key=hash_at(key, 0))
         if self.batch_size is None:
             yield from map(list, source)
         else:
@@ -95,6 +99,17 @@ class Epochs:
         while batch := list(islice(items, self.batch_size)):
             if len(batch) == self.batch_size or not self._drop_last:
                 yield batch
+
+
+def _sampler_yields_lists(loader: DataLoader) -> bool:
+    """Under `batch_size=None`, a sampler of lists hands the dataset whole batches to fetch."""
+    sampler = loader.sampler
+    if isinstance(sampler, BatchSampler):
+        return True
+    if isinstance(loader.dataset, IterableDataset) or type(sampler) in (RandomSampler, SequentialSampler):
+        return False
+    items = chain.from_iterable([copy_for_epoch(sampler, 0, sharing=loader.dataset, key=0)])
+    return isinstance(next(with_private_generators(items, 0), None), list)
 
 
 def _length_of(source: object) -> int | None:

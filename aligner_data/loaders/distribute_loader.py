@@ -1,5 +1,7 @@
 """The DataLoader that `distribute` returns: the user's settings, on one rank's share of the batches."""
 
+import operator
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -11,6 +13,7 @@ from torch.utils.data._utils import worker
 from aligner_data.loaders.distribute_epochs import Epochs
 from aligner_data.loaders.distribute_steps import Position, Steps
 from aligner_data.loaders.samplers import whole_number
+from aligner_data.loaders.worker_seeds import worker_generator
 from aligner_data.order.permutation import hash_at
 from aligner_data.topology import Topology
 
@@ -30,19 +33,31 @@ _KEPT_SETTINGS = (
 class _RankSampler(DistributedSampler):
     """This rank's batches. Lightning shards a loader a second time unless its sampler is a DistributedSampler."""
 
-    def __init__(
-        self, steps: Steps, consumed_samples: int | Callable[[], int], topology: Topology, *, batched: bool
-    ) -> None:
+    def __init__(self, steps: Steps, consumed_samples: int | Callable[[], int], topology: Topology) -> None:
         # The parent's constructor wants a dataset with a length, and sets up an order that is not used here.
         self.num_replicas, self.rank, self.epoch = topology.dp_size, topology.dp_rank, 0
-        self._steps, self._batched = steps, batched
+        self._steps = steps
+        self._last_start: Position | None = None
         self._start = consumed_samples if callable(consumed_samples) else self._position_of(consumed_samples)
 
     def start(self) -> Position:
         """Where an iteration would start now. `set_epoch` moves a plain count on, and has no say over a function."""
         if callable(self._start):
             return self._position_of(self._start())
-        return max(self._start, Position(self.epoch, 0))
+        told = (_epoch_of(part) or 0 for part in (self, *self._steps.epochs.with_set_epoch()))
+        return max(self._start, Position(max(told), 0))
+
+    def warn_of_unseen_set_epoch(self, start: Position) -> None:
+        """Warn when a kept loader starts over, if the user's loop may have told an epoch that cannot be read back."""
+        unseen = [part for part in self._steps.epochs.with_set_epoch() if _epoch_of(part) is None]
+        if unseen and start == self._last_start and not callable(self._start):
+            warnings.warn(
+                f"distribute: this iteration repeats the last one's order. Your {type(unseen[0]).__name__} has no "
+                "`epoch` attribute, so a call of its set_epoch is not seen. Call sampler.set_epoch on the loader "
+                "that distribute returned.",
+                stacklevel=3,
+            )
+        self._last_start = start
 
     def counted_from(self) -> Position:
         """Where `len` counts from. It never calls a function, whose trainer may not exist yet."""
@@ -56,10 +71,17 @@ class _RankSampler(DistributedSampler):
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._steps.share(self.start())
-        return batches if self._batched else (batch[0] for batch in batches)
+        return batches if self._steps.epochs.batched else (batch[0] for batch in batches)
 
     def _position_of(self, consumed_samples: object) -> Position:
         return self._steps.position(whole_number("consumed_samples", consumed_samples))
+
+
+def _epoch_of(part: object) -> int | None:
+    try:
+        return operator.index(getattr(part, "epoch", None))  # type: ignore[arg-type]
+    except TypeError:
+        return None
 
 
 class _WholeBatches(IterableDataset):
@@ -95,19 +117,16 @@ class DistributedLoader(DataLoader):
         self, loader: DataLoader, consumed_samples: int | Callable[[], int], key: int, topology: Topology
     ) -> None:
         self._steps = Steps(Epochs(loader, key), topology)
-        self._worker_key = hash_at(key, -1 - topology.dp_rank)
-        batched = loader.batch_sampler is not None
-        self._share = _RankSampler(self._steps, consumed_samples, topology, batched=batched)
+        self._key = key
+        self._share = _RankSampler(self._steps, consumed_samples, topology)
         settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
-        # Without a generator of its own, a DataLoader draws from the global one at each iter().
-        settings["generator"] = torch.Generator()
         self._of_batches: DataLoader | None = None
         if isinstance(loader.dataset, IterableDataset):
             batches = self._batches = _WholeBatches(self._steps, loader, key)
             super().__init__(loader.dataset, loader.batch_size, **settings)
             settings["worker_init_fn"] = batches.start_worker
             self._of_batches = DataLoader(batches, None, **settings)
-        elif batched:
+        elif loader.batch_sampler is not None:
             super().__init__(loader.dataset, batch_sampler=self._share, **settings)
         else:
             super().__init__(loader.dataset, None, sampler=self._share, **settings)
@@ -128,9 +147,10 @@ class DistributedLoader(DataLoader):
 
     def __iter__(self) -> Any:
         start = self._share.start()
-        # The workers' seeds come from this generator: they follow the position, not the count of iterations.
-        self.generator.manual_seed(hash_at(hash_at(self._worker_key, start.epoch), start.step))
+        self._share.warn_of_unseen_set_epoch(start)
+        self.generator = worker_generator(hash_at(self._key, start.epoch), self._share.rank, start.step)
         if self._of_batches is None:
             return super().__iter__()
         self._batches.start.copy_(torch.tensor(start))
+        self._of_batches.generator = self.generator
         return iter(self._of_batches)

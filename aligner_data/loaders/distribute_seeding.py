@@ -1,6 +1,7 @@
 """Makes a user's sampler or iterable draw the same random numbers on every rank, and leaves theirs alone."""
 
 import copy
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -33,26 +34,34 @@ def with_private_generators(items: Iterator[Item], key: int) -> Iterator[Item]:
         yield item
 
 
-def copy_for_epoch(original: Any, epoch: int, *, sharing: object = None, key: int | None = None) -> Any:
-    """A deep copy, told its epoch, so that reading it changes nothing. With `key`, its generators are seeded anew."""
+def copy_for_epoch(original: Any, epoch: int, *, sharing: object, key: int) -> Any:
+    """A deep copy, told its epoch and with its generators seeded by `key`, so that reading it changes nothing."""
     # The memo both keeps `sharing` from being copied and lists every part, however deep it lies.
     parts: dict[int, Any] = {id(sharing): sharing}
     try:
         duplicate = copy.deepcopy(original, parts)
-    except (TypeError, RuntimeError, copy.Error) as error:
+    except (TypeError, ValueError, RuntimeError, copy.Error, pickle.PicklingError) as error:
         raise ConfigError(
             f"distribute reads each epoch from a copy of your {type(original).__name__}, which cannot be copied: "
-            f"{error}. Open files and start generators in its __iter__, not in its constructor."
+            f"{error}. Open files and start generators in its __iter__, not in its constructor or a "
+            "worker_init_fn."
         ) from error
-    if key is not None:
-        kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-        for number, generator in enumerate(part for part in parts.values() if isinstance(part, kinds)):
+    # A Hugging Face stream never moves its generators, and their seed may choose its rows: shuffle(seed).take(n).
+    fixed: dict[int, Any] = {}
+    copy.deepcopy([part for part in parts.values() if part is not sharing and _is_hugging_face_stream(part)], fixed)
+    kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+    for number, generator in enumerate(part for part in parts.values() if isinstance(part, kinds)):
+        if id(generator) not in fixed:
             _seed(generator, hash_at(key, number))
     # torch's BatchSampler does not pass set_epoch on to the sampler that it wraps.
     for part in (duplicate, getattr(duplicate, "sampler", None)):
         if set_epoch := getattr(part, "set_epoch", None):
             set_epoch(epoch)
     return duplicate
+
+
+def _is_hugging_face_stream(part: object) -> bool:
+    return type(part).__module__ == "datasets.iterable_dataset" and hasattr(part, "set_epoch")
 
 
 def _swap_global_states(states: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

@@ -236,6 +236,10 @@ def test_a_generator_that_would_be_set_aside_is_warned_of():
         distribute(loader_of(8, shuffle=True, generator=torch.Generator().manual_seed(5)))
 
 
+class ShardedByHand(list):
+    rank, num_replicas = 0, 2
+
+
 class LoggingLoader(DataLoader):
     def __iter__(self):
         return super().__iter__()
@@ -246,6 +250,8 @@ class LoggingLoader(DataLoader):
     [
         (loader_of(8, sampler=DistributedSampler(range(8), 2, 0)), {}, "already sharded by its DistributedSampler"),
         (loader_of(8, 1, batch_sampler=MegatronPretrainingSampler(8, 0, 2, 4, 0, 2)), {}, "already sharded"),
+        (loader_of(8, sampler=ShardedByHand([0, 2, 4, 6])), {}, "already sharded by its ShardedByHand"),
+        (loader_of(8, None, sampler=BatchSampler(ShardedByHand([0, 2]), 2, False)), {}, "already sharded"),
         (distribute(loader_of(8)), {}, "already sharded"),
         (LoggingLoader(range(8)), {}, "its own __iter__"),
         (loader_of(8, num_workers=1, in_order=False), {}, "in_order=False"),

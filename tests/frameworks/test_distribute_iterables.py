@@ -138,8 +138,48 @@ def test_a_wrong_length_is_an_error(length, message):
         list(distribute(loader_of(SizedStream(range(16), length))))
 
 
-def test_an_iterable_that_can_be_read_only_once_is_an_error_and_not_an_empty_epoch():
-    loader = distribute(loader_of(Stream(iter(range(16)))))
-    assert len(list(loader)) == 2
-    with pytest.raises(DataError, match="start again from the beginning"):
-        list(loader)
+def test_an_iterable_that_cannot_be_copied_is_an_error():
+    with pytest.raises(ConfigError, match="copy of your Stream, which cannot be copied"):
+        list(distribute(loader_of(Stream(row for row in range(16)))))
+
+
+def test_an_empty_iterable_is_an_error_and_not_an_empty_epoch():
+    with pytest.raises(DataError, match="must fill at least one batch"):
+        list(distribute(loader_of(Stream([]))))
+
+
+class ShuffledByItsOwnGenerator(Stream):
+    def __init__(self, rows):
+        self.rows, self.generator = rows, random.Random(0)
+
+    def __iter__(self):
+        return iter(self.generator.sample(self.rows, len(self.rows)))
+
+
+def test_an_iterable_that_owns_its_generator_loses_no_row_and_resumes():
+    def share(rank, position):
+        loader = loader_of(ShuffledByItsOwnGenerator(range(10)), 2)
+        return distribute(loader, consumed_samples=position, topology=Topology(rank, 2))
+
+    epochs = []
+    kept = [share(rank, lambda: 10 * len(epochs)) for rank in range(2)]
+    for _ in range(3):
+        epochs.append(list(zip(*kept, strict=True)))
+        assert sorted([row for step in epochs[-1] for batch in step for row in batch][:10]) == list(range(10))
+    assert epochs[0] != epochs[1]
+    assert list(zip(share(0, 14), share(1, 14), strict=True)) == epochs[1][1:]
+
+
+def test_the_seed_that_chose_a_wrapped_hugging_face_streams_rows_is_kept():
+    import datasets
+
+    chosen = datasets.Dataset.from_dict({"row": range(32)}).to_iterable_dataset().shuffle(seed=1).take(8)
+    assert list(distribute(loader_of(Stream(chosen)), consumed_samples=8)) == [list(chosen)]
+
+
+def test_a_hugging_face_stream_that_is_split_by_node_is_refused():
+    import datasets.distributed
+
+    stream = datasets.Dataset.from_dict({"row": range(32)}).to_iterable_dataset(4)
+    with pytest.raises(ConfigError, match="already sharded by its IterableDataset"):
+        distribute(loader_of(datasets.distributed.split_dataset_by_node(stream, 0, 2).map(dict)))
