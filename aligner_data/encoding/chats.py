@@ -11,7 +11,7 @@ from aligner_data.encoding.omissions import check_omissions
 from aligner_data.encoding.passage import Span
 from aligner_data.encoding.spans import ReplyFinder, Turns, content_span, marked_spans
 from aligner_data.encoding.tags import Tags, TurnStyle, learn_style
-from aligner_data.encoding.template import ChatTemplate, Message, Tools
+from aligner_data.encoding.template import ChatTemplate, Message, Tools, has_only_roles_and_contents
 from aligner_data.records.example import BadRow
 
 
@@ -63,9 +63,7 @@ class ChatReader:
             except BadRow:
                 raise refusal from None
         # Generation markers can move with the content and leave the text as it was, which a frame would not see.
-        if (
-            not tools and not self._template.has_markers and sum(map(len, messages)) == 2 * len(messages)
-        ):  # only roles and contents
+        if not tools and not self._template.has_markers and has_only_roles_and_contents(messages):
             frame = self._frame(tuple([message["role"] for message in messages]))
             contents = [message["content"] for message in messages]
             if frame and (turns := frame.fill(text, contents) or frame.fill(text, list(map(str.strip, contents)))):

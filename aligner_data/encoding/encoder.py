@@ -14,9 +14,7 @@ from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.reference import ReferenceBackend
 from aligner_data.encoding.targets import Targets
 from aligner_data.encoding.template import TemplateChoice
-from aligner_data.encoding.tokenizer import load_tokenizer
 from aligner_data.encoding.vocabulary import Vocabulary
-from aligner_data.errors import ConfigError, suggest
 from aligner_data.records.example import BadRow, Chat, Dropped, Example, Plain, Tokens
 
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
@@ -55,14 +53,6 @@ class Encoder:
         max_new_tokens: int = 256,
         fast: bool = True,
     ) -> None:
-        for key, value, known in (
-            ("task", task, ("sft", "dpo", "ppo")),
-            ("train_on", train_on, ("assistant", "last_assistant", "all")),
-            ("overlong", overlong, ("drop", "truncate", "error")),
-        ):
-            if value not in known:
-                raise ConfigError(f"data.{key}={value} is not known. {suggest(value, known)}")
-        tokenizer = load_tokenizer(tokenizer)
         self._task, self._wants_fast = task, fast
         self._lengths = LengthRules(task=task, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens)
         self._vocabulary = Vocabulary(tokenizer)
@@ -171,6 +161,4 @@ class Encoder:
             )
         if self._task == "ppo" or tokens.loss_mask is None:
             return ids.astype(np.int32), np.full(len(ids), self._task != "ppo")
-        if len(tokens.loss_mask) != len(ids):
-            raise BadRow(f"The row has {len(ids)} token ids but {len(tokens.loss_mask)} loss flags.")
         return ids.astype(np.int32), np.array(tokens.loss_mask, dtype=bool)

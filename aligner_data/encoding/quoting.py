@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from aligner_data.encoding.template import has_only_roles_and_contents
 from aligner_data.records.example import BadRow
 
 _FIRST_STAND_IN = 0x10FF00
@@ -31,7 +32,7 @@ class ControlTokens:
 
     def occur_in(self, messages: list[dict[str, Any]], tools: Any) -> bool:
         """Whether any string of a conversation, at any depth, holds a control token."""
-        if tools or sum(map(len, messages)) > 2 * len(messages):
+        if tools or not has_only_roles_and_contents(messages):
             text = "\0".join(_strings([messages, tools]))
         else:
             text = "\0".join([message["content"] for message in messages])

@@ -20,6 +20,11 @@ Tools = list[dict[str, Any]] | None
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
+def has_only_roles_and_contents(messages: list[Message]) -> bool:
+    """Whether no message has reasoning, a tool call or any other third key."""
+    return sum(map(len, messages)) == 2 * len(messages)
+
+
 class TemplateChoice:
     """The template texts and the variables that the configuration selects. Nothing is compiled."""
 

@@ -19,9 +19,6 @@ from aligner_data.records.schemas import build_example
 from aligner_data.records.splits import choose_split, refuse_split
 from aligner_data.records.values import show
 
-_TASKS = ("sft", "dpo", "ppo")
-_STRING_PROMPTS = ("auto", "chat", "plain")
-
 
 class Record(NamedTuple):
     """One row as it was read: a dict, or a `BadRow` for a malformed row that could be stepped over."""
@@ -48,9 +45,8 @@ class Source:
     ) -> None:
         if (path is None) == (records is None):
             raise ConfigError(f"The source {name} needs either `path` or `records`, and not both.")
-        if schema is not None:
-            _check_choice("schema", schema, tuple(SCHEMAS))
-        _check_choice("string_prompts", string_prompts, _STRING_PROMPTS)
+        if schema is not None and schema not in tuple(SCHEMAS):
+            raise ConfigError(f"data.schema={schema} is not known. {suggest(schema, SCHEMAS)}")
         if transform is not None and not callable(transform):
             raise ConfigError(f"The transform of the source {name} is {show(transform)}, but must be a function.")
         self.name, self.split, self.schema = name, split, schema
@@ -122,7 +118,6 @@ class Source:
 
     def _detect_schema(self, file: int, task: str) -> FileSchema:
         """Read from the file's start, so that every process finds the same schema whichever rows are its share."""
-        _check_choice("task", task, _TASKS)
         with closing(self._read(file)) as records:
             schema = FileSchema(self._usable_rows(records), task=task, schema=self.schema, columns=self.columns)
         self._schemas[file, task] = schema
@@ -142,11 +137,6 @@ class Source:
                 f"The source {self.name} gave other records when it was read again. "
                 "Its files must not change meanwhile, and its transform must not be random."
             )
-
-
-def _check_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ConfigError(f"data.{key}={value} is not known. {suggest(value, choices)}")
 
 
 def _checked_paths(path: Any, name: str) -> list[str]:

@@ -308,7 +308,9 @@ def test_a_missing_or_broken_template_is_a_config_error_only_for_chats(tmp_path)
 
 def test_a_bad_row_leaves_its_neighbours_alone():
     sides = [chat("a", "b"), chat("a", "half \ud83d"), chat("a"), chat("é", "ü")]
-    first, broken, dropped, last = Encoder(task="sft", tokenizer="builtin").encode([Example((s,)) for s in sides])
+    first, broken, dropped, last = Encoder(task="sft", tokenizer=shared_tokenizer("builtin")).encode(
+        [Example((s,)) for s in sides]
+    )
     assert (targets_of(first), targets_of(last)) == ([f"b{END}"], [f"ü{END}"])
     assert "surrogate" in str(broken)
     assert (type(broken), type(dropped)) == (BadRow, Dropped)

@@ -88,12 +88,12 @@ def break_fastokens(monkeypatch, wrong, right):
 def test_a_mismatch_on_the_probes_is_raised_and_says_what_differed(monkeypatch):
     break_fastokens(monkeypatch, wrong=ord("8"), right=ord("9"))
     with pytest.raises(FastMismatch, match=r"gives the ids \[56.* where the tokenizer gives \[57"):
-        Encoder(task="sft", tokenizer="builtin").encode([Example((Plain("a", "b"),))])
+        Encoder(task="sft", tokenizer=shared_tokenizer("builtin")).encode([Example((Plain("a", "b"),))])
 
 
 def test_a_mismatch_on_the_one_odd_row_of_a_later_shard_is_raised(monkeypatch):
     break_fastokens(monkeypatch, wrong=0xD5, right=0xD4)
-    encoder = Encoder(task="sft", tokenizer="builtin")
+    encoder = Encoder(task="sft", tokenizer=shared_tokenizer("builtin"))
     examples = [Example((Plain("plain", "text"),))] * 300
     assert len(encoder.encode(examples)) == 300
     examples[157] = Example((Plain("Armenian", "Ա"),))
@@ -107,12 +107,13 @@ def test_encoding_starts_no_thread_and_works_in_a_child_forked_after_it():
         import aligner_data.encoding.encoder
         assert not {"transformers", "tokenizers", "fastokens"} & set(sys.modules)
         from aligner_data.encoding.encoder import Encoder
+        from aligner_data.encoding.tokenizer import load_tokenizer
         from aligner_data.records.example import Example, Plain
 
         def threads():
             return len(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self/task") else 0
 
-        encoder = Encoder(task="sft", tokenizer="builtin", max_length=10**6)
+        encoder = Encoder(task="sft", tokenizer=load_tokenizer("builtin"), max_length=10**6)
         examples = [Example((Plain("q ", "word " * 20_000),))] * 4
         before = threads(), dict(os.environ)
         expected = encoder.encode(examples)[3].sides[0][0].tolist()

@@ -88,11 +88,6 @@ def test_an_overlong_error_gives_the_length_the_limit_and_the_fix():
     assert all(words in str(outcome) for words in ("12 tokens", "max_length=8", "truncate"))
 
 
-def test_an_unknown_setting_suggests_the_nearest():
-    with pytest.raises(ConfigError, match="Did you mean truncate"):
-        encode(Plain("q", "a"), overlong="trunkate")
-
-
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 def test_a_pair_has_loss_only_on_the_replies_after_its_prompt(train_on):
     encoded = encode(*pair("abc", ["ok"], ["okay", "e", "f"]), task="dpo", train_on=train_on)

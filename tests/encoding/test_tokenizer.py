@@ -10,7 +10,7 @@ from tests.encoding.helpers import encode, shared_tokenizer, small_tokenizer, te
 
 
 def encoder(tokenizer="builtin", **settings):
-    return Encoder(task="sft", tokenizer=tokenizer, **settings)
+    return Encoder(task="sft", tokenizer=load_tokenizer(tokenizer), **settings)
 
 
 def test_the_builtin_tokenizer_gives_each_byte_its_value_and_decodes_exactly():

@@ -124,7 +124,6 @@ def test_a_file_that_two_paths_give_is_refused(tmp_path):
         ({"columns": {"promt": "q"}}, "Did you mean prompt"),
         ({"columns": {"q": "prompt"}}, "Did you mean data.columns.prompt=q"),
         ({"columns": "q"}, "must be a mapping"),
-        ({"string_prompts": "chats"}, "Did you mean chat"),
         ({"transform": "f"}, "must be a function"),
         ({"path": "a.jsonl"}, "not both"),
         ({"records": iter([])}, "must be a sequence"),
