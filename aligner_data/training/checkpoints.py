@@ -1,8 +1,10 @@
 """Checkpoint files: written whole or not at all, checked before use, and loaded without running code."""
 
+import os
 import pickle
 import warnings
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,16 @@ from aligner_data.training.atomic import replacing
 
 _FORMAT = 1
 _FOLDER = "checkpoints"
+_NAME = "step-" + "[0-9]" * 12 + ".pt"
+# The zip archive's comment, which torch.load passes over: this mark, then the checksum of every byte before it.
+_SEAL_MARK = b"aligner-data crc32 "
+_SEAL_BYTES = len(_SEAL_MARK) + 8
+_BLOCK_BYTES = 1 << 20
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
-    """The run's checkpoint files, oldest first."""
-    return sorted((output_dir / _FOLDER).glob("step-*.pt"))
+    """The run's checkpoint files, oldest first. A file under another name, such as step-best.pt, is the user's."""
+    return sorted((output_dir / _FOLDER).glob(_NAME))
 
 
 def run_of(checkpoint: Path) -> Path:
@@ -30,6 +37,10 @@ def save_checkpoint(output_dir: Path, step: int, contents: dict[str, Any], keep:
     path = output_dir / _FOLDER / f"step-{step:012d}.pt"
     with replacing(path) as file:
         torch.save({"format": _FORMAT, **contents}, file)
+        file.seek(-2, os.SEEK_END)  # an archive ends with the length of its comment
+        file.write(_SEAL_BYTES.to_bytes(2, "little"))
+        file.flush()
+        file.write(_seal_of(Path(file.name), file.tell()))
     # A later file is a damaged one that the resume passed over. It must not push out whole ones.
     for old in [other for other in list_checkpoints(output_dir) if other <= path][:-keep]:
         old.unlink()
@@ -50,14 +61,28 @@ def newest_whole_checkpoint(output_dir: Path) -> Path | None:
 
 
 def is_whole(path: Path) -> bool:
-    """Whether the file's checksums hold. `torch.load` does not look at them, and would load flipped bits."""
+    """Whether the file's checksum holds. `torch.load` looks at none, and would load flipped bits."""
     try:
+        with path.open("rb") as file:
+            size = file.seek(-_SEAL_BYTES, os.SEEK_END)
+            seal = file.read()
+        if seal.startswith(_SEAL_MARK):
+            return seal == _seal_of(path, size)
+        # A file that plain torch.save wrote has only the archive's checksums, which leave out its headers.
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
     except PermissionError as error:
         raise ResumeError(f"{path} cannot be read: {error.strerror}. Give this user access to it.") from error
-    except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError):
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError):
         return False
+
+
+def _seal_of(path: Path, size: int) -> bytes:
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, size, _BLOCK_BYTES):
+            checksum = zlib.crc32(file.read(min(_BLOCK_BYTES, size - start)), checksum)
+    return _SEAL_MARK + b"%08x" % checksum
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:

@@ -80,7 +80,7 @@ _LEAST_VALUES = {
     "trainer.save_interval": 0,
     "trainer.keep_checkpoints": 1,
     "trainer.learning_rate": 0,
-    "trainer.warmup_steps": 1,
+    "trainer.warmup_steps": 0,
     "dpo.beta": 0,
     "ppo.kl_coefficient": 0,
     "ppo.clip_range": 0,

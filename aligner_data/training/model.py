@@ -8,6 +8,7 @@ import transformers
 from aligner_data import DataModule
 from aligner_data.errors import ConfigError
 from aligner_data.training.config import TINY_MODEL
+from aligner_data.training.sampling import samples_as_it_scores
 from aligner_data.training.scoring import score_targets
 
 # A base model and its chat version may differ in a few control tokens.
@@ -36,6 +37,11 @@ def build_model(name: str, data: DataModule) -> Any:
         raise ConfigError(
             f"model.name={name} lets packed samples attend to each other, so it would learn from its neighbours' "
             "text. Set data.pack_to=null."
+        )
+    if data.config.task == "ppo" and not samples_as_it_scores(model):
+        raise ConfigError(
+            f"model.name={name} gives other probabilities when it samples, with a cache and left padding, than when "
+            "it scores, so PPO would learn from the wrong policy. Use a model that has only attention layers."
         )
     return model
 

@@ -29,7 +29,7 @@ class Optimizer:
 
         It has no horizon, so a run that stops early and is then made longer equals an unbroken one.
         """
-        progress = step / self.schedule["warmup_steps"]
+        progress = step / max(self.schedule["warmup_steps"], 1)
         rate = self.schedule["learning_rate"] * min(progress, 1 / math.sqrt(progress))
         for group in self._adam.param_groups:
             group["lr"] = rate

@@ -3,6 +3,7 @@
 import math
 import numbers
 import random
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,6 +87,13 @@ class RolloutMaker:
             reward = self._reward_function(text, extras)
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from error
+        except Exception as error:
+            raised_at = traceback.extract_tb(error.__traceback__)[-1]
+            where = "" if raised_at.filename == __file__ else f" at {raised_at.filename}:{raised_at.lineno}"
+            raise ConfigError(
+                f"{place}, raised {error!r}{where}. Make it a function (completion, extras) -> float that can score "
+                f"this row, whose extras has the keys {list(extras)}."
+            ) from error
         if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
             raise ConfigError(f"{place}, returned {reward!r}. Make it return a finite float.")
         return float(reward)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ class RunFolder:
     ) -> None:
         self._data, self._trainer, self._modules, self._optimizer = data, config.trainer, modules, optimizer
         self._identity = {"data.task": data.config.task, "model.name": config.model.name}
+        task = data.config.task
+        loss = {} if task == "sft" else asdict(getattr(config, task))
+        self._loss_settings = {f"{task}.{key}": setting for key, setting in loss.items()}
         self._path = Path(config.trainer.output_dir)
         self._checkpoint: Path | None = None
 
@@ -52,7 +56,7 @@ class RunFolder:
         try:
             state = self._data.restore(saved["data"])
         except ResumeError as error:
-            raise ResumeError(f"{path} cannot be resumed. {error} {_START_ANEW}") from error
+            raise ResumeError(f"{path} cannot be resumed. {error} Each run has its own trainer.output_dir.") from error
         try:
             self._modules.load_state_dict(saved["model"])
         except RuntimeError as error:
@@ -61,9 +65,8 @@ class RunFolder:
                 + _START_ANEW
             ) from error
         self._optimizer.load_state_dict(saved["optimizer"])
-        for key, setting in self._optimizer.schedule.items():
-            if saved["schedule"][key] != setting:
-                logger.warning("trainer.%s changes from %s to %s.", key, saved["schedule"][key], setting)
+        _log_changes("trainer.", saved["schedule"], self._optimizer.schedule)
+        _log_changes("", saved.get("loss_settings", {}), self._loss_settings)
         ranks.on_first(lambda: self._check_skipped_steps(state))
         logger.info("Resuming after step %d, from %s.", state.step, path)
         return state
@@ -83,6 +86,7 @@ class RunFolder:
             "model": self._modules.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "schedule": self._optimizer.schedule,
+            "loss_settings": self._loss_settings,
             "data": state.to_dict(),
         }
         keep = self._trainer.keep_checkpoints
@@ -149,3 +153,9 @@ class RunFolder:
             last_step=last_step,
         )
         history.write_history(self._path, earlier, launch)
+
+
+def _log_changes(prefix: str, saved: dict[str, Any], settings: dict[str, Any]) -> None:
+    for key, setting in settings.items():
+        if saved.get(key, setting) != setting:
+            logger.warning("%s%s changes from %s to %s.", prefix, key, saved[key], setting)

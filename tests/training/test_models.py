@@ -56,6 +56,16 @@ def test_packing_is_refused_only_for_a_model_that_lets_samples_see_each_other(tm
     assert build_model(save_gpt2(tmp_path / "gpt2"), module(pack_to=512)).config.model_type == "gpt2"
 
 
+def test_ppo_is_refused_only_for_a_model_that_samples_otherwise_than_it_scores(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.MambaConfig(vocab_size=300, hidden_size=32, num_hidden_layers=2, state_size=4)
+    transformers.MambaForCausalLM(config).save_pretrained(tmp_path / "mamba")
+    prompts = module(task="ppo", train="builtin:ppo")
+    with pytest.raises(ConfigError, match="PPO would learn from the wrong policy"):
+        build_model(str(tmp_path / "mamba"), prompts)
+    assert build_model(save_gpt2(tmp_path / "gpt2"), prompts).config.model_type == "gpt2"
+
+
 @pytest.mark.parametrize("logits_scaling", [1.0, 0.05])
 def test_scores_equal_the_models_own_loss_even_if_it_scales_its_logits(logits_scaling):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

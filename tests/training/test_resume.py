@@ -9,6 +9,7 @@ import torch
 
 from aligner_data.errors import DataError, ResumeError
 from aligner_data.training import run_folder
+from aligner_data.training.checkpoints import is_whole, list_checkpoints, load_checkpoint, save_checkpoint
 from aligner_data.training.history import read_history
 from tests.training.launching import assert_same_run, checkpoints, column, contents, lines, newest, train
 
@@ -44,6 +45,41 @@ def test_the_rate_warms_up_and_then_decays(tmp_path):
     train(tmp_path, "trainer.max_steps=8", "trainer.warmup_steps=2", "trainer.learning_rate=0.01")
     rates = column(tmp_path, "learning_rate")
     assert [rates[0], rates[1], rates[7]] == pytest.approx([0.005, 0.01, 0.005])
+
+
+def test_no_warm_up_starts_at_the_peak_rate(tmp_path):
+    train(tmp_path, "trainer.max_steps=1", "trainer.warmup_steps=0", "trainer.learning_rate=0.01")
+    assert column(tmp_path, "learning_rate") == [0.01]
+
+
+def test_a_changed_loss_setting_is_logged_if_the_checkpoint_records_it(tmp_path, capsys):
+    train(tmp_path, "trainer.max_steps=1", task="dpo")
+    train(tmp_path, "trainer.max_steps=2", "dpo.beta=0.5", task="dpo")
+    assert "dpo.beta changes from 0.1 to 0.5" in "".join(capsys.readouterr())
+    saved = newest(tmp_path)
+    del saved["loss_settings"]
+    torch.save(saved, checkpoints(tmp_path)[-1])
+    assert column(train(tmp_path, "trainer.max_steps=3", task="dpo"), "step") == [1, 2, 3]
+
+
+def test_a_copy_under_a_name_of_the_users_own_is_neither_resumed_nor_deleted(run):
+    copies = [shutil.copy(checkpoints(run)[0], run / "checkpoints" / name) for name in ("step-best.pt", "step-0.pt")]
+    train(run, "trainer.max_steps=9")
+    assert read_history(run)[-1].state["step"] == 8
+    assert all(path.exists() for path in copies)
+
+
+def test_no_flipped_bit_and_no_cut_passes_as_whole_and_loads_anything_else(tmp_path):
+    save_checkpoint(tmp_path, 1, {"weights": torch.arange(4)}, keep=1)
+    (path,) = list_checkpoints(tmp_path)
+    saved = path.read_bytes()
+    assert is_whole(path)
+    for place, byte in enumerate(saved):
+        for damaged in (saved[:place], saved[:place] + bytes([byte ^ 1 << place % 8]) + saved[place + 1 :]):
+            path.write_bytes(damaged)
+            if is_whole(path):
+                assert place > len(saved) - 30  # only the checksum itself was hit
+                assert load_checkpoint(path)["weights"].tolist() == [0, 1, 2, 3]
 
 
 def test_only_the_newest_checkpoints_are_kept(unbroken):
@@ -94,7 +130,9 @@ def test_a_checkpoint_that_holds_objects_is_not_loaded(run, capsys):
 
 def test_another_task_seed_or_model_is_refused(run, capsys):
     assert "data.task=sft, not dpo" in refusal(run, capsys, task="dpo")
-    assert "seed" in refusal(run, capsys, "data.seed=5")
+    other_seed = refusal(run, capsys, "data.seed=5")
+    assert "seed" in other_seed
+    assert other_seed.count("start a new run") == 1
     torch.save(newest(run) | {"identity": {"data.task": "sft", "model.name": "big"}}, checkpoints(run)[-1])
     assert "model.name=big, not tiny" in refusal(run, capsys)
 

@@ -30,9 +30,18 @@ def not_a_number(completion, extras):
     return float("nan")
 
 
+def missing_column(completion, extras):
+    return extras["score"]
+
+
 @pytest.mark.parametrize(
     ("reward", "message"),
-    [("aligner_data.training.rewards.final_number", "needs an `answer`"), (f"{__name__}.not_a_number", "returned nan")],
+    [
+        ("aligner_data.training.rewards.final_number", "needs an `answer`"),
+        (f"{__name__}.not_a_number", "returned nan"),
+        (f"{__name__}.missing_column", f"raised KeyError('score') at {__file__}:"),
+        ("builtins.len", "raised TypeError"),
+    ],
 )
 def test_a_reward_that_cannot_score_a_row_names_the_row(tmp_path, capsys, reward, message):
     (tmp_path / "prompts.jsonl").write_text("".join(f'{{"prompt": "Count to {n}."}}\n' for n in range(8)))
