@@ -79,6 +79,8 @@ def inserted(chat: Chat, at: int, other: Chat) -> Chat:
     """The chat with another's messages before its message `at`, each as trained as it was."""
 
     def merged(own: frozenset[int], others: frozenset[int]) -> frozenset[int]:
+        if not own and not others:
+            return own
         return frozenset([n if n < at else n + len(other.messages) for n in own] + [n + at for n in others])
 
     return Chat(
