@@ -5,7 +5,7 @@ from itertools import count, cycle, islice
 from typing import Any, NamedTuple
 
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.loaders.distribute_epochs import Epochs
+from aligner_data.loaders.distribute.epochs import Epochs
 from aligner_data.topology import Topology
 
 

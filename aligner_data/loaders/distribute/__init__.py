@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from aligner_data.errors import ConfigError
-from aligner_data.loaders.distribute_loader import DistributedLoader
+from aligner_data.loaders.distribute.loader import DistributedLoader
 from aligner_data.loaders.samplers import whole_number
 from aligner_data.order.permutation import stream_key
 from aligner_data.topology import Topology

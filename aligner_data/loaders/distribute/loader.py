@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
-from aligner_data.loaders.distribute_epochs import Epochs
-from aligner_data.loaders.distribute_steps import Position, Steps
+from aligner_data.loaders.distribute.epochs import Epochs
+from aligner_data.loaders.distribute.steps import Position, Steps
 from aligner_data.loaders.samplers import whole_number
 from aligner_data.loaders.worker_seeds import worker_generator
 from aligner_data.order.permutation import hash_at

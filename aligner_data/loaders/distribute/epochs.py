@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.loaders.distribute_seeding import copy_for_epoch, with_private_generators
+from aligner_data.loaders.distribute.seeding import copy_for_epoch, with_private_generators
 from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute
 
 
