@@ -20,7 +20,7 @@ from aligner_data.encoding.reference import ReferenceBackend
 from aligner_data.encoding.vocabulary import Vocabulary
 from aligner_data.records.example import BadRow
 
-_CHECKED_SHARE = 0.01
+_CHECKED_EVERY = 256  # rows; checking costs over ten times what tokenizing does
 _PROBES = (
     "It's 3.14159, isn't it? I'LL say 1234567890 and they'Re $5,000!",
     "  two  spaces\tand a tab \n\n\n \r\n trailing   ",
@@ -142,7 +142,7 @@ def _sample(passages: list[Passage], results: list[MaskedIds | None], byte_count
     if not token_counts:
         return set()
     return {
-        *list(token_counts)[:: round(1 / _CHECKED_SHARE)],
+        *list(token_counts)[::_CHECKED_EVERY],
         max(token_counts, key=lambda row: byte_counts[row] / len(passages[row].text)),
         max(token_counts, key=lambda row: token_counts[row] / byte_counts[row]),
     }

@@ -39,7 +39,7 @@ class Bench(NamedTuple):
 
     def ratio(self, label, value, target):
         self.ratios[label] = value, target
-        print(f"  => {label}: {value:.1f}x (target {target}x)")
+        print(f"  => {label}: {value:.2f}x (target {target}x)")
 
 
 def same_work(agree, what):

@@ -60,7 +60,7 @@ def bare_copy(cost, path, cache, epochs):
 
 
 def first_indices(_cost, total, consumed):
-    return typical(lambda: next(iter(MegatronPretrainingRandomBatchSampler(total, consumed, 4, 512, 3, 8))), 51)
+    return typical(lambda: next(iter(MegatronPretrainingRandomBatchSampler(total, consumed, 4, 512, 3, 8))), 501)
 
 
 def steady_indices(cost, total):

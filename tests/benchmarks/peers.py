@@ -64,7 +64,7 @@ def grain_first_indices(_cost, total, consumed):
         iterator.set_state({"next_index": consumed // 512})
         return next(iterator).tolist()
 
-    return typical(first, 51)
+    return typical(first, 501)
 
 
 def _torchdata_sampler(total):
