@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import statistics
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -31,8 +32,8 @@ class Bench(NamedTuple):
     def cache(self):
         return str(self.folder / "cache")
 
-    def compare(self, repeats=None, **sides):
-        costs = measure(sides.values(), repeats or self.repeats)
+    def compare(self, repeats=None, pick=statistics.median, **sides):
+        costs = measure(sides.values(), repeats or self.repeats, pick)
         for name, cost in zip(sides, costs, strict=True):
             print(f"  {name:<16}{cost.cpu * 1e3:12,.2f} ms CPU{cost.wall * 1e3:12,.2f} ms wall{cost.memory:9,.1f} MiB")
         return costs
@@ -64,14 +65,15 @@ def _prepare(bench, path, label):
 
 
 def batches(bench):
-    """Padded batches of 32 from a warm cache."""
+    """An epoch of padded batches of 32 from a warm cache."""
     our, trl, bare = bench.compare(
-        ours=(ours.padded_batches, bench.file(), bench.cache, 10),
-        trl=(peers.trl_padded_batches, bench.file(), 10),
-        bare_copy=(ours.bare_copy, bench.file(), bench.cache, 10),
+        pick=min,
+        ours=(ours.padded_batches, bench.file(), bench.cache),
+        trl=(peers.trl_padded_batches, bench.file()),
+        bare_copy=(ours.bare_copy, bench.file(), bench.cache),
     )
     # The filler of each epoch's last step is two attended tokens a row.
-    same_work(our.output - 10 * 2 * (-len(bench.chats) % 32) == trl.output == bare.output, "the tokens differ")
+    same_work(our.output - 2 * (-len(bench.chats) % 32) == trl.output == bare.output, "the tokens differ")
     print(f"  ours {trl.output / our.cpu / 1e6:.1f} M tokens a CPU second, {bare.cpu / our.cpu:.0%} of a bare copy")
     bench.ratio("Padded batches, against TRL", trl.cpu / our.cpu, 8)
 
@@ -83,6 +85,7 @@ def first(bench):
         return total, total * 9 // 10 // 512 * 512
 
     small, our, huge, grain = costs = bench.compare(
+        pick=min,
         **{f"ours_1e{power}": (ours.first_indices, *late(10**power)) for power in (6, 8, 12)},
         grain_1e8=(peers.grain_first_indices, *late(10**8)),
     )
@@ -125,7 +128,7 @@ def warm(bench):
 
 def blend(bench):
     """Planning a step of 512 from 100 sources at draw 1e12, from a state to its dealt indices."""
-    bench.compare(ours=(ours.blended_step, 10**12))
+    bench.compare(pick=min, ours=(ours.blended_step, 10**12))
 
 
 def padding(bench):

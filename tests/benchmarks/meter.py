@@ -33,27 +33,25 @@ class Cost:
         self.memory = max(self.memory, max(_peak_memory(), largest_child) - memory)
 
 
-def measure(sides, repeats):
-    """The median cost of each side, a (function, *arguments) that takes a `Cost` first. The sides take turns."""
+def measure(sides, repeats, pick=statistics.median):
+    """The cost of each side, a (function, *arguments) that takes a `Cost` first. The sides take turns."""
     gc.freeze()  # or a child's first full collection would copy every imported module's pages
     runs = [[_in_child(*side) for side in sides] for _ in range(repeats)]
-    return [_median(costs) for costs in zip(*runs, strict=True)]
+    return [_picked(costs, pick) for costs in zip(*runs, strict=True)]
 
 
-def typical(work, repeats):
-    """The median cost of one call, for work so short that a new process's page faults would swamp it."""
+def fastest(work, repeats):
+    """The least cost of one call, for work so short that a busy neighbour on the machine would swamp it."""
     costs = [Cost() for _ in range(repeats)]
     for cost in costs:
         with cost.counting():
             cost.output = work()
-    median = _median(costs)
-    median.memory = max(cost.memory for cost in costs)
-    return median
+    return _picked(costs, min)
 
 
-def _median(costs):
-    medians = {name: statistics.median(getattr(cost, name) for cost in costs) for name in ("cpu", "wall", "memory")}
-    return Cost(**medians, output=costs[0].output)
+def _picked(costs, pick):
+    times = {name: pick(getattr(cost, name) for cost in costs) for name in ("cpu", "wall")}
+    return Cost(**times, memory=max(cost.memory for cost in costs), output=costs[0].output)
 
 
 def _in_child(function, *arguments):

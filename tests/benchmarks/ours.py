@@ -8,7 +8,7 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from aligner_data import DataModule, MegatronPretrainingRandomBatchSampler, Topology
-from tests.benchmarks.meter import typical
+from tests.benchmarks.meter import fastest
 from tests.real_data import SMOLLM
 
 MAX_LENGTH = 32768
@@ -31,36 +31,39 @@ def prepare(cost, path, cores=None, keep_tokens=True):
         cost.output = [np.array(array) for array in arrays] if keep_tokens else [int(array.sum()) for array in arrays]
 
 
-def padded_batches(cost, path, cache, epochs):
+def padded_batches(_cost, path, cache):
     data = data_module(path, cache, last_batch="pad")
     state = data.initial_state()
-    # Counting the tokens is also each side's warm-up.
-    cost.output = epochs * sum(
-        int(each.micro_batches[0]["attention_mask"].sum()) for each in data.train_dataloader(state)
-    )
-    with cost.counting():
-        while state.epoch < epochs:
-            for batch in data.train_dataloader(state):
-                state = state.advance(batch)
+
+    def epoch():
+        nonlocal state
+        for batch in data.train_dataloader(state):
+            state = state.advance(batch)
+
+    cost = fastest(epoch, 20)
+    cost.output = sum(int(batch.micro_batches[0]["attention_mask"].sum()) for batch in data.train_dataloader(state))
+    return cost
 
 
-def bare_copy(cost, path, cache, epochs):
+def bare_copy(_cost, path, cache):
     """The floor: each row's ids copied from the memory map into one padded array, with no labels or mask."""
     stored = data_module(path, cache)._corpus.rows["train"]
     tokens, offsets = stored.tokens, [0, *stored.lengths().cumsum().tolist()]
-    orders = [np.random.default_rng(epoch).permutation(len(offsets) - 1).tolist() for epoch in range(epochs)]
-    with cost.counting():
-        for order in orders:
-            for first in range(0, len(order), 32):
-                rows = [tokens[offsets[row] : offsets[row + 1]] for row in order[first : first + 32]]
-                padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
-                for number, row in enumerate(rows):
-                    padded[number, : len(row)] = row
-    cost.output = len(tokens) * epochs
+    order = np.random.default_rng(0).permutation(len(stored)).tolist()
+
+    def epoch():
+        for first in range(0, len(order), 32):
+            rows = [tokens[offsets[row] : offsets[row + 1]] for row in order[first : first + 32]]
+            padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
+            for number, row in enumerate(rows):
+                padded[number, : len(row)] = row
+        return len(tokens)
+
+    return fastest(epoch, 20)
 
 
 def first_indices(_cost, total, consumed):
-    return typical(lambda: next(iter(MegatronPretrainingRandomBatchSampler(total, consumed, 4, 512, 3, 8))), 501)
+    return fastest(lambda: next(iter(MegatronPretrainingRandomBatchSampler(total, consumed, 4, 512, 3, 8))), 501)
 
 
 def steady_indices(cost, total):
@@ -81,7 +84,7 @@ def blended_step(_cost, position):
     with tempfile.TemporaryDirectory() as cache:
         data = data_module("unused", cache, "builtin", blend=sources, global_batch_size=512, last_batch="carry")
         states = iter([data.skip(data.initial_state(), position // 512 + 1000 * run) for run in range(21)])
-        return typical(lambda: len(next(iter(data.train_dataloader(next(states)).batch_sampler))), 21)
+        return fastest(lambda: len(next(iter(data.train_dataloader(next(states)).batch_sampler))), 21)
 
 
 def dealt(path, cache, steps, **keys):

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig, SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from tests.benchmarks.meter import Cost, typical
+from tests.benchmarks.meter import Cost, fastest
 from tests.benchmarks.ours import MAX_LENGTH
 from tests.real_data import SMOLLM
 
@@ -45,16 +45,14 @@ def trl_prepare(cost, path):
         cost.output = [ids, labels != -100]
 
 
-def trl_padded_batches(cost, path, epochs):
+def trl_padded_batches(_cost, path):
     with tempfile.TemporaryDirectory() as folder:
         rows, tokenizer = _trl_dataset(Cost(), path, folder)
         rows = rows.select_columns(["input_ids", "labels"]).with_format("numpy")
         loader = DataLoader(rows, 32, shuffle=True, collate_fn=DataCollatorForLanguageModeling(tokenizer.pad_token_id))
-        cost.output = sum(int(batch["attention_mask"].sum()) for batch in loader) * epochs
-        with cost.counting():
-            for _ in range(epochs):
-                for _ in loader:
-                    pass
+        cost = fastest(lambda: sum(1 for _ in loader), 20)
+        cost.output = sum(int(batch["attention_mask"].sum()) for batch in loader)
+        return cost
 
 
 def grain_first_indices(_cost, total, consumed):
@@ -64,7 +62,7 @@ def grain_first_indices(_cost, total, consumed):
         iterator.set_state({"next_index": consumed // 512})
         return next(iterator).tolist()
 
-    return typical(first, 501)
+    return fastest(first, 501)
 
 
 def _torchdata_sampler(total):
