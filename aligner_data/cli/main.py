@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.metadata
+import io
 import sys
 
 _COMMANDS = {
@@ -45,4 +46,6 @@ def main() -> None:
     # Hydra takes overrides only in one unbroken run, so a flag that was typed between two goes after them.
     rest.sort(key=lambda word: word.startswith("-") or not ("=" in word or word.startswith("~")))
     sys.argv = [f"aligner-data {known.command}", *rest]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a row may hold characters that the terminal lacks
     importlib.import_module(f"aligner_data.cli.{known.command}").main()

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 
@@ -177,3 +178,9 @@ def test_a_row_stays_text_and_its_mask_is_marked_with_or_without_colour(tmp_path
     monkeypatch.delenv("NO_COLOR", raising=False)
     command(*words)
     assert "\x1b[1;32mé<|im_end|>\x1b[0m" in capsys.readouterr().out
+
+
+def test_a_terminal_that_lacks_a_character_gets_its_escape(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    command("show", "step=1")
+    assert b"<|im_end|>\\u27e7" in terminal.buffer.getvalue()
