@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import torch
+from hydra.core.hydra_config import HydraConfig
 
 from aligner_data.cli.main import main
 
@@ -27,8 +28,13 @@ def arguments(folder, *overrides, task="sft"):
 
 
 def command(*words):
-    """Run the command in this process."""
-    with mock.patch.object(sys, "argv", ["aligner-data", *map(str, words)]):
+    """Run the command in this process, and undo what would have ended with a process of its own."""
+    with (
+        mock.patch.multiple(sys, argv=["aligner-data", *map(str, words)], path=list(sys.path)),
+        mock.patch.dict(os.environ),
+        # After --cfg or --info, Hydra would go on resolving relative paths from this folder.
+        mock.patch.object(HydraConfig.instance(), "cfg", None),
+    ):
         main()
 
 

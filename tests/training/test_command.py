@@ -8,6 +8,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 
+from tests.modules import module, rows_for, write_rows
 from tests.training.launching import TASKS, column, command, contents, lines, train
 
 
@@ -34,6 +35,17 @@ def test_each_shipped_config_prints_and_leaves_no_file(task, capsys, tmp_path):
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["data"]["task"], config["data"]["train"]) == (task, f"builtin:{task}")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_command_that_has_ended_leaves_the_next_test_its_own_folder(tmp_path, monkeypatch):
+    later = tmp_path / "later"
+    later.mkdir()
+    write_rows(tmp_path / "chats.jsonl", rows_for("sft", 4))
+    write_rows(later / "chats.jsonl", rows_for("sft", 8))
+    command("train", "--cfg", "job")
+    monkeypatch.chdir(later)
+    assert module(train="chats.jsonl").report()["train"]["rows"] == 8
+    assert str(tmp_path) not in sys.path
 
 
 @pytest.mark.parametrize(
