@@ -12,9 +12,10 @@ from aligner_data.errors import DataError
 from aligner_data.records.source import Record, Source
 from aligner_data.store.arrays import Arrays, open_arrays
 from aligner_data.store.build import SHARD_ROWS, Build
-from aligner_data.store.fingerprints import digest, digest_of_each, file_digest, stamp, transform_digests
+from aligner_data.store.fingerprints import digest, digest_of_each, file_digest, stamp
 from aligner_data.store.rows import CachedRows
 from aligner_data.store.shards import LAYOUT_VERSION, encode_shard
+from aligner_data.store.transforms import transform_digests
 
 logger = logging.getLogger("aligner_data")
 

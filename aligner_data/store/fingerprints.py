@@ -1,22 +1,16 @@
 """Digests of what a source holds. Those that go into a data state are a stored format."""
 
-import functools
 import hashlib
-import inspect
 import json
-import pickle
-import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from aligner_data.errors import ConfigError, DataError
+from aligner_data.errors import DataError
 from aligner_data.records.example import Chat, Example, Plain, Tokens
 from aligner_data.store.arrays import replacing
 
@@ -101,49 +95,3 @@ def details_hash(example: Example) -> int:
         elif isinstance(side, Tokens):
             details.append(side.loss_mask)
     return int(digest(details)[:16], 16)
-
-
-def transform_digests(transform: Callable[..., Any] | None) -> tuple[str | None, str | None]:
-    """Two digests of a transform: a narrow one for the data state, and a wide one for the cache.
-
-    The state's covers the function's own text, so that an edit elsewhere in a training script does not stop a
-    resume; digests of the rows catch any other effect. The cache's also covers the function's whole file, the code
-    that is loaded, which may be older, and the values that it is bound to. There a needless miss costs only time.
-    """
-    if transform is None:
-        return None, None
-    code: Any = inspect.unwrap(transform.func if isinstance(transform, functools.partial) else transform)
-    code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
-    text, file_text = code.__qualname__, ""
-    with suppress(OSError, TypeError):  # typed at a prompt, or built in
-        text, file_text = inspect.getsource(code), "".join(inspect.findsource(code)[0])
-    try:
-        bound = cloudpickle.dumps(transform)
-    except (pickle.PicklingError, TypeError) as error:
-        raise ConfigError(
-            f"The transform {code.__qualname__} cannot be fingerprinted for the cache: {error}. Make it a function at "
-            "the top level of a module."
-        ) from error
-    return digest(text), digest(file_text, hashlib.sha256(bound).hexdigest(), _loaded_module(code))
-
-
-def _loaded_module(function: Any) -> list[Any]:
-    """The code of the function as it is loaded, and of the functions and constants of its module that it reaches."""
-    home = vars(sys.modules.get(function.__module__, sys))
-    found: list[Any] = []
-    pending, seen = [function], set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, CodeType):
-            names = [name for name in value.co_names if name in home and name not in seen]
-            seen.update(names)
-            found.append((value.co_code.hex(), value.co_names))
-            pending += [*value.co_consts, *(home[name] for name in names)]
-        elif getattr(value, "__module__", None) == function.__module__ and callable(value):
-            members = vars(value).values() if inspect.isclass(value) else ()
-            pending += [*members, getattr(value, "__code__", None), getattr(value, "__defaults__", None)]
-        elif isinstance(value, tuple):
-            pending += value
-        elif isinstance(value, str | bytes | int | float):
-            found.append(repr(value))
-    return found
