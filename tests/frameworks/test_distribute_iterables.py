@@ -183,3 +183,38 @@ def test_a_hugging_face_stream_that_is_split_by_node_is_refused():
     stream = datasets.Dataset.from_dict({"row": range(32)}).to_iterable_dataset(4)
     with pytest.raises(ConfigError, match="already sharded by its IterableDataset"):
         distribute(loader_of(datasets.distributed.split_dataset_by_node(stream, 0, 2).map(dict)))
+    with pytest.raises(ConfigError, match="already sharded by its IterableDataset"):
+        distribute(loader_of(Stream(datasets.distributed.split_dataset_by_node(stream, 0, 2))))
+
+
+def hugging_face_stream(shards):
+    import datasets
+
+    return datasets.Dataset.from_dict({"row": range(64)}).to_iterable_dataset(shards)
+
+
+def rows_in_epoch(stream, epoch, rows, **settings):
+    loader = distribute(loader_of(stream, **settings), consumed_samples=rows * epoch)
+    return [record["row"] for batch in loader for record in batch]
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_no_epoch_trains_on_the_rows_taken_from_a_shuffled_hugging_face_stream(shards):
+    shuffled = hugging_face_stream(shards).shuffle(seed=42, buffer_size=32)
+    taken = {record["row"] for record in shuffled.take(16)}
+    for stream in (shuffled.skip(16), shuffled.skip(16).map(dict).shuffle(seed=1)):
+        with pytest.warns(UserWarning, match="every epoch repeats the first one's order"):
+            assert sorted(rows_in_epoch(stream, 2, 48)) == sorted(set(range(64)) - taken)
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_hugging_face_stream_that_is_cut_and_then_shuffled_keeps_its_rows_in_a_new_order(shards):
+    stream = hugging_face_stream(shards).skip(16).shuffle(seed=42, buffer_size=32)
+    first, second = (rows_in_epoch(stream, epoch, 48) for epoch in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(16, 64))
+
+
+def test_a_hugging_face_stream_that_is_shuffled_with_no_seed_is_refused():
+    with pytest.raises(ConfigError, match="with no seed"):
+        distribute(loader_of(hugging_face_stream(4).shuffle().map(dict)))

@@ -1,11 +1,14 @@
 """`distribute` under a loop that was written without it."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from aligner_data import ConfigError, Topology, distribute
+from aligner_data import ConfigError, DataError, Topology, distribute
 from tests.frameworks.test_distribute import BatchesOfManySizes, loader_of
 
 
@@ -48,3 +51,52 @@ def test_a_cycling_combined_loader_resumes_from_functions_and_refuses_plain_coun
     for batch, _, _ in distribute(combined, consumed_samples=counts):
         taken.append(batch["b"])
     assert taken == [[4, 5], [0, 1], [2, 3], [4, 5]]
+
+
+def test_a_loop_that_counts_epochs_from_one_is_refused_on_a_resume_in_mid_epoch():
+    loader = distribute(loader_of(12, 2), consumed_samples=8)
+    loader.sampler.set_epoch(1)
+    with pytest.raises(ConfigError, match=r"set_epoch\(1\) would pass over.*falls in epoch 0"):
+        iter(loader)
+    for epoch, steps in enumerate([2, 6]):
+        loader.sampler.set_epoch(epoch)
+        assert len(list(loader)) == steps
+
+
+def test_a_loop_that_counts_from_zero_again_after_a_resume_is_warned_of_the_repeat():
+    loader = distribute(loader_of(12, 2), consumed_samples=20)
+    assert len(list(loader)) == 2
+    loader.sampler.set_epoch(1)
+    with pytest.warns(UserWarning, match="repeats the last one's order.*falls in epoch 1"):
+        iter(loader)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_dataset_that_grows_under_a_kept_loader_is_refused(shuffle):
+    rows = list(range(8))
+    loader = distribute(DataLoader(rows, 2, shuffle=shuffle))
+    rows += range(4)
+    with pytest.raises(DataError, match=r"had 8 rows.*has 12 now"):
+        list(loader)
+
+
+def test_a_sampler_that_makes_an_unseeded_generator_is_refused():
+    class Unseeded(list):
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(200))
+
+    with pytest.raises(ConfigError, match="two orders for one epoch"):
+        distribute(loader_of(200, sampler=Unseeded(range(200))))
+
+
+def test_a_distributed_sampler_is_found_under_any_name_and_a_kept_config_is_not_taken_for_one():
+    class Pairs:
+        def __init__(self, base):
+            self.base, self.config = base, SimpleNamespace(world_size=2)
+
+        def __iter__(self):
+            return iter(BatchSampler(self.base, 2, False))
+
+    with pytest.raises(ConfigError, match="already sharded by its DistributedSampler"):
+        distribute(loader_of(4, 1, batch_sampler=Pairs(DistributedSampler(range(4), 2, 0))))
+    assert list(distribute(loader_of(4, 1, batch_sampler=Pairs(range(4))))) == [[0, 1], [2, 3]]

@@ -1,20 +1,18 @@
 """`distribute`: shard a user's own DataLoader, or a container of them, and let it resume."""
 
 import copy
-import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader
 
 from aligner_data.errors import ConfigError
+from aligner_data.loaders.distribute.checks import check_order, check_settings
+from aligner_data.loaders.distribute.epochs import Epochs
 from aligner_data.loaders.distribute.loader import DistributedLoader
 from aligner_data.loaders.samplers import whole_number
 from aligner_data.order.permutation import stream_key
 from aligner_data.topology import Topology
-
-_RANK_COUNTS = ("num_replicas", "world_size", "data_parallel_size", "num_processes")
 
 
 def distribute(loader: Any, *, consumed_samples: Any = 0, seed: int = 0, topology: Topology | None = None) -> Any:
@@ -29,9 +27,12 @@ def distribute(loader: Any, *, consumed_samples: Any = 0, seed: int = 0, topolog
 
 def _distribute(node: Any, counts: Any, path: str, seed: int, topology: Topology) -> Any:
     if isinstance(node, DataLoader):
-        _check(node, path, seed)
+        check_settings(node, path, seed)
         # The path is in the key, or two loaders of one length would pair the same rows in every epoch.
-        return DistributedLoader(node, counts, stream_key("distribute", seed, path), topology)
+        key = stream_key("distribute", seed, path)
+        epochs = Epochs(node, key)
+        check_order(epochs, path)
+        return DistributedLoader(node, epochs, counts, key, topology)
     if _is_combined_loader(node):
         combined = type(node)(_distribute(node.iterables, counts, path, seed, topology), node._mode)
         combined.limits = node.limits
@@ -79,42 +80,3 @@ def _counts_by_name(node: Any, counts: Any, path: str) -> dict[Any, Any]:
             f"of its own. Pass 0, or {wanted}."
         )
     return {name: counts[name] for name in names}
-
-
-def _is_sharded(part: object) -> bool:
-    """By the usual names for a number of ranks. A Hugging Face stream keeps its own in `_distributed`."""
-    owners = (part, getattr(part, "_distributed", None))
-    counts = (getattr(owner, name, None) for owner in owners for name in _RANK_COUNTS)
-    return isinstance(part, DistributedSampler) or any(isinstance(count, int) and count > 1 for count in counts)
-
-
-def _check(loader: DataLoader, path: str, seed: int) -> None:
-    """Refuse what cannot be kept."""
-    outer = (loader.sampler, loader.batch_sampler)
-    samplers = (*outer, *(getattr(sampler, "sampler", None) for sampler in outer))
-    iterable = loader.dataset if isinstance(loader.dataset, IterableDataset) else None
-    for part in (*samplers, iterable):
-        if _is_sharded(part):
-            raise ConfigError(
-                f"distribute: loader{path} is already sharded by its {type(part).__name__}, and sharding it again "
-                "would lose rows. Pass a loader over the whole data: use shuffle=True in place of a distributed "
-                "sampler, and leave out split_dataset_by_node."
-            )
-    for method in ("__iter__", "__len__", "_get_iterator"):
-        if getattr(type(loader), method) is not getattr(DataLoader, method):
-            raise ConfigError(
-                f"distribute: loader{path} is a {type(loader).__name__} with its own {method}, which would be lost. "
-                "Pass a plain torch DataLoader, and wrap the result."
-            )
-    if loader.num_workers and not loader.in_order:
-        raise ConfigError(
-            f"distribute: loader{path} has in_order=False, so a count of samples would not say which were seen. "
-            "Set in_order=True."
-        )
-    generators = (getattr(owner, "generator", None) for owner in (loader, *samplers))
-    if any(isinstance(generator, torch.Generator) and generator.initial_seed() != seed for generator in generators):
-        warnings.warn(
-            f"distribute: loader{path} has a generator, but the order follows seed={seed}, so that all ranks agree. "
-            "Pass your seed to distribute, and remove the generator.",
-            stacklevel=4,
-        )

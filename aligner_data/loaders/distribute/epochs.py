@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.loaders.distribute.seeding import copy_for_epoch, with_private_generators
+from aligner_data.loaders.distribute.seeding import copy_for_epoch, copy_with_parts, with_private_generators
 from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute
+
+_COMPARED_INDICES = 64
 
 
 class Epochs:
@@ -36,6 +39,7 @@ class Epochs:
             self._drop_last = batch_sampler.drop_last
         else:
             self._source, self.batch_size = batch_sampler, None
+        self._shared = None if self._source is self._dataset else self._dataset  # what a copy of the source leaves out
         # Some samplers shuffle in order to count their batches.
         (self._length,) = with_private_generators(map(_length_of, [self._source]), key)
         self.sized = self._length is not None
@@ -59,6 +63,17 @@ class Epochs:
         """The user's own objects on which their loop may still call `set_epoch`."""
         return [part for part in (self._source, getattr(self._source, "sampler", None)) if hasattr(part, "set_epoch")]
 
+    def parts(self) -> list[Any]:
+        """Every object within a copy of the user's own sampler or iterable."""
+        return [] if self._is_plain_order() else copy_with_parts(self._source, sharing=self._shared)[1]
+
+    def first_indices(self) -> list[Any]:
+        """The first that the user's own sampler draws. An iterable has none, and is not read."""
+        if self._source is self._dataset or self._is_plain_order():
+            return []
+        indices = islice(chain.from_iterable(self.batches(0)), _COMPARED_INDICES)
+        return [index for index in indices if isinstance(index, Integral)]
+
     def _is_plain_order(self) -> bool:
         source = self._source
         if type(source) is RandomSampler:
@@ -67,14 +82,17 @@ class Epochs:
 
     def _plain_order(self, key: int, first: int) -> Iterator[int]:
         """Every index once, from slot `first` on, in constant time and memory."""
-        size = len(self._source)
+        if (size := len(self._source)) != self._length:
+            raise DataError(
+                f"The loader had {self._length} rows when it was distributed, and has {size} now. Positions are "
+                "reckoned from its length, so rows would be skipped. Call distribute again, with a count of its own."
+            )
         for start in range(first, size, LARGEST_BLOCK):
             slots = np.arange(start, min(start + LARGEST_BLOCK, size))
             yield from (permute(key, size, slots) if type(self._source) is RandomSampler else slots).tolist()
 
     def _read(self, epoch: int, key: int) -> Iterator[list[Any]]:
-        sharing = None if self._source is self._dataset else self._dataset
-        source = copy_for_epoch(self._source, epoch, sharing=sharing, key=hash_at(key, 0))
+        source = copy_for_epoch(self._source, epoch, sharing=self._shared, key=hash_at(key, 0))
         if self.batch_size is None:
             yield from map(list, source)
         else:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
+from aligner_data.errors import ConfigError
 from aligner_data.loaders.distribute.epochs import Epochs
 from aligner_data.loaders.distribute.steps import Position, Steps
 from aligner_data.loaders.samplers import whole_number
@@ -37,27 +38,39 @@ class _RankSampler(DistributedSampler):
         # The parent's constructor wants a dataset with a length, and sets up an order that is not used here.
         self.num_replicas, self.rank, self.epoch = topology.dp_size, topology.dp_rank, 0
         self._steps = steps
-        self._last_start: Position | None = None
+        self._last_iteration: tuple[Position | None, int] = (None, 0)  # its start, and the epoch that it was told
         self._start = consumed_samples if callable(consumed_samples) else self._position_of(consumed_samples)
 
     def start(self) -> Position:
         """Where an iteration would start now. `set_epoch` moves a plain count on, and has no say over a function."""
         if callable(self._start):
             return self._position_of(self._start())
-        told = (_epoch_of(part) or 0 for part in (self, *self._steps.epochs.with_set_epoch()))
-        return max(self._start, Position(max(told), 0))
+        return max(self._start, Position(self._told_epoch(), 0))
 
-    def warn_of_unseen_set_epoch(self, start: Position) -> None:
-        """Warn when a kept loader starts over, if the user's loop may have told an epoch that cannot be read back."""
-        unseen = [part for part in self._steps.epochs.with_set_epoch() if _epoch_of(part) is None]
-        if unseen and start == self._last_start and not callable(self._start):
-            warnings.warn(
-                f"distribute: this iteration repeats the last one's order. Your {type(unseen[0]).__name__} has no "
-                "`epoch` attribute, so a call of its set_epoch is not seen. Call sampler.set_epoch on the loader "
-                "that distribute returned.",
-                stacklevel=3,
+    def check_set_epoch(self, start: Position) -> None:
+        """As an iteration starts, speak up if the loop's `set_epoch` and a plain count disagree on the epoch."""
+        if callable(self._start):
+            return
+        told, (last_start, last_told) = self._told_epoch(), self._last_iteration
+        advice = f"consumed_samples falls in epoch {self._start.epoch}, counting from 0, so start your loop there"
+        if last_start is None and self._start.step and start != self._start:
+            raise ConfigError(
+                f"distribute: set_epoch({told}) would pass over the rest of the epoch that this run resumes in: "
+                f"{advice}. Or pass consumed_samples as a function."
             )
-        self._last_start = start
+        unseen = [part for part in self._steps.epochs.with_set_epoch() if _epoch_of(part) is None]
+        if start == last_start and (unseen or told != last_told):
+            cause = (
+                f"Your {type(unseen[0]).__name__} has no `epoch` attribute, so a call of its set_epoch is not seen. "
+                "Call sampler.set_epoch on the loader that distribute returned."
+                if told == last_told
+                else f"It was told epoch {told}, but {advice}."
+            )
+            warnings.warn(f"distribute: this iteration repeats the last one's order. {cause}", stacklevel=3)
+        self._last_iteration = start, told
+
+    def _told_epoch(self) -> int:
+        return max(_epoch_of(part) or 0 for part in (self, *self._steps.epochs.with_set_epoch()))
 
     def counted_from(self) -> Position:
         """Where `len` counts from. It never calls a function, whose trainer may not exist yet."""
@@ -114,9 +127,14 @@ class DistributedLoader(DataLoader):
     """One rank's share of a user's loader, from `consumed_samples` to the end of that epoch."""
 
     def __init__(
-        self, loader: DataLoader, consumed_samples: int | Callable[[], int], key: int, topology: Topology
+        self,
+        loader: DataLoader,
+        epochs: Epochs,
+        consumed_samples: int | Callable[[], int],
+        key: int,
+        topology: Topology,
     ) -> None:
-        self._steps = Steps(Epochs(loader, key), topology)
+        self._steps = Steps(epochs, topology)
         self._key = key
         self._share = _RankSampler(self._steps, consumed_samples, topology)
         settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
@@ -147,7 +165,7 @@ class DistributedLoader(DataLoader):
 
     def __iter__(self) -> Any:
         start = self._share.start()
-        self._share.warn_of_unseen_set_epoch(start)
+        self._share.check_set_epoch(start)
         self.generator = worker_generator(hash_at(self._key, start.epoch), self._share.rank, start.step)
         if self._of_batches is None:
             return super().__iter__()

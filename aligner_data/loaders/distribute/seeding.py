@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from aligner_data.errors import ConfigError
+from aligner_data.loaders.distribute.streams import generators_of, is_cut_from_a_shuffle, is_stream
 from aligner_data.order.permutation import hash_at
 
 Item = TypeVar("Item")
@@ -34,34 +36,43 @@ def with_private_generators(items: Iterator[Item], key: int) -> Iterator[Item]:
         yield item
 
 
-def copy_for_epoch(original: Any, epoch: int, *, sharing: object, key: int) -> Any:
-    """A deep copy, told its epoch and with its generators seeded by `key`, so that reading it changes nothing."""
-    # The memo both keeps `sharing` from being copied and lists every part, however deep it lies.
-    parts: dict[int, Any] = {id(sharing): sharing}
+def copy_with_parts(original: Any, *, sharing: object) -> tuple[Any, list[Any]]:
+    """A deep copy of all but `sharing`, and every part of that copy, however deep it lies."""
+    memo: dict[int, Any] = {id(sharing): sharing}
     try:
-        duplicate = copy.deepcopy(original, parts)
+        duplicate = copy.deepcopy(original, memo)
     except (TypeError, ValueError, RuntimeError, copy.Error, pickle.PicklingError) as error:
         raise ConfigError(
             f"distribute reads each epoch from a copy of your {type(original).__name__}, which cannot be copied: "
             f"{error}. Open files and start generators in its __iter__, not in its constructor or a "
             "worker_init_fn."
         ) from error
+    return duplicate, [part for part in memo.values() if part is not sharing]
+
+
+def copy_for_epoch(original: Any, epoch: int, *, sharing: object, key: int) -> Any:
+    """A deep copy, told its epoch and with its generators seeded by `key`, so that reading it changes nothing."""
+    duplicate, parts = copy_with_parts(original, sharing=sharing)
     # A Hugging Face stream never moves its generators, and their seed may choose its rows: shuffle(seed).take(n).
-    fixed: dict[int, Any] = {}
-    copy.deepcopy([part for part in parts.values() if part is not sharing and _is_hugging_face_stream(part)], fixed)
+    streams = [part for part in parts if is_stream(part)]
+    fixed = {id(generator) for stream in streams for generator in generators_of(stream)}
     kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-    for number, generator in enumerate(part for part in parts.values() if isinstance(part, kinds)):
+    for number, generator in enumerate(part for part in parts if isinstance(part, kinds)):
         if id(generator) not in fixed:
             _seed(generator, hash_at(key, number))
     # torch's BatchSampler does not pass set_epoch on to the sampler that it wraps.
     for part in (duplicate, getattr(duplicate, "sampler", None)):
         if set_epoch := getattr(part, "set_epoch", None):
             set_epoch(epoch)
+    for stream in streams:
+        if stream.epoch and is_cut_from_a_shuffle(stream):
+            stream.set_epoch(0)
+            warnings.warn(
+                "distribute: every epoch repeats the first one's order, as a new shuffle would change the rows that "
+                "this Hugging Face stream's skip or take chooses. For a new order, cut first: skip(n).shuffle(seed).",
+                stacklevel=1,
+            )
     return duplicate
-
-
-def _is_hugging_face_stream(part: object) -> bool:
-    return type(part).__module__ == "datasets.iterable_dataset" and hasattr(part, "set_epoch")
 
 
 def _swap_global_states(states: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

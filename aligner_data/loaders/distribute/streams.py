@@ -1,0 +1,42 @@
+"""What `distribute` must know of a Hugging Face `IterableDataset`, without importing `datasets`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_CUTS = ("SkipExamplesIterable", "TakeExamplesIterable")
+
+
+def is_stream(part: object) -> bool:
+    """Whether this is a Hugging Face stream."""
+    return type(part).__module__ == "datasets.iterable_dataset" and hasattr(part, "set_epoch")
+
+
+def generators_of(stream: Any) -> list[np.random.Generator]:
+    """Those of its shuffles and random interleavings."""
+    return _generators_under(stream._ex_iterable)
+
+
+def lacks_a_seed(stream: Any) -> bool:
+    """Given no seed, NumPy takes 128 bits from the system, which is more than anyone types."""
+    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
+        return False  # a copy of a generator has lost its seed there
+    entropies = (getattr(generator.bit_generator.seed_seq, "entropy", 0) for generator in generators_of(stream))
+    return any(isinstance(entropy, int) and entropy >= 2**64 for entropy in entropies)
+
+
+def is_cut_from_a_shuffle(stream: Any) -> bool:
+    """As in shuffle(seed).skip(n), where `set_epoch` would bring in the rows that were skipped."""
+    return any(type(stage).__name__ in _CUTS and _generators_under(stage) for stage in _stages(stream._ex_iterable))
+
+
+def _generators_under(top: Any) -> list[np.random.Generator]:
+    values = (value for stage in _stages(top) for value in vars(stage).values())
+    return [value for value in values if isinstance(value, np.random.Generator)]
+
+
+def _stages(top: Any) -> Iterator[Any]:
+    yield top
+    for stage in [top.ex_iterable] if hasattr(top, "ex_iterable") else getattr(top, "ex_iterables", ()):
+        yield from _stages(stage)
