@@ -25,7 +25,7 @@ from aligner_data.loaders.samplers import check_divisible, whole_number
 from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.order.blend import Blend, Mix
 from aligner_data.order.pace import Pace
-from aligner_data.order.resume import differences, resume
+from aligner_data.order.resume import differences, hold_out_risks, resume
 from aligner_data.order.state import DataState, read_state
 from aligner_data.order.steps import Step, training_steps, validation_steps
 from aligner_data.topology import Topology
@@ -50,6 +50,8 @@ class DataModule:
         self.config = config = check_config(keys)
         # instantiate turns a dataclass among its keywords into a config node.
         topology = Topology(**topology) if isinstance(topology, DictConfig | dict) else topology or Topology.detect()
+        if not isinstance(topology, Topology):
+            raise ConfigError(f"topology={topology!r} is not a Topology. Pass Topology(dp_rank=..., dp_size=...).")
         self._validation_batch_size = config.validation_global_batch_size or config.global_batch_size
         validation_micro_batch_size = config.validation_micro_batch_size or config.micro_batch_size
         self._check_batch_sizes(topology.dp_size, validation_micro_batch_size)
@@ -94,6 +96,8 @@ class DataModule:
         state = resume(saved, today, accept_changes=self.config.on_change == "continue")
         if state is not saved:
             logger.warning("Resuming after step %d with changes: %s.", state.step, "; ".join(state._changes[-1].what))
+            for risk in hold_out_risks(saved, today):
+                logger.warning(risk)
         return state
 
     def state_from_consumed_samples(self, n: int) -> DataState:
@@ -160,7 +164,11 @@ class DataModule:
     def batch_of(self, sample_ids: Iterable[Sequence[Any]]) -> Batch:
         """A batch on this rank whose `sample_ids` are exactly these (source, row) pairs. It is not a step."""
         sources, pool, indices, kinds = self._corpus.rows, self._corpus.pool, [], set()
-        for name, row in sample_ids:
+        for sample_id in sample_ids:
+            try:
+                name, row = sample_id
+            except (TypeError, ValueError):
+                raise DataError(f"{sample_id!r} is not a (source, row) pair. Use a batch's sample_ids.") from None
             if name not in sources:
                 raise DataError(f"There is no source {name}. {suggest(name, sources)}")
             if (index := sources[name].index_of(whole_number("row", row))) is None:
@@ -229,20 +237,26 @@ class DataModule:
 
     def _validation_loader(self, state: Position, name: str, rows: Selection) -> DataLoader[Batch]:
         size, limit = self._validation_batch_size, self.config.limit_val_batches
-        steps = -(-len(rows) // size)
-        steps = min(steps, limit if isinstance(limit, int) else max(1, int(steps * Fraction(str(limit)))))
+
+        def steps_for(count: int) -> int:
+            steps = -(-count // size)
+            return min(steps, limit if isinstance(limit, int) else max(1, int(steps * Fraction(str(limit)))))
 
         def plans(start: DataState) -> Iterator[Plan]:
             chosen = self._division_of(start).validation.get(name)
-            if chosen is None or len(chosen) != len(rows):
-                raise ResumeError(
-                    "This run began on an earlier version of the data, so its hold-out has another size than this "
-                    "loader's len says. Build the validation loaders from the state itself, not from a function."
+            steps, promised = steps_for(len(chosen)) if chosen else 0, steps_for(len(rows))
+            if steps != promised:
+                warnings.warn(
+                    f"This run began on an earlier version of the data, so it validates in {steps} steps, and this "
+                    f"loader's len says {promised}. For a true len, build the loader from the state, not a function.",
+                    stacklevel=2,
                 )
+            if not chosen:
+                return iter(())
             run = validation_steps(
                 name=name,
-                rows=len(rows),
-                rows_per_run=min(len(rows), steps * size),
+                rows=len(chosen),
+                rows_per_run=min(len(chosen), steps * size),
                 batch_size=size,
                 mode=self.config.validation_shuffle,
                 seed=start.seed,
@@ -253,7 +267,7 @@ class DataModule:
         return self._loader(
             state,
             plans=plans,
-            steps=steps,
+            steps=steps_for(len(rows)),
             training=False,
             planner=self._validation_planner,
             total_samples=len(rows),

@@ -38,12 +38,13 @@ def build_dataloader(
 ) -> DataLoader:
     """This rank's loader from `consumed_samples` to the end of that epoch; a trainer that keeps it passes a function.
 
-    It reads `cfg.model.data.num_workers`, and `cfg.model.seed` if it shuffles. Filler rows get a `loss_mask` of zeros,
-    and a batch that has no such key is warned of. `order="nemo"` goes on with a run that NeMo-Aligner began.
+    It reads `cfg.model.data.num_workers` and `cfg.model.seed`, which only shuffling requires. Filler rows get a
+    `loss_mask` of zeros, and a batch that has no such key is warned of. `order="nemo"` goes on with a run that
+    NeMo-Aligner began.
     """
     load_gbs, use_random_sampler = flag("load_gbs", load_gbs), flag("use_random_sampler", use_random_sampler)
     topology = topology or Topology.detect()
-    seed = _whole_number_at(cfg, "model.seed", least=None) if use_random_sampler else 0
+    seed = _whole_number_at(cfg, "model.seed", least=None, default=None if use_random_sampler else 0)
     shuffled = MegatronPretrainingRandomBatchSampler if load_gbs else MegatronPretrainingRandomSampler
     in_order = MegatronPretrainingBatchSampler if load_gbs else MegatronPretrainingSampler
     sampler = (shuffled if use_random_sampler else in_order)(
@@ -69,10 +70,11 @@ def build_dataloader(
     )
 
 
-def _whole_number_at(cfg: Any, path: str, least: int | None) -> int:
+def _whole_number_at(cfg: Any, path: str, least: int | None, default: int | None = None) -> int:
     node = cfg
     for name in path.split("."):
         node = node.get(name) if isinstance(node, Mapping) else getattr(node, name, None)
+    node = default if node is None else node
     if node is None:
         raise ConfigError(f"build_dataloader reads cfg.{path}, which is not set. Add it to the config.")
     return whole_number(f"cfg.{path}", node, least)

@@ -20,7 +20,7 @@ from aligner_data.records.example import BadRow, Chat, Dropped, Example, Plain, 
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 2
+VERSION = 3
 
 NO_EOS = "no EOS appended, as the tokenizer has none"
 

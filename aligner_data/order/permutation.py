@@ -35,7 +35,7 @@ class Draws(NamedTuple):
 
 def stream_key(purpose: str, seed: int, name: str = "") -> int:
     """A 64-bit key. Keys that differ in any part give unrelated orders."""
-    text = json.dumps([ORDER_VERSION, purpose, seed, name])
+    text = json.dumps([1, purpose, seed, name])  # not ORDER_VERSION: a later order must leave these keys as they are
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 

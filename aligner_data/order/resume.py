@@ -11,6 +11,7 @@ from aligner_data.order.blend import Blend, Mix, Share
 from aligner_data.order.state import Change, DataState
 
 _FIXED_SETTINGS = ("task", "shuffle", "hold_out", "split_seed")
+_DECIDE_TEXT = ("content", "split", "schema", "columns", "transform")
 _DIGESTS = ("tokenizer", "chat_template", "content", "transform", "cutoff")  # their values mean nothing to a reader
 
 
@@ -65,7 +66,8 @@ def resume(saved: DataState, today: DataState, *, accept_changes: bool) -> DataS
         return saved
     _refuse(found, Rule.NEVER, "These never change within a run. Put them back, or start a new run.")
     if not accept_changes:
-        _refuse(found, Rule.ON_CONTINUE, "Put that back, or set data.on_change=continue to go on with the new data.")
+        fix = "Put that back, or set data.on_change=continue to go on with the new data."
+        _refuse(found, Rule.ON_CONTINUE, " ".join([fix, *hold_out_risks(saved, today)]))
 
     before, now = saved._changes[-1], today._changes[-1]
     at, draw, mix = saved._progress, before.draw_at(saved._progress), before.mix
@@ -82,6 +84,31 @@ def resume(saved: DataState, today: DataState, *, accept_changes: bool) -> DataS
         _settings=today._settings,
         _sources={**saved._sources, **today._sources},
     )
+
+
+def hold_out_risks(saved: DataState, today: DataState) -> list[str]:
+    """How going on with today's data may bring trained rows into validation. The state is too small to say which."""
+    if not (saved.step and saved._settings.get("hold_out")):
+        return []
+    risks = []
+    last_known = {source.name: source for source in saved._changes[-1].mix}
+    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
+    for source in today._changes[-1].mix:
+        if source.name not in last_known or last_known[source.name].kept == source.kept:
+            continue
+        was, is_now = saved._sources[source.name], today._sources[source.name]
+        # A length rule only drops rows. A transform may rewrite them though its own text is the same.
+        if is_now.get("transform") or any(was.get(key) != is_now.get(key) for key in _DECIDE_TEXT):
+            risks.append(
+                f"The hold-out follows a row's text, so a row of source {source.name} whose text changed may have "
+                "changed sides: validation may now hold rows that were trained on. Adding or removing rows is safe."
+            )
+    risks += [
+        f"Validation may now hold rows that source {name} trained on, if another source has them too."
+        for name in old
+        if name not in new
+    ]
+    return risks
 
 
 def _refuse(found: list[Difference], rule: Rule, fix: str) -> None:

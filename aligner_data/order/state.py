@@ -144,6 +144,8 @@ def read_state(saved: Mapping[str, Any]) -> DataState:
             _sources={name: dict(source) for name, source in saved["sources"].items()},
         )._at(_read_progress(saved))
         last = state._changes[-1]
+        if lost := sorted({source.name for source in last.mix} - state._sources.keys()):
+            raise ValueError(f"it lacks the entry of source {lost[0]}")
         if last.pace.after(last.at, state.step - last.at.step) != state._progress:
             raise ValueError("its step, consumed_samples, epoch and offset do not agree")
     except ResumeError:

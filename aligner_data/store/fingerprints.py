@@ -80,7 +80,9 @@ def content_hash(example: Example) -> int:
                 texts += [message["role"], message["content"]]
                 texts += [to_json(call["function"]) for call in message.get("tool_calls", ())]
         elif isinstance(side, Plain):
-            texts += [side.prompt, side.completion]
+            # As the turns that they could be, so that string_prompts moves no row across the hold-out.
+            for role, text in (("user", side.prompt), ("assistant", side.completion)):
+                texts += [role, text] if text else []
         else:
             texts.append(side.ids.astype("<i8").data.hex())
     return int.from_bytes(hashlib.sha256("\0".join(texts).encode(errors="surrogatepass")).digest()[:8], "little")

@@ -14,7 +14,7 @@ from aligner_data.records.source import Record, Source
 from aligner_data.store.arrays import Arrays, open_arrays, write_arrays
 from aligner_data.store.fingerprints import content_hash, details_hash, digest_of_hashes, to_json
 
-LAYOUT_VERSION = 3  # part of the cache key
+LAYOUT_VERSION = 4  # part of the cache key
 _LOCATIONS_SHOWN = 5
 # A kept row's entry is a line of the table `entries`, so that one gather describes a whole step. From OFFSETS on it
 # has where each side starts among the tokens, and where the last ends.

@@ -50,6 +50,8 @@ class RunFolder:
         if path is None:
             return self._data.initial_state()
         saved = checkpoints.load_checkpoint(path)
+        if lacking := [key for key in ("identity", "model", "optimizer", "schedule", "data") if key not in saved]:
+            raise ResumeError(f"{path} lacks {', '.join(lacking)}, which a resume needs. Use a checkpoint as saved.")
         for key, value in self._identity.items():
             if saved["identity"][key] != value:
                 raise ResumeError(f"{path} was trained with {key}={saved['identity'][key]}, not {value}. {_START_ANEW}")

@@ -150,6 +150,14 @@ def test_the_workers_random_numbers_follow_the_position_and_not_the_count_of_ite
     assert list(loader) != first
 
 
+def test_the_workers_of_an_unshuffled_loader_follow_the_seed_too():
+    def drawn(**model):
+        cfg = OmegaConf.create({"model": {"data": {"num_workers": 1}, **model}})
+        return list(build_dataloader(cfg, Noise(range(8)), 0, 2, 4, collate_fn=list, use_random_sampler=False))
+
+    assert drawn() == drawn(seed=0) != drawn(seed=1)
+
+
 @pytest.mark.parametrize("name", ["drop_last", "pad_samples_to_global_batch_size", "load_gbs", "use_random_sampler"])
 def test_a_flag_given_as_text_is_refused(name):
     with pytest.raises(ConfigError, match=f"{name}='false' is not a bool"):

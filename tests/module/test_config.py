@@ -11,7 +11,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from aligner_data import AlignerDataError, ConfigError, DataConfig, DataModule, Topology
+from aligner_data import AlignerDataError, ConfigError, DataConfig, DataError, DataModule, Topology
 from tests.modules import chat, module, rows_for, train, write_rows
 
 
@@ -139,3 +139,10 @@ def test_importing_every_public_name_loads_neither_transformers_nor_megatron():
         "from aligner_data import *; import sys; print([m for m in ('transformers', 'megatron') if m in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_a_topology_or_a_sample_id_of_the_wrong_kind_is_named():
+    with pytest.raises(ConfigError, match=r"topology=\(0, 2\) is not a Topology"):
+        DataModule.from_config({"train": "builtin:sft", "tokenizer": "builtin"}, topology=(0, 2))
+    with pytest.raises(DataError, match=r"1 is not a \(source, row\) pair"):
+        module().batch_of([1, 2])

@@ -228,6 +228,7 @@ def test_a_moved_file_and_a_new_layout_resume_with_no_recorded_change(tmp_path):
         ({"step": "2"}, "not a count"),
         ({"changes": []}, "damaged"),
         ({"settings": None}, "damaged"),
+        ({"sources": {}}, "lacks the entry of source train"),
     ],
 )
 def test_a_newer_or_damaged_state_is_refused(edit, message):

@@ -146,12 +146,44 @@ def test_a_file_that_grows_many_times_over_does_not_lose_its_rows_to_the_hold_ou
     assert {each for each in held_out(after, state) if each.row < rows} <= held_out(before)
 
 
-def test_a_kept_loader_whose_len_is_not_the_run_s_is_refused_and_the_log_gives_the_new_size(caplog):
+def test_a_kept_loader_follows_a_hold_out_that_grew_and_the_log_gives_the_new_size(caplog):
     data = module(60, validation=10, on_change="continue")
     state = data.restore(saved(module(40, validation=10).initial_state()))
     assert f"the hold-out of source train changed from 10 to {len(held_out(data, state))}" in caplog.text
-    with pytest.raises(ResumeError, match="not from a function"):
-        iter(data.validation_dataloaders(lambda: state)["validation"])
+    with pytest.warns(UserWarning, match="this loader's len says 3"):
+        assert rows_of(data, lambda: state) == rows_of(data, state)
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo", "ppo"])
+def test_string_prompts_moves_no_row_across_the_hold_out(task):
+    rows = [{"prompt": f"q{row}", "completion": "a"} for row in range(40)] if task == "sft" else 40
+    as_chats, as_text = (module(rows, task=task, validation=10, string_prompts=each) for each in ("chat", "plain"))
+    assert held_out(as_chats) == held_out(as_text)
+
+
+def with_system(row):
+    return {**row, "system": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    "change, risk",
+    [
+        ({"transform": with_system}, "a row of source a whose text changed may have changed sides"),
+        ({"blend": {**blend(b=40), "a": {"records": rows_for("sft", 40, "new")}}}, "source a whose text changed"),
+        ({"blend": blend(a=40)}, "Validation may now hold rows that source b trained on"),
+        ({"max_length": 40}, None),
+        ({"blend": blend(a=(40, 3), b=(40, 1))}, None),
+        ({"blend": blend(a=40, b=40, c=40)}, None),
+    ],
+)
+def test_a_change_that_may_bring_trained_rows_into_validation_says_so_before_and_after(change, risk, caplog):
+    keys = {"blend": blend(a=40, b=40), "validation": 0.25}
+    state = saved(train(module(**keys), 3)[1])
+    with pytest.raises(ResumeError) as refusal:
+        module(**keys | change).restore(state)
+    module(**keys | change, on_change="continue").restore(state)
+    for text in (str(refusal.value), caplog.text):
+        assert risk in text if risk else "may now hold" not in text
 
 
 def test_a_held_out_row_that_another_source_trains_on_is_not_validated_on():

@@ -123,6 +123,11 @@ def test_a_checkpoint_from_a_newer_release_is_refused(run, capsys):
     assert "has format 2, and this release reads 1. Upgrade" in refusal(run, capsys)
 
 
+def test_a_checkpoint_that_was_stripped_of_its_optimizer_is_refused(run, capsys):
+    torch.save({key: value for key, value in newest(run).items() if key != "optimizer"}, checkpoints(run)[-1])
+    assert "lacks optimizer, which a resume needs" in refusal(run, capsys)
+
+
 def test_a_checkpoint_that_holds_objects_is_not_loaded(run, capsys):
     torch.save({**newest(run), "extra": shutil.Error()}, checkpoints(run)[-1])
     assert "was not written by aligner-data train" in refusal(run, capsys)

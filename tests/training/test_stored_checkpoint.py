@@ -29,9 +29,9 @@ def test_the_stored_checkpoint_resumes_with_the_pinned_samples(tmp_path):
     run = train_on_twenty_rows(tmp_path, max_steps=5)
     assert column(run, "step") == [3, 4, 5]
     assert [[row for _, row in step] for step in column(run, "global_sample_ids")] == [
-        [6, 16, 10, 7],
-        [13, 17, 8, 2],
-        [1, 11, 8, 17],
+        [7, 16, 10, 8],
+        [14, 17, 9, 2],
+        [1, 12, 9, 17],
     ]
     assert {moments["step"].item() for moments in newest(run)["optimizer"]["state"].values()} == {5}
 
