@@ -21,6 +21,7 @@ from aligner_data.records.source import Source
 from aligner_data.store.build import old_objects_frozen, usable_cores
 from aligner_data.store.cache import cached_rows
 from aligner_data.store.rows import CachedRows, OpaqueRows, Rows
+from aligner_data.store.transforms import transform_digests
 from aligner_data.topology import Topology
 
 logger = logging.getLogger("aligner_data")
@@ -40,6 +41,8 @@ class Corpus:
         }
         specs = [*self.training, *self.validation.values()]
         self._check_datasets(specs, collate_fn)
+        transforms = {id(spec.transform): spec.transform for spec in specs}
+        self._transform_digests = {key: transform_digests(transform) for key, transform in transforms.items()}
         # Before the slow work, so that a missing file is reported at once.
         sources = {spec.name: self._source(spec) for spec in specs if spec.dataset is None}
         if sources and config.tokenizer is None:
@@ -116,6 +119,7 @@ class Corpus:
             source.string_prompts = "plain"  # a base model's tokenizer has no turn to put a question in
         return cached_rows(
             source,
+            transform=self._transform_digests[id(spec.transform)],
             encoder=self._encoder,
             encoding=self._encoding(),
             fast=config.fast_tokenizer,

@@ -15,7 +15,7 @@ from aligner_data.store.build import SHARD_ROWS, Build
 from aligner_data.store.fingerprints import digest, digest_of_each, file_digest, stamp
 from aligner_data.store.rows import CachedRows
 from aligner_data.store.shards import LAYOUT_VERSION, encode_shard
-from aligner_data.store.transforms import transform_digests
+from aligner_data.store.transforms import TransformDigests
 
 logger = logging.getLogger("aligner_data")
 
@@ -23,6 +23,7 @@ logger = logging.getLogger("aligner_data")
 def cached_rows(
     source: Source,
     *,
+    transform: TransformDigests,
     encoder: Callable[[bool], Encoder],
     encoding: dict[str, Any],
     fast: bool,
@@ -39,17 +40,16 @@ def cached_rows(
             content = digest_of_each(record.value for record in source.read())
         except (TypeError, RecursionError) as error:
             raise DataError(f"A record of source {source.name} is not like JSON: {error}. Convert it first.") from error
-    state_transform, cache_transform = transform_digests(source.transform)
     fingerprint = {
         "content": content,
         "split": source.split,
         "schema": source.schema,
         "columns": dict(sorted((source.columns or {}).items())) or None,
-        "transform": state_transform,
+        "transform": transform.state,
     }
     versions = (LAYOUT_VERSION, SHARD_ROWS, encoder_module.VERSION)
     suffixes = [file.suffixes[-2:] for file in source.files]  # they choose the reader
-    key = digest(versions, fingerprint, suffixes, cache_transform, encoding, fast, skip_bad_rows)
+    key = digest(versions, fingerprint, suffixes, transform.cache, encoding, fast, skip_bad_rows)
     path = cache_dir / f"{key}.rows"
 
     def build(*, fast: bool, warning: str | None = None) -> Build:
@@ -78,6 +78,6 @@ def cached_rows(
             warning = f"the fast tokenizer disagreed with the reference, so the reference encoded every row. {mismatch}"
             stored = build(fast=False, warning=warning).run()
             shutil.rmtree(first_try.workshop, ignore_errors=True)
-    if state_transform:
-        fingerprint["transform"] = digest(state_transform, stored.facts["details"])
+    if transform.state:
+        fingerprint["transform"] = digest(transform.state, stored.facts["details"])
     return CachedRows(path, stored, source=source, fingerprint=fingerprint)
