@@ -90,25 +90,28 @@ def hold_out_risks(saved: DataState, today: DataState) -> list[str]:
     """How going on with today's data may bring trained rows into validation. The state is too small to say which."""
     if not (saved.step and saved._settings.get("hold_out")):
         return []
-    risks = []
-    last_known = {source.name: source for source in saved._changes[-1].mix}
-    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
+    last_known = {source.name: source.kept for source in saved._changes[-1].mix}
+    rewritten = []
     for source in today._changes[-1].mix:
-        if source.name not in last_known or last_known[source.name].kept == source.kept:
-            continue
-        was, is_now = saved._sources[source.name], today._sources[source.name]
-        # A length rule only drops rows. A transform may rewrite them though its own text is the same.
-        if is_now.get("transform") or any(was.get(key) != is_now.get(key) for key in _DECIDE_TEXT):
-            risks.append(
-                f"The hold-out follows a row's text, so a row of source {source.name} whose text changed may have "
-                "changed sides: validation may now hold rows that were trained on. Adding or removing rows is safe."
-            )
-    risks += [
-        f"Validation may now hold rows that source {name} trained on, if another source has them too."
-        for name in old
-        if name not in new
+        if last_known.get(source.name, source.kept) != source.kept:
+            was, is_now = saved._sources[source.name], today._sources[source.name]
+            # A length rule only drops rows. A transform may rewrite them though its own text is the same.
+            if is_now.get("transform") or any(was.get(key) != is_now.get(key) for key in _DECIDE_TEXT):
+                rewritten.append(source.name)
+    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
+    # Today's sources keep only the rows that they still train on out of each other's hold-outs.
+    shrunk = [name for name in old if name not in new or (name in rewritten and len(today._sources) > 1)]
+    return [
+        *(
+            f"The hold-out follows a row's text, so a row of source {name} whose text changed may have changed sides. "
+            "If you did more than add or remove rows, validation may now hold rows that were trained on."
+            for name in rewritten
+        ),
+        *(
+            f"Validation may now hold rows that source {name} trained on and has lost, if another source has them."
+            for name in shrunk
+        ),
     ]
-    return risks
 
 
 def _refuse(found: list[Difference], rule: Rule, fix: str) -> None:
@@ -129,15 +132,16 @@ def _source_differences(saved: DataState, today: DataState) -> Iterator[str]:
         return  # every new loader asks, and this is the usual answer
     old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
     yield from (f"source {name} was removed" for name in old if name not in new)
-    for name, source in new.items():
-        if name not in old:
+    # A source of weight 0 is not drawn, but its hold-out is validated on.
+    for name, fingerprint in today._sources.items():
+        if name in new and name not in old:
             yield f"source {name} was {'brought back' if name in saved._sources else 'added'}"
             continue
-        for key, value in today._sources[name].items():
-            if saved._sources[name].get(key, value) != value:
-                yield _changed(
-                    f"the {key.replace('held_out', 'hold-out')} of source {name}", key, saved._sources[name][key], value
-                )
+        for key, value in fingerprint.items():
+            if (was := saved._sources.get(name, {}).get(key, value)) != value:
+                yield _changed(f"the {key.replace('held_out', 'hold-out')} of source {name}", key, was, value)
+        if (source := new.get(name)) is None:
+            continue
         if (old[name].size, old[name].kept) != (source.size, source.kept):
             yield f"the kept rows of source {name} changed ({old[name].size} then, {source.size} now)"
         if old[name].share != source.share:

@@ -161,6 +161,16 @@ def test_string_prompts_moves_no_row_across_the_hold_out(task):
     assert held_out(as_chats) == held_out(as_text)
 
 
+def test_an_edit_of_a_source_of_weight_zero_is_a_change_as_its_hold_out_is_validated_on():
+    paused = module(blend=blend(a=(40, 0), b=(40, 1)), validation=0.25, on_change="continue")
+    state = saved(paused.restore(saved(train(module(blend=blend(a=40, b=40), validation=0.25), 3)[1])))
+    edited = {**blend(b=(40, 1)), "a": {"records": rows_for("sft", 40, "new"), "weight": 0}}
+    with pytest.raises(ResumeError, match=r"content of source a changed.*source a whose text changed"):
+        module(blend=edited, validation=0.25).restore(state)
+    state = module(blend=edited, validation=0.25, on_change="continue").restore(state)
+    assert module(blend=edited, validation=0.25).restore(saved(state)) == state
+
+
 def with_system(row):
     return {**row, "system": "Be brief."}
 
@@ -171,6 +181,7 @@ def with_system(row):
         ({"transform": with_system}, "a row of source a whose text changed may have changed sides"),
         ({"blend": {**blend(b=40), "a": {"records": rows_for("sft", 40, "new")}}}, "source a whose text changed"),
         ({"blend": blend(a=40)}, "Validation may now hold rows that source b trained on"),
+        ({"blend": blend(a=40, b=20)}, "Validation may now hold rows that source b trained on"),
         ({"max_length": 40}, None),
         ({"blend": blend(a=(40, 3), b=(40, 1))}, None),
         ({"blend": blend(a=40, b=40, c=40)}, None),
