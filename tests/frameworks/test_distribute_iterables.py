@@ -184,7 +184,16 @@ def test_a_hugging_face_stream_that_is_split_by_node_is_refused():
     with pytest.raises(ConfigError, match="already sharded by its IterableDataset"):
         distribute(loader_of(datasets.distributed.split_dataset_by_node(stream, 0, 2).map(dict)))
     with pytest.raises(ConfigError, match="already sharded by its IterableDataset"):
-        distribute(loader_of(Stream(datasets.distributed.split_dataset_by_node(stream, 0, 2))))
+        iter(distribute(loader_of(Stream(datasets.distributed.split_dataset_by_node(stream, 0, 2)))))
+
+
+class TellsItsEpochLate(Stream):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.rows.set_epoch(self.epoch)
+        return iter(self.rows)
 
 
 def hugging_face_stream(shards):
@@ -202,7 +211,8 @@ def rows_in_epoch(stream, epoch, rows, **settings):
 def test_no_epoch_trains_on_the_rows_taken_from_a_shuffled_hugging_face_stream(shards):
     shuffled = hugging_face_stream(shards).shuffle(seed=42, buffer_size=32)
     taken = {record["row"] for record in shuffled.take(16)}
-    for stream in (shuffled.skip(16), shuffled.skip(16).map(dict).shuffle(seed=1)):
+    rest, by_index = shuffled.skip(16), shuffled.filter(lambda _, index: index >= 16, with_indices=True)
+    for stream in (rest, rest.map(dict).shuffle(seed=1), by_index, TellsItsEpochLate(rest)):
         with pytest.warns(UserWarning, match="every epoch repeats the first one's order"):
             assert sorted(rows_in_epoch(stream, 2, 48)) == sorted(set(range(64)) - taken)
 
@@ -217,4 +227,4 @@ def test_a_hugging_face_stream_that_is_cut_and_then_shuffled_keeps_its_rows_in_a
 
 def test_a_hugging_face_stream_that_is_shuffled_with_no_seed_is_refused():
     with pytest.raises(ConfigError, match="with no seed"):
-        distribute(loader_of(hugging_face_stream(4).shuffle().map(dict)))
+        iter(distribute(loader_of(hugging_face_stream(4).shuffle().map(dict))))

@@ -53,22 +53,35 @@ def test_a_cycling_combined_loader_resumes_from_functions_and_refuses_plain_coun
     assert taken == [[4, 5], [0, 1], [2, 3], [4, 5]]
 
 
-def test_a_loop_that_counts_epochs_from_one_is_refused_on_a_resume_in_mid_epoch():
-    loader = distribute(loader_of(12, 2), consumed_samples=8)
-    loader.sampler.set_epoch(1)
-    with pytest.raises(ConfigError, match=r"set_epoch\(1\) would pass over.*falls in epoch 0"):
+@pytest.mark.parametrize(
+    ("consumed", "told", "warning"),
+    [(8, 1, "passes over the rest of epoch 0"), (20, 0, "has no effect, as consumed_samples falls in epoch 1")],
+)
+def test_a_loop_that_resumes_in_another_epoch_than_its_count_is_warned(consumed, told, warning):
+    loader = distribute(loader_of(12, 2), consumed_samples=consumed)
+    loader.sampler.set_epoch(told)
+    with pytest.warns(UserWarning, match=warning):
         iter(loader)
-    for epoch, steps in enumerate([2, 6]):
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loop_that_resumes_in_the_epoch_of_its_count_is_not_warned_though_it_peeks():
+    loader = distribute(loader_of(12, 2), consumed_samples=20)
+    next(iter(loader))
+    for epoch, steps in [(1, 2), (2, 6)]:
         loader.sampler.set_epoch(epoch)
         assert len(list(loader)) == steps
 
 
-def test_a_loop_that_counts_from_zero_again_after_a_resume_is_warned_of_the_repeat():
-    loader = distribute(loader_of(12, 2), consumed_samples=20)
-    assert len(list(loader)) == 2
-    loader.sampler.set_epoch(1)
-    with pytest.warns(UserWarning, match="repeats the last one's order.*falls in epoch 1"):
-        iter(loader)
+def test_a_sampler_may_get_its_scores_after_distribute():
+    class Curriculum(list):
+        def __iter__(self):
+            return iter(np.argsort(self.scores).tolist())
+
+    sampler = Curriculum(range(4))
+    loader = distribute(loader_of(4, sampler=sampler))
+    sampler.scores = [3, 2, 1, 0]
+    assert list(loader) == [[3, 2, 1, 0]]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -80,13 +93,14 @@ def test_a_dataset_that_grows_under_a_kept_loader_is_refused(shuffle):
         list(loader)
 
 
-def test_a_sampler_that_makes_an_unseeded_generator_is_refused():
+@pytest.mark.parametrize("index", [np.int64, torch.tensor, lambda row: ("source", row)])
+def test_a_sampler_that_makes_an_unseeded_generator_is_refused(index):
     class Unseeded(list):
         def __iter__(self):
-            return iter(np.random.default_rng().permutation(200))
+            return map(index, np.random.default_rng().permutation(200))
 
     with pytest.raises(ConfigError, match="two orders for one epoch"):
-        distribute(loader_of(200, sampler=Unseeded(range(200))))
+        iter(distribute(loader_of(200, sampler=Unseeded(range(200)))))
 
 
 def test_a_distributed_sampler_is_found_under_any_name_and_a_kept_config_is_not_taken_for_one():
@@ -98,5 +112,5 @@ def test_a_distributed_sampler_is_found_under_any_name_and_a_kept_config_is_not_
             return iter(BatchSampler(self.base, 2, False))
 
     with pytest.raises(ConfigError, match="already sharded by its DistributedSampler"):
-        distribute(loader_of(4, 1, batch_sampler=Pairs(DistributedSampler(range(4), 2, 0))))
+        iter(distribute(loader_of(4, 1, batch_sampler=Pairs(DistributedSampler(range(4), 2, 0)))))
     assert list(distribute(loader_of(4, 1, batch_sampler=Pairs(range(4))))) == [[0, 1], [2, 3]]

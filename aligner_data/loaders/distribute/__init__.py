@@ -7,8 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from aligner_data.errors import ConfigError
-from aligner_data.loaders.distribute.checks import check_order, check_settings
-from aligner_data.loaders.distribute.epochs import Epochs
+from aligner_data.loaders.distribute.checks import check_settings
 from aligner_data.loaders.distribute.loader import DistributedLoader
 from aligner_data.loaders.samplers import whole_number
 from aligner_data.order.permutation import stream_key
@@ -29,10 +28,7 @@ def _distribute(node: Any, counts: Any, path: str, seed: int, topology: Topology
     if isinstance(node, DataLoader):
         check_settings(node, path, seed)
         # The path is in the key, or two loaders of one length would pair the same rows in every epoch.
-        key = stream_key("distribute", seed, path)
-        epochs = Epochs(node, key)
-        check_order(epochs, path)
-        return DistributedLoader(node, epochs, counts, key, topology)
+        return DistributedLoader(node, counts, stream_key("distribute", seed, path), topology)
     if _is_combined_loader(node):
         combined = type(node)(_distribute(node.iterables, counts, path, seed, topology), node._mode)
         combined.limits = node.limits

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from aligner_data.errors import ConfigError
 from aligner_data.loaders.distribute.epochs import Epochs
-from aligner_data.loaders.distribute.streams import is_stream, lacks_a_seed
+from aligner_data.loaders.distribute.streams import is_cut_from_a_shuffle, is_stream, lacks_a_seed
 
 _RANK_COUNTS = ("num_replicas", "world_size", "data_parallel_size", "num_processes")
 
@@ -46,20 +46,27 @@ def check_settings(loader: DataLoader, path: str, seed: int) -> None:
         )
 
 
-def check_order(epochs: Epochs, path: str) -> None:
+def check_order(epochs: Epochs) -> None:
     """Look inside a user's own sampler or iterable for what would make the ranks' orders differ."""
     for part in epochs.parts():
         # This deep, a name such as world_size may be anything: a config that the sampler keeps has one too.
         if isinstance(part, DistributedSampler) or is_stream(part):
-            _refuse_if_sharded(part, path)
+            _refuse_if_sharded(part, "")
         if is_stream(part) and lacks_a_seed(part):
             raise ConfigError(
-                f"distribute: loader{path} reads a Hugging Face stream that is shuffled or interleaved with no seed, "
-                "so each process would get another order, and rows would be lost. Pass one, as in shuffle(seed=42)."
+                "distribute: the loader reads a Hugging Face stream that is shuffled or interleaved with no seed, "
+                "so each process would get another order, and rows would be lost. Pass a seed below 2**64."
+            )
+        if is_stream(part) and is_cut_from_a_shuffle(part):
+            warnings.warn(
+                "distribute: a shuffle chooses this Hugging Face stream's rows, as in shuffle(seed).skip(n), so every "
+                "epoch repeats the first one's order. Its skip and its take overlap unless both are read with workers, "
+                "or both without. To avoid both, cut first: skip(n).shuffle(seed).",
+                stacklevel=3,
             )
     if epochs.first_indices() != epochs.first_indices():
         raise ConfigError(
-            f"distribute: the sampler of loader{path} gave two orders for one epoch, so ranks would repeat and lose "
+            "distribute: the loader's sampler gave two orders for one epoch, so ranks would repeat and lose "
             "rows. Seed each generator that its __iter__ makes, as in default_rng(self.epoch), or keep the generator "
             "in an attribute."
         )

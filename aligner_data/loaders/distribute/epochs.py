@@ -1,8 +1,8 @@
 """What a user's DataLoader would yield in each epoch on one process: lists of indices, or of an iterable's items."""
 
+import json
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, islice
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -67,12 +67,12 @@ class Epochs:
         """Every object within a copy of the user's own sampler or iterable."""
         return [] if self._is_plain_order() else copy_with_parts(self._source, sharing=self._shared)[1]
 
-    def first_indices(self) -> list[Any]:
-        """The first that the user's own sampler draws. An iterable has none, and is not read."""
+    def first_indices(self) -> str:
+        """The first that the user's own sampler draws, as text. An iterable has none, and is not read."""
         if self._source is self._dataset or self._is_plain_order():
-            return []
-        indices = islice(chain.from_iterable(self.batches(0)), _COMPARED_INDICES)
-        return [index for index in indices if isinstance(index, Integral)]
+            return ""
+        indices = list(islice(chain.from_iterable(self.batches(0)), _COMPARED_INDICES))
+        return json.dumps(indices, skipkeys=True, default=lambda other: getattr(other, "tolist", lambda: None)())
 
     def _is_plain_order(self) -> bool:
         source = self._source

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
-from aligner_data.errors import ConfigError
+from aligner_data.loaders.distribute.checks import check_order
 from aligner_data.loaders.distribute.epochs import Epochs
 from aligner_data.loaders.distribute.steps import Position, Steps
 from aligner_data.loaders.samplers import whole_number
@@ -38,7 +38,8 @@ class _RankSampler(DistributedSampler):
         # The parent's constructor wants a dataset with a length, and sets up an order that is not used here.
         self.num_replicas, self.rank, self.epoch = topology.dp_size, topology.dp_rank, 0
         self._steps = steps
-        self._last_iteration: tuple[Position | None, int] = (None, 0)  # its start, and the epoch that it was told
+        self._last_start: Position | None = None
+        self._was_told = False
         self._start = consumed_samples if callable(consumed_samples) else self._position_of(consumed_samples)
 
     def start(self) -> Position:
@@ -47,27 +48,30 @@ class _RankSampler(DistributedSampler):
             return self._position_of(self._start())
         return max(self._start, Position(self._told_epoch(), 0))
 
-    def check_set_epoch(self, start: Position) -> None:
-        """As an iteration starts, speak up if the loop's `set_epoch` and a plain count disagree on the epoch."""
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._was_told = epoch, True
+
+    def warn_of_set_epoch(self, start: Position) -> None:
+        """As an iteration starts, warn if the loop's `set_epoch` and a plain count may disagree on the epoch."""
         if callable(self._start):
             return
-        told, (last_start, last_told) = self._told_epoch(), self._last_iteration
-        advice = f"consumed_samples falls in epoch {self._start.epoch}, counting from 0, so start your loop there"
-        if last_start is None and self._start.step and start != self._start:
-            raise ConfigError(
-                f"distribute: set_epoch({told}) would pass over the rest of the epoch that this run resumes in: "
-                f"{advice}. Or pass consumed_samples as a function."
-            )
+        told, counted = self._told_epoch(), self._start.epoch
+        fix = "Epochs count from 0: start a resumed loop at that one, or pass consumed_samples as a function."
         unseen = [part for part in self._steps.epochs.with_set_epoch() if _epoch_of(part) is None]
-        if start == last_start and (unseen or told != last_told):
-            cause = (
-                f"Your {type(unseen[0]).__name__} has no `epoch` attribute, so a call of its set_epoch is not seen. "
-                "Call sampler.set_epoch on the loader that distribute returned."
-                if told == last_told
-                else f"It was told epoch {told}, but {advice}."
+        problem = None
+        if self._last_start is None and self._start.step and told > counted:
+            problem = f"set_epoch({told}) passes over the rest of epoch {counted}, where consumed_samples falls. {fix}"
+        elif self._was_told and told < counted:
+            problem = f"set_epoch({told}) has no effect, as consumed_samples falls in epoch {counted}. {fix}"
+        elif unseen and start == self._last_start:
+            problem = (
+                f"this iteration repeats the last one's order. Your {type(unseen[0]).__name__} has no `epoch` "
+                "attribute, so a call of its set_epoch is not seen. Call sampler.set_epoch on the loader that "
+                "distribute returned."
             )
-            warnings.warn(f"distribute: this iteration repeats the last one's order. {cause}", stacklevel=3)
-        self._last_iteration = start, told
+        if problem:
+            warnings.warn(f"distribute: {problem}", stacklevel=3)
+        self._last_start = start
 
     def _told_epoch(self) -> int:
         return max(_epoch_of(part) or 0 for part in (self, *self._steps.epochs.with_set_epoch()))
@@ -127,14 +131,10 @@ class DistributedLoader(DataLoader):
     """One rank's share of a user's loader, from `consumed_samples` to the end of that epoch."""
 
     def __init__(
-        self,
-        loader: DataLoader,
-        epochs: Epochs,
-        consumed_samples: int | Callable[[], int],
-        key: int,
-        topology: Topology,
+        self, loader: DataLoader, consumed_samples: int | Callable[[], int], key: int, topology: Topology
     ) -> None:
-        self._steps = Steps(epochs, topology)
+        self._steps = Steps(Epochs(loader, key), topology)
+        self._order_is_checked = False
         self._key = key
         self._share = _RankSampler(self._steps, consumed_samples, topology)
         settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
@@ -164,8 +164,11 @@ class DistributedLoader(DataLoader):
         return len(self._share)
 
     def __iter__(self) -> Any:
+        if not self._order_is_checked:  # not sooner: a sampler may get its weights after distribute
+            check_order(self._steps.epochs)
+            self._order_is_checked = True
         start = self._share.start()
-        self._share.check_set_epoch(start)
+        self._share.warn_of_set_epoch(start)
         self.generator = worker_generator(hash_at(self._key, start.epoch), self._share.rank, start.step)
         if self._of_batches is None:
             return super().__iter__()

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import random
-import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -60,18 +59,13 @@ def copy_for_epoch(original: Any, epoch: int, *, sharing: object, key: int) -> A
     for number, generator in enumerate(part for part in parts if isinstance(part, kinds)):
         if id(generator) not in fixed:
             _seed(generator, hash_at(key, number))
+    for stream in filter(is_cut_from_a_shuffle, streams):
+        stream.set_epoch(0)
+        stream.set_epoch = lambda _: None  # a wrapper may call it later, as it iterates
     # torch's BatchSampler does not pass set_epoch on to the sampler that it wraps.
     for part in (duplicate, getattr(duplicate, "sampler", None)):
         if set_epoch := getattr(part, "set_epoch", None):
             set_epoch(epoch)
-    for stream in streams:
-        if stream.epoch and is_cut_from_a_shuffle(stream):
-            stream.set_epoch(0)
-            warnings.warn(
-                "distribute: every epoch repeats the first one's order, as a new shuffle would change the rows that "
-                "this Hugging Face stream's skip or take chooses. For a new order, cut first: skip(n).shuffle(seed).",
-                stacklevel=1,
-            )
     return duplicate
 
 

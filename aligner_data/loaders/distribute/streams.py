@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-_CUTS = ("SkipExamplesIterable", "TakeExamplesIterable")
-
 
 def is_stream(part: object) -> bool:
     """Whether this is a Hugging Face stream."""
@@ -28,7 +26,12 @@ def lacks_a_seed(stream: Any) -> bool:
 
 def is_cut_from_a_shuffle(stream: Any) -> bool:
     """As in shuffle(seed).skip(n), where `set_epoch` would bring in the rows that were skipped."""
-    return any(type(stage).__name__ in _CUTS and _generators_under(stage) for stage in _stages(stream._ex_iterable))
+    return any(_cuts_by_position(stage) and _generators_under(stage) for stage in _stages(stream._ex_iterable))
+
+
+def _cuts_by_position(stage: Any) -> bool:
+    kind = type(stage).__name__.removesuffix("ExamplesIterable")
+    return kind in ("Skip", "Take") or (kind == "Filtered" and stage.with_indices)
 
 
 def _generators_under(top: Any) -> list[np.random.Generator]:
