@@ -41,12 +41,12 @@ class Corpus:
         }
         specs = [*self.training, *self.validation.values()]
         self._check_datasets(specs, collate_fn)
-        transforms = {id(spec.transform): spec.transform for spec in specs}
-        self._transform_digests = {key: transform_digests(transform) for key, transform in transforms.items()}
         # Before the slow work, so that a missing file is reported at once.
         sources = {spec.name: self._source(spec) for spec in specs if spec.dataset is None}
         if sources and config.tokenizer is None:
             raise ConfigError("data.tokenizer is not set. Use a Hugging Face name or folder, or builtin.")
+        transforms = {id(spec.transform): spec.transform for spec in specs}
+        self._transform_digests = {key: transform_digests(transform) for key, transform in transforms.items()}
         self.tokenizer = None if config.tokenizer is None else load_tokenizer(config.tokenizer)
         self._encoder = functools.cache(self._new_encoder)
         self.rows: dict[str, Rows] = {}

@@ -12,6 +12,7 @@ from aligner_data.config.check import check_config
 from aligner_data.config.sources import absolute, hold_out
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal
+from aligner_data.training.config import end_of_skip
 from aligner_data.training.history import Launch, read_history
 from aligner_data.training.loop import last_step_of
 
@@ -48,7 +49,7 @@ def steps_so_far(config: DictConfig) -> int | None:
 
 def is_skipped(launch: Launch, step: int) -> bool:
     """Whether `trainer.skip_steps` passed over this step."""
-    return any(first <= step <= last for first, last in launch.skip_steps)
+    return end_of_skip(launch.skip_steps, step) is not None
 
 
 def required(config: DictConfig, key: str, example: str) -> None:

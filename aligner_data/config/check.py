@@ -15,6 +15,7 @@ from platformdirs import user_cache_dir
 
 from aligner_data.config.schema import DataConfig
 from aligner_data.config.sources import absolute, is_hugging_face_table, with_absolute_paths
+from aligner_data.encoding.lengths import check_room_for_prompt
 from aligner_data.errors import ConfigError, suggest
 
 _CHOICES = {
@@ -164,11 +165,7 @@ def _check_combinations(config: DataConfig) -> None:
     if config.task == "ppo":
         if config.pack_to:
             raise ConfigError("data.pack_to does not apply to task=ppo: generation needs a row a prompt. Remove it.")
-        if config.max_new_tokens >= config.max_length:
-            raise ConfigError(
-                f"data.max_new_tokens={config.max_new_tokens} leaves no room for a prompt within "
-                f"data.max_length={config.max_length}. Lower the first or raise the second."
-            )
+        check_room_for_prompt(config.max_length, config.max_new_tokens)
     elif config.samples_per_prompt != 1:
         raise ConfigError(
             f"data.samples_per_prompt={config.samples_per_prompt} applies to task=ppo only, and the task is "

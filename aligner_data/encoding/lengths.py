@@ -13,6 +13,15 @@ class Overlong(BadRow):
     """A row over the limit under `overlong=error`, which stops preparation whatever `bad_rows` says."""
 
 
+def check_room_for_prompt(max_length: int, max_new_tokens: int) -> None:
+    """Refuse limits that no prompt can meet."""
+    if max_new_tokens >= max_length:
+        raise ConfigError(
+            f"data.max_new_tokens={max_new_tokens} leaves no room for a prompt within "
+            f"data.max_length={max_length}. Lower the first or raise the second."
+        )
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LengthRules:
     """How long a task's sequences may be, and what becomes of longer ones."""
@@ -23,11 +32,8 @@ class LengthRules:
     max_new_tokens: int
 
     def __post_init__(self) -> None:
-        if self.task == "ppo" and self.max_new_tokens >= self.max_length:
-            raise ConfigError(
-                f"data.max_new_tokens={self.max_new_tokens} leaves no room for a prompt in "
-                f"data.max_length={self.max_length}. Lower the first or raise the second."
-            )
+        if self.task == "ppo":
+            check_room_for_prompt(self.max_length, self.max_new_tokens)
 
     def apply(self, sides: tuple[MaskedIds, ...]) -> tuple[tuple[MaskedIds, ...], bool]:
         """The sides within the limit, and whether any was cut. Raises `Dropped` or `BadRow` for a row left out."""

@@ -79,8 +79,10 @@ class FileSchema:
         self._task, self._chosen, self._columns = task, schema, columns
         self._bindings: dict[tuple[str, ...], Binding] = {}
         self._fits: dict[tuple[str, ...], _Fit | None] = {}
-        if schema and task not in SCHEMAS[schema].detected_for and not can_be_chosen(schema, task):
-            usable = ", ".join(name for name, each in SCHEMAS.items() if task in each.detected_for)
+        detected = [name for name, each in SCHEMAS.items() if task in each.detected_for]
+        self._candidates = [schema] if schema else detected
+        if schema and schema not in detected and not can_be_chosen(schema, task):
+            usable = ", ".join(detected)
             raise ConfigError(f"data.schema={schema} does not hold what data.task={task} needs. Use one of: {usable}.")
         first_place, first_keys, unseen = "", [], dict(columns)
         fits: list[_Fit] = []
@@ -103,7 +105,7 @@ class FileSchema:
                 f"{suggest(key, map(_printable, first_keys))}"
             )
         if not fits:
-            raise DataError(f"{first_place}: {self._why_nothing_fits(first_keys, schema)}")
+            raise DataError(f"{first_place}: {self._why_nothing_fits(first_keys)}")
         # A line of metadata at the top may fit a schema too, and must not make all the other rows bad.
         self.name = Counter(name for name, _ in fits).most_common(1)[0][0]
         self._required = next(required for name, required in fits if name == self.name)
@@ -198,8 +200,7 @@ class FileSchema:
         return [field for field in SCHEMAS[schema].required if field != "completion" or self._task != "ppo"]
 
     def _detect(self, keys: tuple[str, ...]) -> _Fit | None:
-        chosen = self._chosen
-        names = [chosen] if chosen else [name for name, each in SCHEMAS.items() if self._task in each.detected_for]
+        chosen, names = self._chosen, self._candidates
         fitting = [name for name in names if all(self._find(field, keys) for field in self._required_fields(name))]
         if not chosen:
             fitting = [name for name in fitting if self._columns.keys() <= names_read_by(name)]
@@ -221,8 +222,8 @@ class FileSchema:
                 f"the columns {_listed(keys)} can be read in more than one way. Choose with {error}."
             ) from None
 
-    def _why_nothing_fits(self, keys: list[str], chosen: str | None) -> str:
-        names = [chosen] if chosen else [name for name, each in SCHEMAS.items() if self._task in each.detected_for]
+    def _why_nothing_fits(self, keys: list[str]) -> str:
+        chosen, names = self._chosen, self._candidates
         needs = "; ".join(" and ".join(self._required_fields(name)) for name in names)
         target = f"data.schema={chosen}" if chosen else f"data.task={self._task}"
         problem = (

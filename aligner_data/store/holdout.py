@@ -26,9 +26,9 @@ class Split(NamedTuple):
 def split_rows(rows: Rows, *, amount: int | float | None, seed: int, cutoff: str | None, cache_dir: Path) -> Split:
     """Hold out the rows with the lowest tickets: `amount` of them, or those below a saved run's `cutoff`.
 
-    A ticket is a hash of the seed and the content, so duplicates stay together. A run keeps its cutoff, so no row
-    changes sides when the file is edited. But if the file grew so much that this would hold out more than twice
-    `amount`, the cutoff comes down again, which never brings a trained row into validation.
+    A ticket is a hash of the seed and the content, so duplicates stay together. A run keeps its cutoff, so an
+    unchanged row keeps its side when the file is edited. But if the file grew so much that this would hold out more
+    than twice `amount`, the cutoff comes down again, which never brings a trained row into validation.
     """
     if amount is None:
         return Split(range(len(rows)), range(0), rows.kept_digest, None)

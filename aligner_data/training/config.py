@@ -73,6 +73,11 @@ class TrainingConfig:
                 )
 
 
+def end_of_skip(skip_steps: list[list[int]], step: int) -> int | None:
+    """The furthest end of a range of `trainer.skip_steps` that holds `step`; None if the step is trained on."""
+    return max((last for first, last in skip_steps if first <= step <= last), default=None)
+
+
 _LEAST_VALUES = {
     "trainer.max_steps": 1,
     "trainer.max_epochs": 1,

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from aligner_data import Batch, DataModule, DataState
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal, ranks
-from aligner_data.training.config import TrainerConfig, TrainingConfig
+from aligner_data.training.config import TrainerConfig, TrainingConfig, end_of_skip
 from aligner_data.training.dpo import Dpo
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.model import build_model
@@ -125,8 +125,8 @@ class _Loop:
                 logger.info("Step %d, %s: %s", state.step, name, summary)
 
     def _steps_to_skip(self, state: DataState) -> int:
-        ends = [last for first, last in self._config.skip_steps if first <= state.step + 1 <= last]
-        return min(max(ends, default=state.step), self._last_step) - state.step
+        end = end_of_skip(self._config.skip_steps, state.step + 1) or state.step
+        return min(end, self._last_step) - state.step
 
 
 def _check_trainable(data: DataModule) -> None:

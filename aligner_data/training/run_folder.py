@@ -13,7 +13,7 @@ import torch
 from aligner_data import DataModule, DataState
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.training import checkpoints, history, journal, ranks
-from aligner_data.training.config import TrainingConfig
+from aligner_data.training.config import TrainingConfig, end_of_skip
 from aligner_data.training.optimizer import Optimizer
 
 # The loader's workers of a killed run hold its lock until they notice, which takes them up to 5 seconds.
@@ -135,7 +135,7 @@ class RunFolder:
         if not self._trainer.skip_steps:
             return
         for entry in journal.read_journal(self._source_folder() / journal.STEPS, state.step):
-            if any(first <= entry["step"] <= last for first, last in self._trainer.skip_steps):
+            if end_of_skip(self._trainer.skip_steps, entry["step"]) is not None:
                 raise ConfigError(
                     f"trainer.skip_steps holds step {entry['step']}, which {self._checkpoint} has already learnt from. "
                     "Set trainer.resume_from to a checkpoint before it, and trainer.output_dir to a new folder."

@@ -13,15 +13,19 @@ import torch
 _PRELOADED = ["aligner_data.module", "aligner_data.lightning", "megatron.core.models.gpt", "transformers"]
 
 
-def on_processes(count, function):
-    """The results of `function()` by rank. Each process has torchrun's variables set, and no process group yet."""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+def launch_variables(count):
+    """The environment that torchrun gives all of `count` ranks, with a port that is free."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    variables = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
+    return {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
+
+
+def on_processes(count, function):
+    """The results of `function()` by rank. Each process has torchrun's variables set, and no process group yet."""
+    multiprocessing.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (variables, cloudpickle.dumps(function), Path(folder))
+        arguments = (launch_variables(count), cloudpickle.dumps(function), Path(folder))
         torch.multiprocessing.start_processes(_as_rank, arguments, count, start_method="forkserver")
         return [cloudpickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import socket
 import sys
 from unittest import mock
 
@@ -11,6 +10,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 
 from aligner_data.cli.main import main
+from tests.frameworks.processes import launch_variables
 
 TASKS = ["sft", "dpo", "ppo"]
 
@@ -46,10 +46,7 @@ def train(folder, *overrides, task="sft"):
 
 def start(words, processes=1, prepare=None):
     """Start the ranks of a run as torchrun would. Each calls `prepare` first."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {**os.environ, "WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared = launch_variables(processes)
     # Hiding GPUs lets any number of ranks run on any machine.
     environments = [shared | {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""} for rank in range(processes)]
     ranks = [_CONTEXT.Process(target=_rank, args=(words, environment, prepare)) for environment in environments]
