@@ -1,6 +1,8 @@
 """States that a release saved must go on with the same samples in every later one. Never regenerate a fixture."""
 
+import hashlib
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -23,14 +25,35 @@ def what_follows(data, state):
     return json.loads(json.dumps({"steps": train(data, 6, state)[0], "validation": validation}))
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("state-*.json")), ids=lambda path: path.stem)
-def test_a_stored_state_opens_whole_and_goes_on_with_its_samples(path, monkeypatch):
+def digest_of_tensors(data, steps):
+    micro_batches = [data.batch_of([each]).micro_batches[0] for step in steps for each in step]
+    tensors = [[each[key].tolist() for key in ("input_ids", "labels") if key in each] for each in micro_batches]
+    return hashlib.sha256(json.dumps(tensors).encode()).hexdigest()
+
+
+@pytest.fixture(autouse=True)
+def among_the_fixtures(monkeypatch):
     monkeypatch.chdir(FIXTURES)
+    monkeypatch.syspath_prepend(FIXTURES)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("state-*.json")), ids=lambda path: path.stem)
+def test_a_stored_state_opens_whole_and_goes_on_with_its_samples(path):
     stored = json.loads(path.read_text())
     data = opened(stored["config"])
     state = data.restore(stored["state"])
     assert saved(state) == stored["state"]
     assert what_follows(data, state) == stored["follows"]
+    # A fixture has no digest if its rows are of a kind whose text or mask a later release may correct.
+    if "tensors" in stored:
+        assert digest_of_tensors(data, stored["follows"]["steps"]) == stored["tensors"]
+
+
+def test_a_pickled_state_goes_on_with_its_samples():
+    stored = json.loads((FIXTURES / "state-v1-unchanged-blend.json").read_text())
+    state = pickle.loads((FIXTURES / "state-v1-unchanged-blend.pickle").read_bytes())
+    assert saved(state) == stored["state"]
+    assert what_follows(opened(stored["config"]), state) == stored["follows"]
 
 
 @pytest.mark.parametrize(
