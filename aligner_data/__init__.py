@@ -3,22 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import aligner_data.cli.schema  # noqa: F401 (this and the next register the schemas that conf/ builds on)
+import aligner_data.config.command  # noqa: F401 (this and the next register the schemas that conf/ builds on)
 from aligner_data.config import DataConfig
 from aligner_data.errors import AlignerDataError, ConfigError, DataError, ResumeError
 
 if TYPE_CHECKING:
     from aligner_data.batching.batch import Batch, SampleId
-    from aligner_data.loaders.distribute import distribute
-    from aligner_data.loaders.samplers import (
+    from aligner_data.distributed_loader import distribute
+    from aligner_data.module import DataModule
+    from aligner_data.nemo_aligner import build_dataloader
+    from aligner_data.order.state import DataState
+    from aligner_data.samplers.megatron import (
         MegatronPretrainingBatchSampler,
         MegatronPretrainingRandomBatchSampler,
         MegatronPretrainingRandomSampler,
         MegatronPretrainingSampler,
     )
-    from aligner_data.module import DataModule
-    from aligner_data.nemo_aligner import build_dataloader
-    from aligner_data.order.state import DataState
     from aligner_data.topology import Topology
 
 __all__ = [
@@ -48,8 +48,8 @@ _MODULES = {
     "DataState": "order.state",
     "Topology": "topology",
     "build_dataloader": "nemo_aligner",
-    "distribute": "loaders.distribute",
-    **{name: "loaders.samplers" for name in __all__ if name.endswith("Sampler")},
+    "distribute": "distributed_loader",
+    **{name: "samplers.megatron" for name in __all__ if name.endswith("Sampler")},
 }
 
 

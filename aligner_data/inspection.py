@@ -5,9 +5,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from aligner_data.cache.rows import CachedRows, find_in
+from aligner_data.cache.shards import FILE, LINE
 from aligner_data.config.check import check_config
-from aligner_data.corpus import Corpus
-from aligner_data.division import divide
+from aligner_data.dataset.corpus import Corpus
+from aligner_data.dataset.division import divide
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.loaders.pool import Samples
 from aligner_data.module import DataModule
@@ -15,8 +17,6 @@ from aligner_data.order.blend import Blend
 from aligner_data.order.resume import differences
 from aligner_data.order.state import DataState, read_state
 from aligner_data.order.steps import steps_holding
-from aligner_data.store.rows import CachedRows, find_in
-from aligner_data.store.shards import FILE, LINE
 from aligner_data.topology import Topology
 
 _SIDE_NAMES = {"sft": ["sample"], "dpo": ["chosen", "rejected"], "ppo": ["prompt"]}

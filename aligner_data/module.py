@@ -16,18 +16,18 @@ from aligner_data.batching.batch import Batch
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config, schedule_of
 from aligner_data.config.sources import hold_out
-from aligner_data.corpus import Corpus
-from aligner_data.division import Division, divide
+from aligner_data.dataset.corpus import Corpus
+from aligner_data.dataset.division import Division, divide
 from aligner_data.errors import ConfigError, DataError, NoStepFitsError, ResumeError, suggest
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Plan, Selection
-from aligner_data.loaders.samplers import check_divisible, whole_number
 from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.order.blend import Blend, Mix
 from aligner_data.order.pace import Pace
 from aligner_data.order.resume import differences, hold_out_risks, resume
 from aligner_data.order.state import DataState, read_state
 from aligner_data.order.steps import Step, training_steps, validation_steps
+from aligner_data.samplers.megatron import check_divisible, whole_number
 from aligner_data.topology import Topology
 
 logger = logging.getLogger("aligner_data")

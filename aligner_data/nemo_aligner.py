@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from aligner_data.errors import ConfigError
-from aligner_data.loaders.samplers import (
+from aligner_data.samplers.megatron import (
     FILLER,
     MegatronPretrainingBatchSampler,
     MegatronPretrainingRandomBatchSampler,
@@ -17,7 +17,7 @@ from aligner_data.loaders.samplers import (
     flag,
     whole_number,
 )
-from aligner_data.loaders.worker_seeds import worker_generator
+from aligner_data.samplers.worker_seeds import worker_generator
 from aligner_data.topology import Topology
 
 

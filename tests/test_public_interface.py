@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import aligner_data
 from aligner_data import DataConfig
-from aligner_data.cli.schema import CommandConfig
+from aligner_data.config.command import CommandConfig
 from aligner_data.lightning import LightningData
 from tests.modules import module
 

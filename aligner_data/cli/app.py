@@ -17,11 +17,11 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from aligner_data.cli.schema import CommandConfig
 from aligner_data.cli.terminal import printable
 from aligner_data.config import DataConfig
+from aligner_data.config.command import CommandConfig
+from aligner_data.config.training import DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
 from aligner_data.errors import AlignerDataError, ConfigError, suggest
-from aligner_data.training.config import DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
 
 _FORMATS = ("text", "json")
 _FULL_ERROR = "HYDRA_FULL_ERROR"

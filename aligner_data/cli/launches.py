@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 from aligner_data import DataModule, Topology
 from aligner_data.config.check import check_config
 from aligner_data.config.sources import absolute, hold_out
+from aligner_data.config.training import end_of_skip
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal
-from aligner_data.training.config import end_of_skip
 from aligner_data.training.history import Launch, read_history
 from aligner_data.training.loop import last_step_of
 

@@ -7,10 +7,10 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from aligner_data.cache.rows import CachedRows
 from aligner_data.cli.terminal import legend, print_sample, printable
 from aligner_data.inspection import describe_sample
 from aligner_data.module import DataModule
-from aligner_data.store.rows import CachedRows
 
 _BAR_WIDTH = 40
 

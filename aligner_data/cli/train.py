@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 import aligner_data
 from aligner_data.cli import app
-from aligner_data.training.config import TINY_MODEL
+from aligner_data.config.training import TINY_MODEL
 
 
 def main() -> None:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from aligner_data.encoding.fast import FastBackend, FastMismatch
 from aligner_data.encoding.lengths import LengthRules, Overlong
 from aligner_data.encoding.pairs import share_prompt
 from aligner_data.encoding.passage import MaskedIds, Passage
-from aligner_data.encoding.reference import ReferenceBackend
 from aligner_data.encoding.targets import Targets
-from aligner_data.encoding.template import TemplateChoice
-from aligner_data.encoding.vocabulary import Vocabulary
-from aligner_data.records.example import BadRow, Chat, Dropped, Example, Plain, Tokens
+from aligner_data.encoding.templates.template import TemplateChoice
+from aligner_data.encoding.tokenizers.fast import FastBackend, FastMismatch
+from aligner_data.encoding.tokenizers.reference import ReferenceBackend
+from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
+from aligner_data.errors import BadRow, Dropped
+from aligner_data.records.example import Chat, Example, Plain, Tokens
 
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aligner_data.encoding.passage import MaskedIds
-from aligner_data.errors import ConfigError
-from aligner_data.records.example import BadRow, Dropped
+from aligner_data.errors import BadRow, ConfigError, Dropped
 
 
 class Overlong(BadRow):

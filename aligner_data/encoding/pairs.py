@@ -3,7 +3,7 @@
 import numpy as np
 
 from aligner_data.encoding.passage import MaskedIds, Passage
-from aligner_data.records.example import BadRow
+from aligner_data.errors import BadRow
 
 
 def share_prompt(passages: list[Passage], sides: list[MaskedIds]) -> list[MaskedIds]:

@@ -4,15 +4,15 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 
-from aligner_data.encoding.anchors import no_mask
-from aligner_data.encoding.chats import ChatReader
 from aligner_data.encoding.passage import Passage, Span
-from aligner_data.encoding.quoting import ControlTokens
-from aligner_data.encoding.spans import Turns
-from aligner_data.encoding.template import ChatTemplate, TemplateChoice
-from aligner_data.encoding.vocabulary import Vocabulary
-from aligner_data.errors import ConfigError
-from aligner_data.records.example import BadRow, Chat, Dropped, Plain
+from aligner_data.encoding.templates.anchors import no_mask
+from aligner_data.encoding.templates.chats import ChatReader
+from aligner_data.encoding.templates.quoting import ControlTokens
+from aligner_data.encoding.templates.spans import Turns
+from aligner_data.encoding.templates.template import ChatTemplate, TemplateChoice
+from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
+from aligner_data.errors import BadRow, ConfigError, Dropped
+from aligner_data.records.example import Chat, Plain
 
 
 class Targets:

@@ -11,8 +11,8 @@ from torch.utils.data import Dataset, default_collate
 from aligner_data.batching.batch import Batch, SampleId
 from aligner_data.batching.layout import Layout
 from aligner_data.batching.megatron import MegatronLayout, slice_for_context
-from aligner_data.store.rows import CachedRows, Rows
-from aligner_data.store.shards import OFFSETS, ROW, TARGETS
+from aligner_data.cache.rows import CachedRows, Rows
+from aligner_data.cache.shards import OFFSETS, ROW, TARGETS
 
 
 class Samples(NamedTuple):

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 from aligner_data.batching.batch import Batch
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Plan, Pool
-from aligner_data.loaders.samplers import MegatronPretrainingRandomBatchSampler
-from aligner_data.loaders.worker_seeds import worker_generator
 from aligner_data.order.state import DataState
+from aligner_data.samplers.megatron import MegatronPretrainingRandomBatchSampler
+from aligner_data.samplers.worker_seeds import worker_generator
 
 
 class StepSampler(MegatronPretrainingRandomBatchSampler):

@@ -63,14 +63,3 @@ class Example:
     extras: dict[str, Any] = field(default_factory=dict)
     # Short fixed phrases, such as "label is false". The report counts each and warns of it.
     notes: tuple[str, ...] = ()
-
-
-class Dropped(Exception):
-    """A well-formed row that is left out. The argument is a short fixed reason, which the report counts."""
-
-
-class BadRow(Exception):
-    """A malformed row, which `bad_rows` turns into an error or a counted drop.
-
-    The argument says what is wrong in whole sentences. The caller adds the location and the way to skip it.
-    """

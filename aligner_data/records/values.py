@@ -1,24 +1,13 @@
 """Reads one value of a record as the text, list or object that a schema expects there."""
 
 import json
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
 
-from aligner_data.records.example import BadRow
-from aligner_data.records.limits import TOO_DEEP, check_row
-
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 60
-_short.maxlevel = 2
-
-
-def show(value: Any) -> str:
-    """The value for a message: short, and with control characters escaped."""
-    shown = _short.repr(value)
-    return f'"{shown[1:-1]}"' if isinstance(value, str) and '"' not in shown else shown
+from aligner_data.errors import BadRow, show
+from aligner_data.files.limits import TOO_DEEP, check_row
 
 
 def is_null(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from aligner_data import Batch, DataState, SampleId
-from aligner_data.training.config import DpoConfig
+from aligner_data.config.training import DpoConfig
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.optimizer import Optimizer
 from aligner_data.training.scoring import is_packed, score_targets, sum_by_sequence

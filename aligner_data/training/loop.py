@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from aligner_data import Batch, DataModule, DataState
+from aligner_data.config.training import TrainerConfig, TrainingConfig, end_of_skip
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal, ranks
-from aligner_data.training.config import TrainerConfig, TrainingConfig, end_of_skip
 from aligner_data.training.dpo import Dpo
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.model import build_model

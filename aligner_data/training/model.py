@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from aligner_data import DataModule
+from aligner_data.config.training import TINY_MODEL
 from aligner_data.errors import ConfigError
-from aligner_data.training.config import TINY_MODEL
 from aligner_data.training.sampling import samples_as_it_scores
 from aligner_data.training.scoring import score_targets
 

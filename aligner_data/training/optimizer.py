@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from aligner_data.config.training import TINY_MODEL, TrainingConfig
 from aligner_data.errors import ConfigError
 from aligner_data.training import ranks
-from aligner_data.training.config import TINY_MODEL, TrainingConfig
 
 _MAX_GRADIENT_NORM = 1.0
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from aligner_data import Batch, DataModule, DataState
+from aligner_data.config.training import PpoConfig
 from aligner_data.training import ranks
-from aligner_data.training.config import PpoConfig
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.optimizer import Optimizer
 from aligner_data.training.rollouts import Rollout, RolloutMaker, collate

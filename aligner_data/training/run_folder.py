@@ -11,9 +11,9 @@ import filelock
 import torch
 
 from aligner_data import DataModule, DataState
+from aligner_data.config.training import TrainingConfig, end_of_skip
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.training import checkpoints, history, journal, ranks
-from aligner_data.training.config import TrainingConfig, end_of_skip
 from aligner_data.training.optimizer import Optimizer
 
 # The loader's workers of a killed run hold its lock until they notice, which takes them up to 5 seconds.

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.encoding.tokenizer import load_tokenizer
+from aligner_data.encoding.tokenizers.loading import load_tokenizer
 from aligner_data.records.example import Chat, Example
 
 shared_tokenizer = cache(load_tokenizer)

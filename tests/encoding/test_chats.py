@@ -4,8 +4,8 @@ import pytest
 from tokenizers import AddedToken
 
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.errors import ConfigError
-from aligner_data.records.example import BadRow, Dropped, Example, Plain
+from aligner_data.errors import BadRow, ConfigError, Dropped
+from aligner_data.records.example import Example, Plain
 from tests.encoding.helpers import (
     TOOLS,
     assistant,

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from aligner_data.encoding.encoder import Encoder, FastMismatch
-from aligner_data.encoding.reference import ReferenceBackend
+from aligner_data.encoding.tokenizers.reference import ReferenceBackend
 from aligner_data.records.example import Example, Plain
 from tests.encoding.helpers import chat, comparable, shared_tokenizer, small_tokenizer
 from tests.real_data import SMOLLM
@@ -107,7 +107,7 @@ def test_encoding_starts_no_thread_and_works_in_a_child_forked_after_it():
         import aligner_data.encoding.encoder
         assert not {"transformers", "tokenizers", "fastokens"} & set(sys.modules)
         from aligner_data.encoding.encoder import Encoder
-        from aligner_data.encoding.tokenizer import load_tokenizer
+        from aligner_data.encoding.tokenizers.loading import load_tokenizer
         from aligner_data.records.example import Example, Plain
 
         def threads():

@@ -12,7 +12,8 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.records.example import BadRow, Example
+from aligner_data.errors import BadRow
+from aligner_data.records.example import Example
 from tests.encoding.helpers import (
     TOOLS,
     assistant,

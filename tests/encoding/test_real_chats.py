@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.encoding.tokenizer import chatml_template
+from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.records.source import Source
 from tests.encoding.helpers import comparable, shared_tokenizer, targets_of
 from tests.real_data import SMOLLM, real_file

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.encoding.tokenizer import chatml_template, load_tokenizer
+from aligner_data.encoding.tokenizers.loading import chatml_template, load_tokenizer
 from aligner_data.errors import ConfigError
 from aligner_data.records.example import Plain
 from tests.encoding.helpers import encode, shared_tokenizer, small_tokenizer, text_of

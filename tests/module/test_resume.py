@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from aligner_data import ConfigError, MegatronPretrainingRandomBatchSampler, ResumeError
-from aligner_data.encoding.tokenizer import load_tokenizer
+from aligner_data.encoding.tokenizers.loading import load_tokenizer
 from tests.modules import (
     blend,
     chat,

@@ -2,7 +2,7 @@
 
 import json
 
-from aligner_data.records.example import BadRow
+from aligner_data.errors import BadRow
 from aligner_data.records.source import Source
 
 

@@ -4,7 +4,8 @@ import json
 import numpy
 import pytest
 
-from aligner_data.records.example import BadRow, Chat
+from aligner_data.errors import BadRow
+from aligner_data.records.example import Chat
 from tests.records.reading import assistant, call, side_of, system, user
 
 CHAT = [user("hi"), assistant("yo")]

@@ -1,7 +1,7 @@
 import pytest
 
-from aligner_data.errors import DataError
-from aligner_data.records.example import BadRow, Chat, Example, Plain
+from aligner_data.errors import BadRow, DataError
+from aligner_data.records.example import Chat, Example, Plain
 from aligner_data.records.source import Source
 from tests.records.reading import assistant, example_of, examples, side_of, system, user
 

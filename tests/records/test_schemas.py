@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from aligner_data.errors import AlignerDataError, ConfigError, DataError
-from aligner_data.records.example import BadRow, Chat, Dropped, Example, Plain
+from aligner_data.errors import AlignerDataError, BadRow, ConfigError, DataError, Dropped
+from aligner_data.records.example import Chat, Example, Plain
 from aligner_data.records.source import Source
 from tests.records.reading import assistant, call, example_of, examples, side_of, system, user
 

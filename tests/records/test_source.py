@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from aligner_data.errors import ConfigError, DataError
-from aligner_data.records.example import BadRow, Dropped, Plain
+from aligner_data.errors import BadRow, ConfigError, DataError, Dropped
+from aligner_data.records.example import Plain
 from aligner_data.records.source import Source
 from tests.real_data import real_file
 from tests.records.reading import example_of, examples, json_lines, saved, values

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from aligner_data import DataModule
-from aligner_data.training.config import DpoConfig
+from aligner_data.config.training import DpoConfig
 from aligner_data.training.dpo import Dpo
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.model import build_model

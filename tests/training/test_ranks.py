@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from aligner_data.config.training import TrainingConfig
 from aligner_data.training import ranks
-from aligner_data.training.config import TrainingConfig
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.optimizer import Optimizer
 from tests.training.launching import TASKS, arguments, exit_codes, lines, start, train, train_in_processes

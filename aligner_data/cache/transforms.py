@@ -1,0 +1,182 @@
+"""Digests of a user's transform, found without running it."""
+
+import functools
+import hashlib
+import inspect
+import io
+import pickle
+import re
+import sys
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import orjson
+from omegaconf import Container, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from aligner_data.cache.fingerprints import digest
+from aligner_data.errors import ConfigError
+
+_SCALARS = (str, bytes, int, float, type(None))
+_PLAIN_ONLY = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS
+
+
+class TransformDigests(NamedTuple):
+    """Both are None for a source with no transform.
+
+    `state` is a stored format. It covers the function's own text, so that an edit elsewhere in a training script does
+    not stop a resume; digests of the rows catch any other effect. `cache` also covers the values that the function is
+    bound to, the loaded code and data that it reaches, and their files. There a needless miss costs only time.
+    """
+
+    state: str | None = None
+    cache: str | None = None
+
+
+def transform_digests(transform: Callable[..., Any] | None) -> TransformDigests:
+    """Call it before the transform runs, which may change a counter or a memo that it keeps."""
+    if transform is None:
+        return TransformDigests()
+    code: Any = inspect.unwrap(transform.func if isinstance(transform, functools.partial) else transform)
+    code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+    text, file_text = code.__qualname__, ""
+    with suppress(OSError, TypeError):  # typed at a prompt, or built in
+        text, file_text = inspect.getsource(code), "".join(inspect.findsource(code)[0])
+    bound = io.BytesIO()
+    try:
+        _SteadyPickler(bound).dump(transform)
+    except (pickle.PicklingError, TypeError) as error:
+        raise ConfigError(
+            f"The transform {code.__qualname__} cannot be fingerprinted for the cache: {error}. Make it a function at "
+            "the top level of a module that your script imports."
+        ) from error
+    wide = hashlib.sha256(bound.getvalue())
+    for word in _Walk(package=str(code.__module__).partition(".")[0]).words(transform):
+        wide.update(word.encode(errors="backslashreplace") + b"\n")
+    return TransformDigests(digest(text), digest(file_text, wide.hexdigest()))
+
+
+class _SteadyPickler(cloudpickle.Pickler):
+    """Sees into the library objects that a transform is bound to. Classes and sets pickle anew in each process."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        return "left to the walk" if isinstance(value, type | set | frozenset) else None
+
+
+class _Walk:
+    """Spells out the user's code and data that a value reaches by name, alike in every process."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package  # the transform's own, which is the user's even if it is installed
+        self._files: set[str] = set()
+        self._is_users = functools.cache(self._note_module)
+
+    def words(self, start: Any) -> Iterator[str]:
+        pending = [start]
+        seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that its id is not used again
+        while pending:
+            value = pending.pop()
+            if type(value) in _SCALARS:
+                yield hex(value) if type(value) is int else repr(value)  # repr refuses a very long int
+            elif id(value) in seen:
+                yield f"again {seen[id(value)][0]}"
+            else:
+                # Whether equal constants are one object depends on whether the code came from a .pyc file.
+                if not isinstance(value, tuple | frozenset | CodeType):
+                    seen[id(value)] = (len(seen), value)
+                parts = self._parts(value)
+                named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+                yield f"{getattr(named, '__qualname__', '')} of {len(parts)}"
+                pending += parts
+        # The files' text stands in for what a library keeps out of sight, such as a pydantic field's bounds.
+        for file in sorted(self._files):
+            with suppress(OSError):
+                yield hashlib.sha256(Path(file).read_bytes()).hexdigest()
+
+    def _note_module(self, module: str) -> bool:
+        top, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
+        installed = top in sys.stdlib_module_names or {"site-packages", "dist-packages"} & {*Path(file or "").parts}
+        if (is_users := top == self._package or not installed) and file:
+            self._files.add(file)
+        return is_users
+
+    def _parts(self, value: Any) -> list[Any]:
+        """The values that decide what this one does. An installed library's code and objects have none."""
+        if type(value) in (list, tuple, dict, set, frozenset):
+            with suppress(TypeError):  # a large table of plain values, in one call
+                return [hashlib.sha256(orjson.dumps(value, _sorted_set, _PLAIN_ONLY)).hexdigest()]
+        match value:
+            case set() | frozenset():
+                return [type(value), *sorted(value, key=repr)]
+            case list() | tuple() | KeysView() | ValuesView() | ItemsView() if type(value).__module__ == "builtins":
+                return list(value)
+            case dict() | MappingProxyType() if type(value).__module__ == "builtins":
+                return [part for item in value.items() for part in item]
+            case np.ndarray() | np.generic():
+                return [value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()]
+            case Container():
+                with suppress(OmegaConfBaseException):
+                    return [OmegaConf.to_container(value, resolve=True)]
+                return [OmegaConf.to_container(value)]
+            case re.Pattern():
+                return [value.pattern, value.flags]
+            case CodeType():
+                return [value.co_code, value.co_names, *value.co_consts]
+            case FunctionType() if self._is_users(value.__globals__.get("__name__", "")):
+                return [value.__code__, value.__defaults__, value.__kwdefaults__, *self._named_by(value)]
+            case property():
+                return [value.fget]
+            case type():
+                return [*_members(value), *value.__bases__] if self._is_users(value.__module__) else []
+        parts = [getattr(value, "__wrapped__", None)] if callable(value) or isinstance(value, classmethod) else []
+        module = type(value).__module__
+        if self._is_users(module) or module.partition(".")[0] in sys.stdlib_module_names:
+            parts += _as_pickle_sees(value)
+        return parts
+
+    def _named_by(self, function: FunctionType) -> list[Any]:
+        """What the function's names stand for: in its closure, its module, and the user's modules that it names."""
+        found = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                found.append(cell.cell_contents)
+        codes = [function.__code__]
+        for code in codes:
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        names = sorted({name for code in codes for name in code.co_names})
+        namespaces = [function.__globals__]
+        for namespace in namespaces:
+            for value in (namespace[name] for name in names if name in namespace):
+                if not isinstance(value, ModuleType):
+                    found.append(value)
+                elif self._is_users(value.__name__) and all(vars(value) is not known for known in namespaces):
+                    namespaces.append(vars(value))
+        return found
+
+
+def _sorted_set(value: Any) -> list[Any]:
+    if type(value) not in (set, frozenset):
+        raise TypeError
+    return sorted(value)
+
+
+def _members(kind: type) -> list[Any]:
+    """Less what libraries generate under special names, which may hold an address or a salted hash."""
+    members = vars(kind).items()
+    return [each for name, each in members if not name.startswith("__") or (callable(each) and name != "__hash__")]
+
+
+def _as_pickle_sees(value: Any) -> list[Any]:
+    """Its class, arguments, state and items. A lock or an open file has none."""
+    try:
+        recipe = value.__reduce_ex__(4)
+    except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
+        return []
+    if isinstance(recipe, str):
+        return [recipe]
+    return [list(part) if isinstance(part, Iterator) else part for part in recipe]

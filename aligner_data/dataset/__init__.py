@@ -1,0 +1,1 @@
+"""The opened sources, and their division into training and validation."""

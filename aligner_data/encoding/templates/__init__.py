@@ -1,0 +1,1 @@
+"""Conversations to text, with the spans that carry loss."""

@@ -1,0 +1,124 @@
+"""Find where each message lands in the rendered text, by rendering it again with a sentinel in each message.
+
+    message     {"role": "user", "content": "hi "}
+    tagged      {"role": "user", "content": "hi<sentinel> "}
+
+The real contents stay in place, since templates branch on them, trim them and split reasoning out of them.
+The sentinels are believed only if the text without them is the real text.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
+from aligner_data.errors import BadRow
+
+CONTENT, REASONING, CALL, OPEN, CLOSE = "c", "r", "t", "o", "e"
+# Lower-case letters and digits pass unchanged through JSON and XML escaping.
+_SENTINEL = re.compile(r"zqxj7w([a-z])(\d+)n(\d+)w7jxqz")
+
+
+def _sentinel(kind: str, message: int = 0, number: int = 0) -> str:
+    return f"zqxj7w{kind}{message}n{number}w7jxqz"
+
+
+class Anchor(NamedTuple):
+    """The end of one part of a message, or one of the template's generation markers."""
+
+    kind: str
+    message: int
+    number: int  # which of the message's tool calls
+
+
+@dataclass(slots=True)
+class Anchored:
+    """A rendered text, and the offset of each anchor in it, in the order of the text."""
+
+    text: str
+    offsets: dict[Anchor, int]
+    repeated: set[Anchor]
+
+    def after(self, anchor: Anchor | None) -> str | None:
+        """The text from `anchor` on, all of it for None, or None if the anchor is not there."""
+        if anchor is None:
+            return self.text
+        return self.text[self.offsets[anchor] :] if anchor in self.offsets else None
+
+
+class TaggedChat:
+    """A conversation with its sentinels, which can be rendered whole or in part."""
+
+    def __init__(self, template: ChatTemplate, messages: list[Message], tools: Tools, *, cautious: bool) -> None:
+        self.template, self.messages, self.tools = template, messages, tools
+        self._cautious = cautious
+        self._rests: dict[Anchor, str] = {}
+        self._tagged = [self._tag(index, message) for index, message in enumerate(messages)]
+
+    def _tag(self, index: int, message: Message) -> Message:
+        tagged = dict(message)
+        calls = message.get("tool_calls")
+        if message["content"].strip() or not (calls or self._cautious):
+            tagged["content"] = self._insert(Anchor(CONTENT, index, 0), message["content"])
+        if message.get("reasoning_content", "").strip():
+            tagged["reasoning_content"] = self._insert(Anchor(REASONING, index, 0), message["reasoning_content"])
+        if calls:
+            tagged["tool_calls"] = [
+                call | {"function": call["function"] | {"name": call["function"]["name"] + _sentinel(CALL, index, n)}}
+                for n, call in enumerate(calls)
+            ]
+        return tagged
+
+    def _insert(self, anchor: Anchor, text: str) -> str:
+        end = len(text.rstrip())
+        # Some templates test how a message ends, or whether it is empty. The cautious way disturbs neither.
+        cut = (end + len(text) - len(text.lstrip()) + 1) // 2 if self._cautious else end
+        self._rests[anchor] = text[cut:end]
+        return text[:cut] + _sentinel(*anchor) + text[cut:]
+
+    def render(self, indices: list[int] | None = None, *, generation_prompt: bool = False) -> Anchored:
+        """The messages at `indices`, by default all, as text with anchors."""
+        pieces = _SENTINEL.split(
+            self.template.render(
+                self._tagged if indices is None else [self._tagged[index] for index in indices],
+                self.tools,
+                generation_prompt=generation_prompt,
+                generation_brackets=(_sentinel(OPEN), _sentinel(CLOSE)),
+            )
+        )
+        found = Anchored("".join(pieces[::4]), {}, set())
+        offset = markers = 0
+        for before, kind, message, number in zip(pieces[::4], pieces[1::4], pieces[2::4], pieces[3::4], strict=False):
+            offset += len(before)
+            anchor = Anchor(kind, int(message), int(number))
+            if kind in (OPEN, CLOSE):
+                anchor, markers = Anchor(kind, -1, markers), markers + 1
+            rest = self._rests.get(anchor, "")
+            if anchor in found.offsets:
+                found.repeated.add(anchor)
+            elif found.text.startswith(rest, offset):
+                found.offsets[anchor] = offset + len(rest)
+        return found
+
+
+def anchor_messages(
+    template: ChatTemplate, messages: list[Message], tools: Tools, text: str, *, generation_prompt: bool
+) -> tuple[TaggedChat, Anchored]:
+    """The anchors of `messages` in `text`, which is how `template` renders them."""
+    for cautious in (False, True):
+        chat = TaggedChat(template, messages, tools, cautious=cautious)
+        try:
+            found = chat.render(generation_prompt=generation_prompt)
+        except BadRow:
+            continue
+        if found.text == text:
+            return chat, found
+    raise no_mask("the chat template rewrites the messages in a way that cannot be followed")
+
+
+def no_mask(cause: str) -> BadRow:
+    """The error for a row whose mask would be a guess."""
+    return BadRow(
+        f"The loss mask cannot be established: {cause}. "
+        "Set data.chat_template to chatml, or to a template with {% generation %} markers around its replies."
+    )

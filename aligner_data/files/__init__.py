@@ -1,0 +1,1 @@
+"""Bytes to records: paths and URLs, and one reader for each format."""

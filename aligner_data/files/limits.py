@@ -1,0 +1,50 @@
+"""What every record must satisfy, whatever its format: a size, a depth, and text that is Unicode."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from aligner_data.errors import BadRow
+
+# A million tokens of text are about 4 MiB, and real tool definitions nest about 15 deep.
+MAX_RECORD_BYTES = 64 * 2**20
+# The deepest value that orjson writes, which lets `check_row` leave the walk to it.
+MAX_DEPTH = 254
+
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB."
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels."
+NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
+
+# Files are decoded with `surrogateescape`, which turns each byte that is not UTF-8 into one of these.
+UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def check_row(row: Any) -> None:
+    """Raise `BadRow` if the value is too large or too deep, or holds text that no tokenizer can take."""
+    try:
+        size = len(orjson.dumps(row, default=lambda _: None))
+    except TypeError:
+        # orjson also refuses harmless values, such as integers of over 64 bits.
+        size = _checked_size(row, depth=1)
+    if size > MAX_RECORD_BYTES:
+        raise BadRow(TOO_LARGE)
+
+
+def _checked_size(value: Any, depth: int) -> int:
+    if isinstance(value, str):
+        if found := _SURROGATE.search(value):
+            code = ord(found[0])
+            if UNDECODED_BYTE.match(found[0]):
+                raise BadRow(f"at the byte 0x{code & 0xFF:02x}, {NOT_UTF8}")
+            raise BadRow(f"the text holds \\u{code:04x}, a lone surrogate: half of a character that was cut in two.")
+        return len(value.encode())
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if not isinstance(value, list | tuple):
+        return 1
+    if depth > MAX_DEPTH:
+        raise BadRow(TOO_DEEP)
+    return sum([_checked_size(item, depth + 1) for item in value])

@@ -1,0 +1,1 @@
+"""The shapes that a record can have, and how each becomes an example."""

@@ -1,0 +1,1 @@
+"""Megatron-style samplers over any data set that has a length."""
