@@ -17,6 +17,7 @@ from aligner_data.encoding.encoder import Encoder, FastMismatch
 from aligner_data.errors import DataError
 from aligner_data.files.reader import Record
 from aligner_data.records.source import Source
+from aligner_data.tasks import TASKS
 
 logger = logging.getLogger("aligner_data")
 
@@ -58,7 +59,7 @@ def cached_rows(
             for file in {record.file for record in records if source.files}:
                 if stamp(source.files[file]) != stamps[file]:
                     raise DataError(f"{source.files[file]} changed while it was read. Run again once it is finished.")
-            task = encoding["task"]
+            task = TASKS[encoding["task"]]
             return encode_shard(records, first_row, source, encoder(fast), task=task, skip_bad_rows=skip_bad_rows)
 
         workshop = cache_dir / f"{key}.{'fast' if fast else 'reference'}-shards"

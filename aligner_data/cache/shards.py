@@ -14,6 +14,7 @@ from aligner_data.errors import BadRow, DataError, Dropped
 from aligner_data.files.reader import Record
 from aligner_data.records.example import Example
 from aligner_data.records.source import Source
+from aligner_data.tasks.task import Task
 
 LAYOUT_VERSION = 4  # part of the cache key
 _LOCATIONS_SHOWN = 5
@@ -28,7 +29,7 @@ class ShardLostError(Exception):
 
 
 def encode_shard(
-    records: Sequence[Record], first_row: int, source: Source, encoder: Encoder, *, task: str, skip_bad_rows: bool
+    records: Sequence[Record], first_row: int, source: Source, encoder: Encoder, *, task: Task, skip_bad_rows: bool
 ) -> Arrays:
     """Each record ends as a kept row or a counted drop, or raises."""
     examples = [_example(source, record, task) for record in records]
@@ -130,9 +131,9 @@ def _add_locations(facts: dict[str, Any], reason: str, locations: list[Any]) -> 
     shown += locations[: _LOCATIONS_SHOWN - len(shown)]
 
 
-def _example(source: Source, record: Record, task: str) -> Example | BadRow | Dropped:
+def _example(source: Source, record: Record, task: Task) -> Example | BadRow | Dropped:
     try:
-        return source.example(record, task)
+        return source.example(record, task.reading)
     except (BadRow, Dropped) as outcome:
         return outcome
 

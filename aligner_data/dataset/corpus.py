@@ -22,6 +22,7 @@ from aligner_data.encoding.tokenizers.loading import load_tokenizer
 from aligner_data.errors import ConfigError, DataError
 from aligner_data.loaders.pool import Pool
 from aligner_data.records.source import Source
+from aligner_data.tasks import TASKS
 from aligner_data.topology import Topology
 
 logger = logging.getLogger("aligner_data")
@@ -75,8 +76,13 @@ class Corpus:
         return Source(name=spec.name, string_prompts=self.config.string_prompts, **options)
 
     def _new_encoder(self, fast: bool) -> Encoder:
-        keys = ("task", "chat_template", "chat_template_kwargs", "train_on", "max_length", "overlong", "max_new_tokens")
-        return Encoder(tokenizer=self.tokenizer, fast=fast, **{key: getattr(self.config, key) for key in keys})
+        keys = ("chat_template", "chat_template_kwargs", "train_on", "max_length", "overlong", "max_new_tokens")
+        return Encoder(
+            rules=TASKS[self.config.task].encoding,
+            tokenizer=self.tokenizer,
+            fast=fast,
+            **{key: getattr(self.config, key) for key in keys},
+        )
 
     def _encoding(self) -> dict[str, Any]:
         """All that decides a record's tokens, by config key."""

@@ -10,6 +10,7 @@ import numpy as np
 from aligner_data.encoding.lengths import LengthRules, Overlong
 from aligner_data.encoding.pairs import share_prompt
 from aligner_data.encoding.passage import MaskedIds, Passage
+from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.targets import Targets
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.fast import FastBackend, FastMismatch
@@ -44,7 +45,7 @@ class Encoder:
     def __init__(
         self,
         *,
-        task: str,
+        rules: EncodingRules,
         tokenizer: Any,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -54,11 +55,13 @@ class Encoder:
         max_new_tokens: int = 256,
         fast: bool = True,
     ) -> None:
-        self._task, self._wants_fast = task, fast
-        self._lengths = LengthRules(task=task, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens)
+        self._rules, self._wants_fast = rules, fast
+        self._lengths = LengthRules(
+            rules=rules, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens
+        )
         self._vocabulary = Vocabulary(tokenizer)
         templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
-        self._targets = Targets(self._vocabulary, templates, task=task, train_on=train_on)
+        self._targets = Targets(self._vocabulary, templates, rules=rules, train_on=train_on)
         self.tokenizer_digest: str = self._vocabulary.digest
         self.template_digest: str = templates.digest
         self.has_template: bool = templates.text is not None
@@ -122,7 +125,7 @@ class Encoder:
                 raise result
             if isinstance(side, Plain):
                 result = self._with_bos_and_eos(side, result)
-                if self._task != "ppo" and self._vocabulary.eos_id is None:
+                if not self._rules.prompt_only and self._vocabulary.eos_id is None:
                     notes = (NO_EOS,)
             elif passages[number].notes:
                 notes = tuple(sorted({*notes, *passages[number].notes}))
@@ -146,7 +149,7 @@ class Encoder:
         leading, eos_id = self._vocabulary.leading_ids, self._vocabulary.eos_id
         if ids[: len(leading)].tolist() == leading:
             leading = []
-        closing = [] if self._task == "ppo" or eos_id is None or self._targets.ends_in_eos(plain) else [eos_id]
+        closing = [] if self._rules.prompt_only or eos_id is None or self._targets.ends_in_eos(plain) else [eos_id]
         whole_ids = np.concatenate([leading, ids, closing], dtype=np.int32, casting="unsafe")
         whole_mask = np.ones(len(whole_ids), dtype=bool)
         whole_mask[: len(leading)] = False
@@ -160,6 +163,6 @@ class Encoder:
                 f"The token id {ids[(ids < 0) | (ids >= size)][0]} is outside the vocabulary, 0 to {size - 1}. "
                 "Set data.tokenizer to the one that made these ids."
             )
-        if self._task == "ppo" or tokens.loss_mask is None:
-            return ids.astype(np.int32), np.full(len(ids), self._task != "ppo")
+        if self._rules.prompt_only or tokens.loss_mask is None:
+            return ids.astype(np.int32), np.full(len(ids), not self._rules.prompt_only)
         return ids.astype(np.int32), np.array(tokens.loss_mask, dtype=bool)

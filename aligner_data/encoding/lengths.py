@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aligner_data.encoding.passage import MaskedIds
+from aligner_data.encoding.rules import EncodingRules
 from aligner_data.errors import BadRow, ConfigError, Dropped
 
 
@@ -25,19 +26,19 @@ def check_room_for_prompt(max_length: int, max_new_tokens: int) -> None:
 class LengthRules:
     """How long a task's sequences may be, and what becomes of longer ones."""
 
-    task: str
+    rules: EncodingRules
     max_length: int
     overlong: str
     max_new_tokens: int
 
     def __post_init__(self) -> None:
-        if self.task == "ppo":
+        if self.rules.prompt_only:
             check_room_for_prompt(self.max_length, self.max_new_tokens)
 
     def apply(self, sides: tuple[MaskedIds, ...]) -> tuple[tuple[MaskedIds, ...], bool]:
         """The sides within the limit, and whether any was cut. Raises `Dropped` or `BadRow` for a row left out."""
         self._check_useful(sides)
-        reserved = self.max_new_tokens if self.task == "ppo" else 0
+        reserved = self.max_new_tokens if self.rules.prompt_only else 0
         limit = self.max_length - reserved
         length = max(len(sides[0][0]), len(sides[-1][0]))
         if length <= limit:
@@ -51,17 +52,17 @@ class LengthRules:
                 f"Raise data.max_length to {length + reserved} or more, or set data.overlong to drop or truncate."
             )
         # A prompt keeps its end, where the generation prompt is. A pair keeps its start, so its prompt stays shared.
-        kept = slice(-limit, None) if self.task == "ppo" else slice(limit)
+        kept = slice(-limit, None) if self.rules.prompt_only else slice(limit)
         sides = tuple((ids[kept], mask[kept]) for ids, mask in sides)
         self._check_useful(sides)
         return sides, True
 
     def _check_useful(self, sides: tuple[MaskedIds, ...]) -> None:
-        if self.task == "ppo":
+        if self.rules.prompt_only:
             if not len(sides[0][0]):
                 raise BadRow("The prompt has no tokens, so a model has nothing to continue.")
             return
-        if self.task == "dpo" and np.array_equal(sides[0][0], sides[1][0]):
+        if self.rules.is_pair and np.array_equal(sides[0][0], sides[1][0]):
             raise Dropped("identical_sides")
         for _, mask in sides:
             if not np.count_nonzero(mask[1:]):  # Nothing predicts the first token.

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import groupby
 
 from aligner_data.encoding.passage import Passage, Span
+from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.templates.anchors import no_mask
 from aligner_data.encoding.templates.chats import ChatReader
 from aligner_data.encoding.templates.quoting import ControlTokens
@@ -16,13 +17,14 @@ from aligner_data.records.example import Chat, Plain
 
 
 class Targets:
-    """Turns one side of an example into a passage, as `task` and `train_on` say."""
+    """Turns one side of an example into a passage, as the task's rules and `train_on` say."""
 
-    def __init__(self, vocabulary: Vocabulary, templates: TemplateChoice, *, task: str, train_on: str) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, templates: TemplateChoice, *, rules: EncodingRules, train_on: str
+    ) -> None:
         self._vocabulary, self._templates = vocabulary, templates
-        self._is_prompt = task == "ppo"
-        # A pair is compared on its replies alone.
-        self._train_on = "assistant" if train_on == "all" and task != "sft" else train_on
+        self._is_prompt = rules.prompt_only
+        self._train_on = rules.train_on.get(train_on, train_on)
         self._readers: dict[str, ChatReader] = {}
 
     def of_plain(self, plain: Plain) -> Passage:

@@ -9,6 +9,7 @@ from aligner_data.errors import BadRow, ConfigError, DataError, Dropped, show, s
 from aligner_data.files.limits import check_row
 from aligner_data.files.reader import Record, RecordReader
 from aligner_data.records.example import Example
+from aligner_data.records.reading import Reading
 from aligner_data.records.schemas.build import build_example
 from aligner_data.records.schemas.columns import COLUMN_NAMES, FileSchema
 from aligner_data.records.schemas.fields import SCHEMAS
@@ -25,7 +26,7 @@ class Source(RecordReader):
         columns: Mapping[str, str] | None = None,
         transform: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
         string_prompts: str = "auto",
-        **reading: Any,
+        **files: Any,
     ) -> None:
         if schema is not None and schema not in tuple(SCHEMAS):
             raise ConfigError(f"data.schema={schema} is not known. {suggest(schema, SCHEMAS)}")
@@ -35,16 +36,18 @@ class Source(RecordReader):
         self.transform, self.string_prompts = transform, string_prompts
         self.columns = _checked_columns(columns)
         known_columns = COLUMN_NAMES.union(key.strip().lower() for key in self.columns.values())
-        super().__init__(name=name, known_columns=known_columns, **reading)
-        self._schemas: dict[tuple[int, str], FileSchema] = {}
+        super().__init__(name=name, known_columns=known_columns, **files)
+        self._schemas: dict[tuple[int, Reading], FileSchema] = {}
 
-    def example(self, record: Record, task: str) -> Example:
+    def example(self, record: Record, reading: Reading) -> Example:
         """What the record means for the task, whichever records were asked for before. Raises `BadRow` or `Dropped`."""
         row = self._row(record)
-        schema = self._schemas.get((record.file, task)) or self._detect_schema(record.file, task)
+        schema = self._schemas.get((record.file, reading)) or self._detect_schema(record.file, reading)
         is_csv = self.cells_are_strings(record.file)
         try:
-            return build_example(row, schema, task=task, string_prompts=self.string_prompts, cells_are_strings=is_csv)
+            return build_example(
+                row, schema, reading=reading, string_prompts=self.string_prompts, cells_are_strings=is_csv
+            )
         except (ConfigError, DataError) as error:
             raise type(error)(f"{self.where(record.file, record.line)}: {error}") from None
 
@@ -74,11 +77,11 @@ class Source(RecordReader):
         check_row(row)
         return row
 
-    def _detect_schema(self, file: int, task: str) -> FileSchema:
+    def _detect_schema(self, file: int, reading: Reading) -> FileSchema:
         """Read from the file's start, so that every process finds the same schema whichever rows are its share."""
         with closing(self.read_file(file)) as records:
-            schema = FileSchema(self._usable_rows(records), task=task, schema=self.schema, columns=self.columns)
-        self._schemas[file, task] = schema
+            schema = FileSchema(self._usable_rows(records), reading=reading, schema=self.schema, columns=self.columns)
+        self._schemas[file, reading] = schema
         return schema
 
     def _usable_rows(self, records: Iterator[Record]) -> Iterator[tuple[str, Mapping[str, Any]]]:

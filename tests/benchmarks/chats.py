@@ -5,6 +5,7 @@ import random
 
 from aligner_data.records.example import Chat
 from aligner_data.records.source import Source
+from aligner_data.tasks import TASKS
 from tests.real_data import FOLDER
 
 # Each with the task that it is read for. A pair gives its chosen side.
@@ -23,7 +24,7 @@ def distinct_chats(files):
     for path, task in files:
         source = Source(name="chats", path=str(path))
         for record in source.read():
-            if isinstance(side := source.example(record, task).sides[0], Chat):
+            if isinstance(side := source.example(record, TASKS[task].reading).sides[0], Chat):
                 messages = [{"role": each["role"], "content": each["content"]} for each in side.messages]
                 chats[json.dumps(messages)] = messages
     return random.Random(0).sample(list(chats.values()), len(chats))

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import load_tokenizer
 from aligner_data.records.example import Chat, Example
+from aligner_data.tasks import TASKS
 
 shared_tokenizer = cache(load_tokenizer)
 
@@ -59,7 +60,7 @@ def encode(*sides, tokenizer=None, task="sft", **settings):
     """The result for one example, which the fast and the reference backends must agree on."""
     tokenizer = tokenizer or shared_tokenizer("builtin")
     fast, reference = (
-        Encoder(task=task, tokenizer=tokenizer, fast=fast, **settings).encode([Example(sides)])[0]
+        Encoder(rules=TASKS[task].encoding, tokenizer=tokenizer, fast=fast, **settings).encode([Example(sides)])[0]
         for fast in (True, False)
     )
     assert comparable(fast) == comparable(reference)

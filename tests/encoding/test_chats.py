@@ -6,6 +6,7 @@ from tokenizers import AddedToken
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import BadRow, ConfigError, Dropped
 from aligner_data.records.example import Example, Plain
+from aligner_data.tasks import TASKS
 from tests.encoding.helpers import (
     TOOLS,
     assistant,
@@ -297,7 +298,7 @@ def test_templates_run_in_the_sandbox(code):
 
 def test_a_missing_or_broken_template_is_a_config_error_only_for_chats(tmp_path):
     for settings, words in [({}, r"data\.chat_template=chatml"), ({"chat_template": "a\n{% if %}"}, "line 2")]:
-        encoder = Encoder(task="sft", tokenizer=small_tokenizer(), **settings)
+        encoder = Encoder(rules=TASKS["sft"].encoding, tokenizer=small_tokenizer(), **settings)
         assert encoder.has_template == bool(settings)
         assert not isinstance(encoder.encode([Example((Plain("a", "b"),))])[0], Exception)
         with pytest.raises(ConfigError, match=words):
@@ -308,7 +309,7 @@ def test_a_missing_or_broken_template_is_a_config_error_only_for_chats(tmp_path)
 
 def test_a_bad_row_leaves_its_neighbours_alone():
     sides = [chat("a", "b"), chat("a", "half \ud83d"), chat("a"), chat("é", "ü")]
-    first, broken, dropped, last = Encoder(task="sft", tokenizer=shared_tokenizer("builtin")).encode(
+    first, broken, dropped, last = Encoder(rules=TASKS["sft"].encoding, tokenizer=shared_tokenizer("builtin")).encode(
         [Example((s,)) for s in sides]
     )
     assert (targets_of(first), targets_of(last)) == ([f"b{END}"], [f"ü{END}"])

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from aligner_data.encoding.encoder import Encoder, FastMismatch
 from aligner_data.encoding.tokenizers.reference import ReferenceBackend
 from aligner_data.records.example import Example, Plain
+from aligner_data.tasks import TASKS
 from tests.encoding.helpers import chat, comparable, shared_tokenizer, small_tokenizer
 from tests.real_data import SMOLLM
 
@@ -60,7 +61,7 @@ def normalizing_tokenizer():
 )
 def test_fast_and_reference_agree_on_odd_strings(make_tokenizer, is_fast, monkeypatch):
     examples = odd_examples(800)
-    settings = {"task": "sft", "tokenizer": make_tokenizer(), "chat_template": "chatml"}
+    settings = {"rules": TASKS["sft"].encoding, "tokenizer": make_tokenizer(), "chat_template": "chatml"}
     expected = Encoder(fast=False, **settings).encode(examples)
     by_reference, tokenize = [], ReferenceBackend.tokenize
     monkeypatch.setattr(ReferenceBackend, "tokenize", lambda *both: by_reference.append(1) or tokenize(*both))
@@ -88,12 +89,14 @@ def break_fastokens(monkeypatch, wrong, right):
 def test_a_mismatch_on_the_probes_is_raised_and_says_what_differed(monkeypatch):
     break_fastokens(monkeypatch, wrong=ord("8"), right=ord("9"))
     with pytest.raises(FastMismatch, match=r"gives the ids \[56.* where the tokenizer gives \[57"):
-        Encoder(task="sft", tokenizer=shared_tokenizer("builtin")).encode([Example((Plain("a", "b"),))])
+        Encoder(rules=TASKS["sft"].encoding, tokenizer=shared_tokenizer("builtin")).encode(
+            [Example((Plain("a", "b"),))]
+        )
 
 
 def test_a_mismatch_on_the_one_odd_row_of_a_later_shard_is_raised(monkeypatch):
     break_fastokens(monkeypatch, wrong=0xD5, right=0xD4)
-    encoder = Encoder(task="sft", tokenizer=shared_tokenizer("builtin"))
+    encoder = Encoder(rules=TASKS["sft"].encoding, tokenizer=shared_tokenizer("builtin"))
     examples = [Example((Plain("plain", "text"),))] * 300
     assert len(encoder.encode(examples)) == 300
     examples[157] = Example((Plain("Armenian", "Ա"),))
@@ -109,11 +112,12 @@ def test_encoding_starts_no_thread_and_works_in_a_child_forked_after_it():
         from aligner_data.encoding.encoder import Encoder
         from aligner_data.encoding.tokenizers.loading import load_tokenizer
         from aligner_data.records.example import Example, Plain
+        from aligner_data.tasks import TASKS
 
         def threads():
             return len(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self/task") else 0
 
-        encoder = Encoder(task="sft", tokenizer=load_tokenizer("builtin"), max_length=10**6)
+        encoder = Encoder(rules=TASKS["sft"].encoding, tokenizer=load_tokenizer("builtin"), max_length=10**6)
         examples = [Example((Plain("q ", "word " * 20_000),))] * 4
         before = threads(), dict(os.environ)
         expected = encoder.encode(examples)[3].sides[0][0].tolist()

@@ -14,6 +14,7 @@ from transformers.utils import chat_template_utils
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import BadRow
 from aligner_data.records.example import Example
+from aligner_data.tasks import TASKS
 from tests.encoding.helpers import (
     TOOLS,
     assistant,
@@ -56,7 +57,7 @@ def has_markers(name):
 @cache
 def ours(name):
     encoder = Encoder(
-        task="sft",
+        rules=TASKS["sft"].encoding,
         tokenizer=shared_tokenizer("builtin"),
         chat_template=source(name),
         chat_template_kwargs=TOKENS,

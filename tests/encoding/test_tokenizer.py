@@ -6,11 +6,12 @@ from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import chatml_template, load_tokenizer
 from aligner_data.errors import ConfigError
 from aligner_data.records.example import Plain
+from aligner_data.tasks import TASKS
 from tests.encoding.helpers import encode, shared_tokenizer, small_tokenizer, text_of
 
 
 def encoder(tokenizer="builtin", **settings):
-    return Encoder(task="sft", tokenizer=load_tokenizer(tokenizer), **settings)
+    return Encoder(rules=TASKS["sft"].encoding, tokenizer=load_tokenizer(tokenizer), **settings)
 
 
 def test_the_builtin_tokenizer_gives_each_byte_its_value_and_decodes_exactly():

@@ -10,6 +10,7 @@ import pytest
 
 from aligner_data.errors import BadRow, DataError
 from aligner_data.files import limits, read_json
+from aligner_data.tasks import TASKS
 from tests.records.reading import examples, json_lines, saved, values
 
 ROWS = [{"text": 'é "one" \u2028 😀'}, {"text": "two\n{lines}]", "n": [1, -2.5e-3, None, True]}, {"text": "three"}]
@@ -55,7 +56,7 @@ def test_broken_json_after_a_blank_line_is_placed_on_line_3(tmp_path):
     first, broken, last = source.read()
     assert source.where(broken.file, broken.line) == f"{tmp_path}/a.jsonl:3"
     with pytest.raises(BadRow, match=r"not valid.*oops"):
-        source.example(broken, "sft")
+        source.example(broken, TASKS["sft"].reading)
     assert (first.value, last.value, last.line) == ({"text": "a"}, {"text": "b"}, 4)
 
 

@@ -4,6 +4,7 @@ import json
 
 from aligner_data.errors import BadRow
 from aligner_data.records.source import Source
+from aligner_data.tasks import TASKS
 
 
 def user(content):
@@ -41,7 +42,7 @@ def examples(source, task="sft"):
     results = []
     for record in source.read():
         try:
-            results.append(source.example(record, task))
+            results.append(source.example(record, TASKS[task].reading))
         except BadRow as error:
             results.append(error)
     return results
@@ -49,7 +50,7 @@ def examples(source, task="sft"):
 
 def example_of(row, task="sft", **options):
     source = Source(name="train", records=[row], **options)
-    return source.example(next(source.read()), task)
+    return source.example(next(source.read()), TASKS[task].reading)
 
 
 def side_of(row, task="sft", **options):

@@ -7,6 +7,7 @@ import pytest
 from aligner_data.errors import BadRow, ConfigError, DataError, Dropped
 from aligner_data.records.example import Plain
 from aligner_data.records.source import Source
+from aligner_data.tasks import TASKS
 from tests.real_data import real_file
 from tests.records.reading import example_of, examples, json_lines, saved, values
 
@@ -148,11 +149,11 @@ def test_a_transform_reshapes_or_drops_and_leaves_the_records_alone():
     records = [{"words": [""]}, {"words": ["hi"]}, {}]
     source = Source(name="train", records=records, transform=transform)
     dropped, kept, malformed = source.read()
-    assert source.example(kept, "sft").sides == (Plain("", "hi!"),)
+    assert source.example(kept, TASKS["sft"].reading).sides == (Plain("", "hi!"),)
     with pytest.raises(Dropped, match="transform"):
-        source.example(dropped, "sft")
+        source.example(dropped, TASKS["sft"].reading)
     with pytest.raises(BadRow, match="the transform raised KeyError"):
-        source.example(malformed, "sft")
+        source.example(malformed, TASKS["sft"].reading)
     assert records == [{"words": [""]}, {"words": ["hi"]}, {}]
 
 
@@ -166,7 +167,7 @@ def test_a_row_means_the_same_in_a_process_that_starts_with_it(tmp_path):
     source = saved(tmp_path / "a.jsonl", json_lines(rows))
     for record in list(source.read())[2:]:
         with pytest.raises(BadRow, match='no "prompt"'):
-            pickle.loads(pickle.dumps(source)).example(record, "sft")
+            pickle.loads(pickle.dumps(source)).example(record, TASKS["sft"].reading)
     assert [isinstance(result, BadRow) for result in examples(source)] == [True, False, True, True]
     assert examples(pickle.loads(pickle.dumps(source)))[1].sides == (Plain("a", "b"),)
 
@@ -204,7 +205,7 @@ def test_importing_the_records_layer_loads_no_reader_library():
 def test_a_real_file_loses_no_row(name, tasks, rows):
     source = Source(name="train", path=str(real_file(name)))
     for task in tasks.split():
-        sides = [len(source.example(record, task).sides) for record in source.read()]
+        sides = [len(source.example(record, TASKS[task].reading).sides) for record in source.read()]
         assert sides == [2 if task == "dpo" else 1] * rows
 
 

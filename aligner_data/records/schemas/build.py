@@ -8,6 +8,7 @@ from aligner_data.errors import BadRow, ConfigError, Dropped
 from aligner_data.records.chat.messages import read_messages, read_transcript, role_named
 from aligner_data.records.chat.tools import read_tools
 from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
+from aligner_data.records.reading import Reading
 from aligner_data.records.schemas.columns import Binding, FileSchema
 from aligner_data.records.schemas.pairs import read_pair
 from aligner_data.records.schemas.prompts import (
@@ -31,7 +32,7 @@ _WRITTEN_OUT_MESSAGES = re.compile(rf"\s*\[?\s*\{{\s*{_MESSAGE_KEY}.*?{_MESSAGE_
 
 
 def build_example(
-    row: Mapping[str, Any], schema: FileSchema, *, task: str, string_prompts: str, cells_are_strings: bool
+    row: Mapping[str, Any], schema: FileSchema, *, reading: Reading, string_prompts: str, cells_are_strings: bool
 ) -> Example:
     """The example, with the columns that the schema did not use as its extras."""
     binding = schema.bind(row)
@@ -40,13 +41,17 @@ def build_example(
         raise BadRow("the prompt is empty.")  # a table has no other way to leave a value out
     extras = {key: row[key] for key in binding.extra_keys}
     notes = [f"a column that is not part of the prompt: {key}" for key in binding.unread_keys if not is_empty(row[key])]
-    if task == "sft" and binding.label_key and str(row[binding.label_key]).strip().lower() in schema.false_labels:
+    if (
+        reading.takes == "reply"
+        and binding.label_key
+        and str(row[binding.label_key]).strip().lower() in schema.false_labels
+    ):
         notes.append("marked as bad by a false label")
 
     sides: tuple[Side, ...]
     if schema.name in ("messages", "sharegpt"):
         chat = _conversation(fields)
-        if task == "sft" and chat.messages[-1]["role"] != "assistant":
+        if reading.takes == "reply" and chat.messages[-1]["role"] != "assistant":
             _refuse_reply_column(row, binding)
         sides = (chat,)
     elif schema.name == "tokens":
@@ -55,7 +60,7 @@ def build_example(
         notes += [f"a column that may say which tokens carry loss, and is not read: {key}" for key in masks]
     elif schema.name == "text":
         text = as_text(fields["text"], "the text")
-        if task == "sft":
+        if reading.takes == "reply":
             sides = (Plain("", text),)
         else:
             sides = (_prompt_turns(text) if string_prompts == "chat" else Plain(text),)
@@ -72,11 +77,13 @@ def build_example(
             # The space after "Assistant:" belongs to the tag, not to the reply.
             replies = [field for field in _REPLIES if isinstance(fields.get(field), str)]
             fields |= {field: fields[field].removeprefix(" ") for field in replies}
-        elif task == "ppo" and strings_are_turns and isinstance(fields.get("prompt"), str):
+        elif reading.takes == "prompt" and strings_are_turns and isinstance(fields.get("prompt"), str):
             fields["prompt"] = _prompt_turns(fields["prompt"]).messages
         if schema.name == "preference":
             pair = read_pair(fields, strings_are_turns, string_prompts)
-            sides = {"dpo": (pair.chosen, pair.rejected), "sft": (pair.chosen,), "ppo": (pair.prompt,)}[task]
+            sides = {"pair": (pair.chosen, pair.rejected), "reply": (pair.chosen,), "prompt": (pair.prompt,)}[
+                reading.takes
+            ]
             notes += pair.notes
         else:
             sides = (_prompt_and_completion(fields, strings_are_turns),)
@@ -93,7 +100,7 @@ def build_example(
             )
         extras |= {key: row[key] for _, key in binding.optional}
         notes.append("a system prompt, tools or a history that a plain prompt leaves out")
-    if task == "ppo":
+    if reading.takes == "prompt":
         sides = (_without_answer(sides[0], extras),)
         if isinstance(sides[0], Plain) and read_transcript(sides[0].prompt) and not open_transcript(sides[0].prompt):
             notes.append("a plain prompt that is a transcript with its answer, which string_prompts=chat takes out")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aligner_data.errors import BadRow, ConfigError, DataError, show, suggest
-from aligner_data.records.schemas.fields import NAMES, PROMPT_FIELDS, SCHEMAS, can_be_chosen, names_read_by
+from aligner_data.records.reading import Reading
+from aligner_data.records.schemas.fields import NAMES, PROMPT_FIELDS, SCHEMAS, names_read_by
 from aligner_data.records.values import is_empty, is_null
 
 COLUMN_NAMES = frozenset(name for names in NAMES.values() for name in names)
@@ -70,19 +71,21 @@ class FileSchema:
         self,
         rows: Iterable[tuple[str, Mapping[str, Any]]],
         *,
-        task: str,
+        reading: Reading,
         schema: str | None,
         columns: Mapping[str, str],
     ) -> None:
         """`rows` are the file's usable records from its start, each with its place."""
-        self._task, self._chosen, self._columns = task, schema, columns
+        self._reading, self._chosen, self._columns = reading, schema, columns
         self._bindings: dict[tuple[str, ...], Binding] = {}
         self._fits: dict[tuple[str, ...], _Fit | None] = {}
-        detected = [name for name, each in SCHEMAS.items() if task in each.detected_for]
+        detected = list(reading.detected)
         self._candidates = [schema] if schema else detected
-        if schema and schema not in detected and not can_be_chosen(schema, task):
+        if schema and schema not in detected and schema not in reading.choosable:
             usable = ", ".join(detected)
-            raise ConfigError(f"data.schema={schema} does not hold what data.task={task} needs. Use one of: {usable}.")
+            raise ConfigError(
+                f"data.schema={schema} does not hold what data.task={reading.task} needs. Use one of: {usable}."
+            )
         first_place, first_keys, unseen = "", [], dict(columns)
         fits: list[_Fit] = []
         labels: set[str] = set()
@@ -154,8 +157,8 @@ class FileSchema:
         optional_fields = {*SCHEMAS[self.name].optional, *(["input"] if "instruction" in required else [])}
         optional = [(field, column.key) for field in sorted(optional_fields) for column in self._find(field, keys)]
         used = {column.key for column in required.values()} | {key for _, key in optional}
-        if self.name == "preference" and self._task != "dpo":
-            used -= {required["rejected"].key, required["chosen"].key if self._task == "ppo" else ""}
+        if self.name == "preference" and self._reading.takes != "pair":
+            used -= {required["rejected"].key, required["chosen"].key if self._reading.takes == "prompt" else ""}
         extra_keys = [key for key in keys if key not in used]
         label = self._find("label", keys)
         unread = [key for key in extra_keys if _folded(key) in _LIKELY_PART_OF_THE_PROMPT]
@@ -196,14 +199,14 @@ class FileSchema:
 
     def _required_fields(self, schema: str) -> list[str]:
         # For PPO a completion is left among the extras, so no path leads from it into the prompt.
-        return [field for field in SCHEMAS[schema].required if field != "completion" or self._task != "ppo"]
+        return [field for field in SCHEMAS[schema].required if field != "completion" or self._reading.takes != "prompt"]
 
     def _detect(self, keys: tuple[str, ...]) -> _Fit | None:
         chosen, names = self._chosen, self._candidates
         fitting = [name for name in names if all(self._find(field, keys) for field in self._required_fields(name))]
         if not chosen:
             fitting = [name for name in fitting if self._columns.keys() <= names_read_by(name)]
-        if fitting and not chosen and self._task == "sft" and self._is_pair(keys):
+        if fitting and not chosen and self._reading.takes == "reply" and self._is_pair(keys):
             fitting.append("preference")  # a conversation beside a pair may be its prompt, with no reply to learn
         elif "preference" in fitting:
             fitting = [name for name in fitting if SCHEMAS[name].required[0] not in PROMPT_FIELDS]
@@ -224,17 +227,17 @@ class FileSchema:
     def _why_nothing_fits(self, keys: list[str]) -> str:
         chosen, names = self._chosen, self._candidates
         needs = "; ".join(" and ".join(self._required_fields(name)) for name in names)
-        target = f"data.schema={chosen}" if chosen else f"data.task={self._task}"
+        target = f"data.schema={chosen}" if chosen else f"data.task={self._reading.task}"
         problem = (
             f"the columns {_listed(keys)} do not fit {target}, which needs{'' if len(names) == 1 else ' one of'}: "
         )
-        if not chosen and self._task == "sft" and self._is_pair(keys):
+        if not chosen and self._reading.takes == "reply" and self._is_pair(keys):
             return f"{problem}{needs}. Set data.task=dpo, or data.schema=preference to train on the chosen side."
-        nearest = chosen or {"sft": "prompt_completion", "dpo": "preference", "ppo": "prompt"}[self._task]
+        nearest = chosen or self._reading.nearest
         missing = [field for field in self._required_fields(nearest) if not self._find(field, keys)]
         overrides = " ".join(f"data.columns.{field}=COLUMN" for field in missing or ["NAME"])
         fix = f"Name your columns, as in {overrides}, or reshape the records with data.transform."
-        if self._task == "sft" and missing == ["completion"]:
+        if self._reading.takes == "reply" and missing == ["completion"]:
             fix += " For prompts alone, set data.task=ppo."
         return f"{problem}{needs}. {fix}"
 

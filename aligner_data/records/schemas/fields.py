@@ -37,24 +37,18 @@ _TOKEN_FIELDS = ("labels", *LOSS_MASKS, "attention_mask", "seq_lengths")
 class _Schema(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    detected_for: tuple[str, ...]
 
 
 SCHEMAS = {
-    "messages": _Schema(("messages",), ("system", "tools", "mask"), ("sft", "ppo")),
-    "sharegpt": _Schema(("conversations",), ("system", "tools", "mask"), ("sft", "ppo")),
-    "alpaca": _Schema(("instruction", "completion"), ("input", *_CHAT_FIELDS), ("sft", "ppo")),
-    "prompt_completion": _Schema(("prompt", "completion"), _CHAT_FIELDS, ("sft",)),
-    "preference": _Schema(("chosen", "rejected"), _CHAT_FIELDS, ("dpo", "ppo")),
-    "prompt": _Schema(("prompt",), _CHAT_FIELDS, ("ppo",)),
-    "text": _Schema(("text",), (), ("sft", "ppo")),
-    "tokens": _Schema(("input_ids",), _TOKEN_FIELDS, ("sft", "ppo")),
+    "messages": _Schema(("messages",), ("system", "tools", "mask")),
+    "sharegpt": _Schema(("conversations",), ("system", "tools", "mask")),
+    "alpaca": _Schema(("instruction", "completion"), ("input", *_CHAT_FIELDS)),
+    "prompt_completion": _Schema(("prompt", "completion"), _CHAT_FIELDS),
+    "preference": _Schema(("chosen", "rejected"), _CHAT_FIELDS),
+    "prompt": _Schema(("prompt",), _CHAT_FIELDS),
+    "text": _Schema(("text",), ()),
+    "tokens": _Schema(("input_ids",), _TOKEN_FIELDS),
 }
-
-
-def can_be_chosen(schema: str, task: str) -> bool:
-    """Whether `data.schema` may name the schema for a task that it is not detected for."""
-    return (schema, task) in (("preference", "sft"), ("prompt_completion", "ppo"))
 
 
 def names_read_by(schema: str) -> set[str]:
