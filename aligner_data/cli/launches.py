@@ -14,7 +14,7 @@ from aligner_data.config.training import end_of_skip
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal
 from aligner_data.training.history import Launch, read_history
-from aligner_data.training.loop import last_step_of
+from aligner_data.training.last_step import last_step_of
 
 _MOVABLE = ("tokenizer", "chat_template", "cache_dir")
 

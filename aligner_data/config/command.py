@@ -19,6 +19,8 @@ class CommandConfig(TrainingConfig):
     step: int | None = None
     source: str | None = None
     row: int | None = None
+    verify: bool = False
+    to: str | None = None
 
 
 ConfigStore.instance().store(name="aligner_data_command", node=CommandConfig, provider="aligner_data")

@@ -15,6 +15,7 @@ from aligner_data.config.training import TrainerConfig, TrainingConfig, end_of_s
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal, ranks
 from aligner_data.training.dpo import Dpo
+from aligner_data.training.last_step import last_step_of
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.model import build_model
 from aligner_data.training.objective import Objective
@@ -149,14 +150,6 @@ def _build_objective(data: DataModule, config: TrainingConfig) -> Objective:
     if data.config.task == "dpo":
         return Dpo(model, config.dpo)
     return Ppo(model, data, config.ppo) if data.config.task == "ppo" else Sft(model)
-
-
-def last_step_of(data: DataModule, state: DataState, config: TrainerConfig) -> int:
-    """The step at which a run that stands at `state` ends."""
-    if config.max_epochs is None:
-        return config.max_steps or data.total_steps(1, state)
-    end_of_epochs = data.total_steps(config.max_epochs, state)
-    return min(end_of_epochs, config.max_steps or end_of_epochs)
 
 
 def _is_due(state: DataState, interval: int | None) -> bool:
