@@ -21,6 +21,10 @@ class Chat:
     untrained: frozenset[int] = frozenset()
     # Those of them that have weight 0, and so carry no loss even under `train_on=all`.
     weightless: frozenset[int] = frozenset()
+    # By message index, the ranges [start, end) of characters in `content` that carry no loss.
+    untrained_ranges: dict[int, list[tuple[int, int]]] | None = None
+    # The row's own arguments for the chat template, which win over the config's.
+    template_kwargs: dict[str, Any] | None = None
 
     def is_blank_at(self, indices: Iterable[int]) -> bool:
         """Whether none of these messages holds text, reasoning or a tool call."""
@@ -46,20 +50,37 @@ class Tokens:
     ids: Any  # a one-dimensional numpy array of integers
     loss_mask: Any = None  # a numpy array of bools, as long as `ids`
 
+    def prompt_length(self) -> int:
+        """The ids before the answer, which is the last run of tokens with loss. If all carry loss, there is none."""
+        mask = self.loss_mask
+        if mask is None or mask.all() or not mask.any():
+            return len(self.ids)
+        without_loss = (~mask[: mask.nonzero()[0][-1]]).nonzero()[0]
+        return int(without_loss[-1]) + 1 if len(without_loss) else 0
+
 
 Side = Chat | Plain | Tokens
 
 
 @dataclass(slots=True)
 class Example:
-    """One row of a task.
+    """One record, as a task reads it.
 
-    `sides` holds one sequence for `sft`, the prompt alone for `ppo`, and chosen then rejected for `dpo`.
-    Both sides of a pair are of one kind and start with the same prompt: equal `Plain.prompt`s, or equal
-    leading messages that are all `untrained`.
+    Attributes:
+        sides: One sequence, or chosen then rejected for a pair. Both sides of a pair are of one kind and start with
+            the same prompt: equal `Plain.prompt`s, or equal leading messages that are all `untrained`.
+        extras: The columns that are handed on to `Batch.extras`.
+        notes: Short fixed phrases, such as "marked as bad by a false label". The report counts each and warns of it.
+        values: What the task reads from the record's label: `desirable`, or `scores` with NaN for a missing one.
+        unused_columns: The record's columns that the schema did not read.
+        group: The value of the column that `hold_out_by` names, in one spelling for all file formats.
+        uncorrected: The record as the first release read it, where that differs. Stored hashes are taken from it.
     """
 
     sides: tuple[Side, ...]
     extras: dict[str, Any] = field(default_factory=dict)
-    # Short fixed phrases, such as "label is false". The report counts each and warns of it.
     notes: tuple[str, ...] = ()
+    values: dict[str, Any] = field(default_factory=dict)
+    unused_columns: tuple[str, ...] = field(default=(), compare=False)
+    group: str | None = None
+    uncorrected: "Example | None" = field(default=None, compare=False)

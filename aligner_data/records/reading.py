@@ -10,14 +10,15 @@ class Reading:
 
     Attributes:
         task: The task's name, for messages.
-        takes: A conversation or text with its replies, a chosen and a rejected one, or the prompt alone.
+        takes: A conversation or text with its replies, a chosen and a rejected one, or the prompt alone. Or one of
+            the kinds in `records/labels`, which is a conversation or text together with its label.
         detected: The schemas that are recognised by their columns.
         choosable: Further schemas, which `data.schema` has to name.
         nearest: The schema whose columns an error suggests when none fits.
     """
 
     task: str
-    takes: Literal["reply", "pair", "prompt"]
+    takes: Literal["reply", "pair", "prompt", "judged_reply", "scored_text"]
     detected: tuple[str, ...]
     choosable: tuple[str, ...] = ()
     nearest: str

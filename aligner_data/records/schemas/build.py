@@ -104,7 +104,7 @@ def build_example(
         sides = (_without_answer(sides[0], extras),)
         if isinstance(sides[0], Plain) and read_transcript(sides[0].prompt) and not open_transcript(sides[0].prompt):
             notes.append("a plain prompt that is a transcript with its answer, which string_prompts=chat takes out")
-    return Example(sides, extras, tuple(notes))
+    return Example(sides, extras, tuple(notes), {}, tuple(map(str, binding.extra_keys)))
 
 
 def _conversation(fields: dict[str, Any]) -> Chat:

@@ -115,6 +115,11 @@ class FileSchema:
         zero_is_false = self.name not in ("text", "tokens") and labels <= {"0", "1", "0.0", "1.0", "false", "true"}
         self.false_labels = ("false", "0", "0.0") if zero_is_false else ("false",)
 
+    def summary(self) -> dict[str, Any]:
+        """All that was taken from the file's first records, as JSON."""
+        required = {field: [name, str(key)] for field, (name, key) in self._required.items()}
+        return {"schema": self.name, "required": required, "false_labels": list(self.false_labels)}
+
     def bind(self, row: Mapping[str, Any]) -> Binding:
         """Where the fields are in this record. Raises `BadRow` if it lacks one, `DataError` if it is ambiguous."""
         keys = tuple(row)

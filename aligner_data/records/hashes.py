@@ -1,0 +1,119 @@
+"""64-bit hashes of a row. Each is a stored format: it decides a hold-out, or goes into a data state.
+
+Each function takes the parts of one row, as `Source.examples` returns them, and passes over those that were dropped.
+"""
+
+import json
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+from aligner_data.errors import Dropped
+from aligner_data.records.chat.messages import read_transcript
+from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
+
+Parts = Sequence[Example | Dropped]
+
+
+def _listed_or_text(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+_to_json = json.JSONEncoder(default=_listed_or_text).encode
+
+
+def content_hash(parts: Parts) -> int:
+    """What a row says, before any correction. Extras, such as an id, are left out, so that duplicates hash alike."""
+    texts: list[str] = []
+    for part in parts:
+        if isinstance(part, Dropped):
+            continue
+        for side in (part.uncorrected or part).sides:
+            if isinstance(side, Chat):
+                for message in side.messages:
+                    texts += (message["role"], message["content"])
+                    if "tool_calls" in message:
+                        texts += [_to_json(call["function"]) for call in message["tool_calls"]]
+            elif isinstance(side, Plain):
+                # As the turns that they could be, so that string_prompts moves no row across the hold-out.
+                for role, text in (("user", side.prompt), ("assistant", side.completion)):
+                    texts += [role, text] if text else []
+            else:
+                texts.append(_ids_as_text(side.ids))
+    return _hash("\0".join(texts))
+
+
+def details_hash(parts: Parts) -> int:
+    """What `content_hash` leaves out of a row, any of which a transform may have set."""
+    details: list[Any] = []
+    for part in parts:
+        if isinstance(part, Dropped):
+            continue
+        example = part.uncorrected or part
+        details.append(example.extras)
+        for side in example.sides:
+            if isinstance(side, Chat):
+                reasoning = [message.get("reasoning_content") for message in side.messages]
+                details += [side.tools, sorted(side.untrained), reasoning]
+            elif isinstance(side, Tokens):
+                details.append(side.loss_mask)
+        details += [each for each in (example.values, part.group) if each]
+    return int(sha256(_to_json(details).encode() + b"\n").hexdigest()[:16], 16)
+
+
+def prompt_hash(parts: Parts) -> int:
+    """The first part's first user turn, or its plain prompt or text, whatever its letter case and spacing."""
+    for part in parts:
+        if isinstance(part, Example):
+            side = part.sides[0]
+            messages = side.messages if isinstance(side, Chat) else _as_messages(side)
+            for message in messages:
+                if message["role"] == "user":
+                    return _hash(_normalised(message["content"]))
+            return _hash(_normalised(messages[0]["content"]))
+    raise ValueError("A row with no example has no prompt.")
+
+
+def turns_hash(parts: Parts) -> int:
+    """All system and user turns of all parts, whatever their letter case and spacing."""
+    texts: list[str] = []
+    for part in parts:
+        if isinstance(part, Example):
+            messages = _as_messages(part.sides[0])
+            for message in [each for each in messages if each["role"] in ("system", "user")] or messages:
+                texts += (message["role"], _normalised(message["content"]))
+    return _hash("\0".join(texts))
+
+
+def group_hash(parts: Parts) -> int:
+    """The value of the column that `hold_out_by` names, which all parts share."""
+    for part in parts:
+        if isinstance(part, Example) and part.group is not None:
+            return _hash(part.group)
+    raise ValueError("The row has no group, as its source was made without hold_out_by.")
+
+
+def _as_messages(side: Side) -> list[dict[str, Any]]:
+    """The turns that a side would be under `string_prompts=chat`, or at least those of its prompt."""
+    if isinstance(side, Chat):
+        return side.messages
+    if isinstance(side, Tokens):
+        return [{"role": "user", "content": _ids_as_text(side.ids[: side.prompt_length() or None])}]
+    text = side.prompt or side.completion
+    transcript = read_transcript(text)
+    return transcript.messages if transcript else [{"role": "user", "content": text}]
+
+
+def _ids_as_text(ids: Any) -> str:
+    return ids.astype("<i8").data.hex()
+
+
+def _normalised(text: str) -> str:
+    # The space is the only white space that is printable, so most prompts need not be taken apart.
+    if "  " not in text and text.isprintable():
+        return text.casefold().strip()
+    return " ".join(text.casefold().split())
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(sha256(text.encode("utf-8", "surrogatepass")).digest()[:8], "little")
