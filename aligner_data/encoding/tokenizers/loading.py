@@ -1,5 +1,7 @@
 """Load a Hugging Face tokenizer, or make the builtin one."""
 
+import json
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from textwrap import shorten
@@ -8,6 +10,7 @@ from typing import Any
 from aligner_data.errors import ConfigError
 
 BUILTIN = "builtin"
+_LOCATING_ARGUMENTS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
 
 
 def chatml_template() -> str:
@@ -15,26 +18,86 @@ def chatml_template() -> str:
     return files("aligner_data.encoding.templates").joinpath("chatml.jinja").read_text(encoding="utf-8")
 
 
-def load_tokenizer(name_or_tokenizer: Any) -> Any:
-    """The tokenizer that `builtin`, a Hugging Face name or a folder stands for. An object passes through."""
+def load_tokenizer(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] | None = None) -> Any:
+    """Load the tokenizer that `data.tokenizer` names.
+
+    Args:
+        name_or_tokenizer: `builtin`, a Hugging Face name or a folder. A tokenizer object passes through.
+        tokenizer_kwargs: Arguments for `AutoTokenizer.from_pretrained`, such as `revision`.
+
+    Returns:
+        A transformers tokenizer.
+
+    Raises:
+        ConfigError: The tokenizer cannot be loaded, or there are arguments and nothing to pass them to.
+    """
+    check_tokenizer_kwargs(name_or_tokenizer, tokenizer_kwargs)
     if not isinstance(name_or_tokenizer, str | Path):
         return name_or_tokenizer
     name = str(name_or_tokenizer)
     if name == BUILTIN:
         return _builtin_tokenizer()
 
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    # Left unset, transformers would stop to ask at the terminal whether to run a repository's code.
+    arguments = {"trust_remote_code": False, **(tokenizer_kwargs or {})}
     try:
-        # Left unset, transformers would stop to ask at the terminal whether to run a repository's code.
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+        if type(tokenizer).__name__ == "MistralCommonBackend":
+            # It has neither offsets nor a Jinja template. This is the class that is used without mistral-common.
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(name, **arguments)
     except Exception as error:  # The hub, the file readers and the Rust backend share no narrower class.
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"data.tokenizer={name} comes with Python code of its own. If you trust that code, set "
+                "data.tokenizer_kwargs={trust_remote_code: true}."
+            ) from error
         is_missing_folder = name.startswith(("/", ".")) and not Path(name).is_dir()
         raise _unloadable(name, "there is no such folder" if is_missing_folder else str(error)) from error
     # From a model's folder that has no tokenizer files, transformers makes one that turns all text into nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise _unloadable(name, "it has no vocabulary file")
     return tokenizer
+
+
+def check_tokenizer_kwargs(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] | None) -> None:
+    """Refuse arguments that would silently do nothing.
+
+    Args:
+        name_or_tokenizer: The value of `data.tokenizer`.
+        tokenizer_kwargs: The value of `data.tokenizer_kwargs`.
+
+    Raises:
+        ConfigError: There are arguments, but the tokenizer is not loaded with `from_pretrained`.
+    """
+    is_name = isinstance(name_or_tokenizer, str | Path)
+    if tokenizer_kwargs and (not is_name or name_or_tokenizer == BUILTIN):
+        raise ConfigError(
+            f"data.tokenizer_kwargs is passed to from_pretrained, which is not called for "
+            f"{'data.tokenizer=builtin' if is_name else 'a tokenizer object'}. Remove data.tokenizer_kwargs, or set "
+            "data.tokenizer to a Hugging Face name or a folder."
+        )
+
+
+def processor_template(name: str, tokenizer_kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Find the chat template that a multimodal model keeps for its processor, which a tokenizer does not load.
+
+    Args:
+        name: A Hugging Face name or a folder.
+        tokenizer_kwargs: The arguments that the tokenizer was loaded with.
+
+    Returns:
+        The local path of `chat_template.json` and the template in it, or None if there is no such template.
+    """
+    from transformers.utils import cached_file
+
+    arguments = {key: value for key, value in tokenizer_kwargs.items() if key in _LOCATING_ARGUMENTS}
+    try:
+        path = cached_file(name, "chat_template.json", **arguments)
+        return (path, json.loads(Path(path).read_bytes())["chat_template"]) if path else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _unloadable(name: str, cause: str) -> ConfigError:

@@ -1,0 +1,218 @@
+"""A tokenizer that is loaded only when text must be encoded.
+
+Importing transformers and loading a tokenizer takes seconds. A warm start needs only a few digests, and `show` needs
+only to decode, so both are stored in the cache under the identity of the tokenizer's files.
+"""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aligner_data.cache.arrays import Arrays, open_arrays, write_arrays
+from aligner_data.cache.fingerprints import digest
+from aligner_data.encoding.templates.template import TemplateChoice
+from aligner_data.encoding.tokenizers.identity import files_identity
+from aligner_data.encoding.tokenizers.loading import BUILTIN, check_tokenizer_kwargs, load_tokenizer, processor_template
+from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
+from aligner_data.errors import ConfigError
+
+_LAYOUT_VERSION = 1
+
+
+class TokenizerSummary(NamedTuple):
+    """What a start needs to know of a tokenizer and a chat template when all rows are in the cache."""
+
+    tokenizer_digest: str
+    template_digest: str
+    has_template: bool
+    pad_id: int
+
+
+@dataclass(frozen=True)
+class _Metadata:
+    """The last two fields have a tokenizer's own names, so that `TemplateChoice` takes this in its place."""
+
+    digest: str
+    pad_id: int
+    chat_template: str | dict[str, str] | None
+    special_tokens_map: dict[str, Any]
+
+
+class LazyTokenizer:
+    """The tokenizer of a config. It can be pickled, and a tokenizer that it loaded by name stays out of the pickle.
+
+    Args:
+        name_or_object: `builtin`, a Hugging Face name, a folder, or a transformers tokenizer.
+        tokenizer_kwargs: Arguments for `from_pretrained`.
+        cache_dir: The folder of the data cache.
+
+    Raises:
+        ConfigError: There are arguments, but nothing is loaded with `from_pretrained`.
+    """
+
+    def __init__(
+        self, name_or_object: Any, *, tokenizer_kwargs: Mapping[str, Any] | None = None, cache_dir: str | Path
+    ) -> None:
+        check_tokenizer_kwargs(name_or_object, tokenizer_kwargs)
+        self._name = str(name_or_object) if isinstance(name_or_object, str | Path) else None
+        self._tokenizer = name_or_object if self._name is None else None
+        self._kwargs, self._cache_dir = dict(tokenizer_kwargs or {}), Path(cache_dir)
+        self._metadata: _Metadata | None = None
+        self._identity: Any = None
+        self._other_template_path: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {key: value for key, value in vars(self).items() if key not in ("vocabulary", "_decoder")}
+        return state if self._name is None else state | {"_tokenizer": None}
+
+    def load(self) -> Any:
+        """Load the tokenizer, once.
+
+        Returns:
+            The transformers tokenizer.
+
+        Raises:
+            ConfigError: It cannot be loaded, or it is no longer the one that `summary` described.
+        """
+        if self._tokenizer is None:
+            tokenizer = load_tokenizer(self._name, self._kwargs)
+            is_same = self._metadata is None or (self._identity is not None and self._identity == self._identify())
+            if not is_same and _describe(tokenizer, Vocabulary(tokenizer)) != self._metadata:
+                raise ConfigError(
+                    f"data.tokenizer={self._name} has changed since the data was opened. Put it back, or start again. "
+                    "For a tokenizer from the hub, data.tokenizer_kwargs={revision: COMMIT} keeps one version."
+                )
+            self._tokenizer = tokenizer
+        return self._tokenizer
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The loaded tokenizer's definition, which takes a moment to read and so is shared by all encoders."""
+        return Vocabulary(self.load())
+
+    def summary(
+        self, chat_template: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> TokenizerSummary:
+        """Describe the tokenizer, and load it only if the cache has not seen its files.
+
+        Args:
+            chat_template: The value of `data.chat_template`, or None for the tokenizer's own.
+            chat_template_kwargs: The template's variables.
+
+        Returns:
+            The two digests that a state records, whether there is a template, and the id to pad with.
+
+        Raises:
+            ConfigError: The tokenizer or the template cannot be read.
+        """
+        metadata = self._recall()
+        templates = TemplateChoice(metadata, chat_template, chat_template_kwargs)
+        if chat_template is None and self._other_template_path:
+            used = "the tokenizer's own, which is in use" if templates.text else "the tokenizer, which has none"
+            warnings.warn(
+                f"data.tokenizer={self._name} has another chat template in chat_template.json than {used}. A "
+                f"multimodal model is served with that file's. To train with it, set "
+                f"data.chat_template={self._other_template_path}.",
+                stacklevel=2,
+            )
+            self._other_template_path = None  # once is enough, however many sources there are
+        return TokenizerSummary(metadata.digest, templates.digest, templates.text is not None, metadata.pad_id)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Turn ids back into text, without importing transformers where that gives the same text.
+
+        Args:
+            ids: Token ids.
+
+        Returns:
+            The text, with its special tokens and its spaces as they are.
+        """
+        if self._tokenizer is None and self._decoder is not None:
+            return str(self._decoder.decode(list(ids), skip_special_tokens=False))
+        return str(self.load().decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def with_template(self, chat_template: str | None) -> Any:
+        """Give the tokenizer with the template that the data is rendered with.
+
+        Args:
+            chat_template: The value of `data.chat_template`, or None for the tokenizer's own.
+
+        Returns:
+            The loaded tokenizer if it has that template already, and otherwise a copy that has it.
+        """
+        tokenizer = self.load()
+        if chat_template is None:
+            return tokenizer
+        text = TemplateChoice(tokenizer, chat_template, None).text
+        if text != tokenizer.chat_template:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.chat_template = text
+        return tokenizer
+
+    def _recall(self) -> _Metadata:
+        if self._metadata is None:
+            self._identity = self._identify(ask_hub=True)
+            stored = self._stored() or self._store()
+            self._metadata = _Metadata(**stored.facts["tokenizer"])
+            self._other_template_path = stored.facts["other_template_path"]
+        return self._metadata
+
+    def _identify(self, *, ask_hub: bool = False) -> Any:
+        return None if self._name is None else files_identity(self._name, self._kwargs, ask_hub=ask_hub)
+
+    def _path(self) -> Path:
+        # transformers builds some tokenizers from its own code rather than from their tokenizer.json.
+        versions = [_LAYOUT_VERSION, version("transformers"), version("tokenizers")]
+        arguments = sorted(item for item in self._kwargs.items() if item[0] != "token")
+        return self._cache_dir / "tokenizers" / digest(versions, self._name, arguments, self._identity)
+
+    def _stored(self) -> Arrays | None:
+        with suppress(OSError):
+            return None if self._identity is None else open_arrays(self._path())
+        return None
+
+    def _store(self) -> Arrays:
+        was_loaded, tokenizer = self._tokenizer is not None, self.load()
+        other = None if self._name in (None, BUILTIN) else processor_template(str(self._name), self._kwargs)
+        metadata = {
+            "tokenizer": asdict(_describe(tokenizer, self.vocabulary)),
+            "other_template_path": other[0] if other and other[1] != tokenizer.chat_template else None,
+        }
+        # Only what was loaded from files that stood still is stored. A read-only cache works, and starts more slowly.
+        if not was_loaded and self._identity is not None and self._identity == self._identify():
+            definition = tokenizer.backend_tokenizer.to_str().encode() if _decodes_plainly(tokenizer) else b""
+            with suppress(OSError):
+                self._path().parent.mkdir(parents=True, exist_ok=True)
+                write_arrays(self._path(), {"definition": [np.frombuffer(definition, np.uint8)]}, metadata)
+        return Arrays({}, metadata)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        self._recall()
+        stored = self._stored()
+        if stored is None or not len(definition := stored.arrays["definition"]):
+            return None
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_buffer(definition.tobytes())
+
+
+def _describe(tokenizer: Any, vocabulary: Vocabulary) -> _Metadata:
+    pad_id = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
+    template = getattr(tokenizer, "chat_template", None)
+    return _Metadata(vocabulary.digest, pad_id, template, dict(tokenizer.special_tokens_map))
+
+
+def _decodes_plainly(tokenizer: Any) -> bool:
+    """Whether the tokenizer's class leaves decoding to its backend."""
+    from transformers import PreTrainedTokenizerFast as Base
+
+    return all(getattr(type(tokenizer), name, None) is getattr(Base, name, 0) for name in ("decode", "_decode"))
