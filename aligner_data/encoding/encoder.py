@@ -22,21 +22,30 @@ from aligner_data.records.example import Chat, Example, Plain, Tokens
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 3
-
-NO_EOS = "no EOS appended, as the tokenizer has none"
+VERSION = 4
 
 
 @dataclass(slots=True)
 class Encoded:
-    """A kept row: one side for `sft` and `ppo`, chosen then rejected for `dpo`.
+    """One sample's sequences: one for most tasks, and chosen then rejected for a pair.
 
-    `mask[i]` says that token i is a target, unshifted. It can be set on token 0, which nothing predicts.
+    Attributes:
+        sides: The ids and the mask of each sequence. `mask[i]` says that token i is a target, unshifted. It can be
+            set on token 0, which nothing predicts.
+        cut: Whether `overlong=truncate` shortened it.
+        notes: What the report counts. A row counts once for a note, however many of its parts have it.
+        added_tokens: How many of its tokens are there only because the example was split into parts.
     """
 
     sides: tuple[MaskedIds, ...]
     cut: bool = False
     notes: tuple[str, ...] = ()
+    added_tokens: int = 0
+
+    @property
+    def prompt_length(self) -> int:
+        """The number of tokens before the first target of the first sequence."""
+        return int(self.sides[0][1].argmax())
 
 
 class Encoder:
@@ -53,6 +62,8 @@ class Encoder:
         max_length: int = 2048,
         overlong: str = "drop",
         max_new_tokens: int = 256,
+        match_inference: bool = False,
+        keep_special_tokens: Sequence[str] | None = None,
         fast: bool = True,
     ) -> None:
         self._rules, self._wants_fast = rules, fast
@@ -61,39 +72,63 @@ class Encoder:
         )
         self._vocabulary = Vocabulary(tokenizer)
         templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
-        self._targets = Targets(self._vocabulary, templates, rules=rules, train_on=train_on)
+        self._targets = Targets(
+            self._vocabulary,
+            templates,
+            rules=rules,
+            train_on=train_on,
+            match_inference=match_inference,
+            keep_special_tokens=keep_special_tokens or (),
+        )
         self.tokenizer_digest: str = self._vocabulary.digest
         self.template_digest: str = templates.digest
         self.has_template: bool = templates.text is not None
         self.pad_id: int = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded | Dropped | BadRow]:
-        """One result for each example. Raises only what concerns a whole source: `ConfigError` and `FastMismatch`."""
+        """The first part of each example."""
+        return [parts[0] if isinstance(parts, list) else parts for parts in self.encode_parts(examples)]
+
+    def encode_parts(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
+        """Turn examples into samples.
+
+        Args:
+            examples: The examples, of any number of rows.
+
+        Returns:
+            For each example its parts, among which a dropped one keeps its place, or else why it has none.
+
+        Raises:
+            ConfigError: The data holds conversations, and there is no template that can be compiled.
+            FastMismatch: The fast tokenizer disagrees with the reference, so the whole source has to be redone.
+        """
         drafts = [self._draft(example) for example in examples]
         passages = [passage for draft in drafts if isinstance(draft, list) for passage in draft]
         tokenized = iter(self._tokenize(passages))
-        results: list[Encoded | Dropped | BadRow] = []
+        results: list[list[Encoded | Dropped] | Dropped | BadRow] = []
         for example, draft in zip(examples, drafts, strict=True):
             if not isinstance(draft, list):
                 results.append(draft)
                 continue
             try:
-                results.append(self._finish(example, draft, [next(tokenized) for _ in draft]))
-            except (Dropped, BadRow) as verdict:
-                # A traceback would keep the whole shard's frames alive.
+                results.append(self._parts(example, draft, [next(tokenized) for _ in draft]))
+            except BadRow as verdict:
+                # A traceback would keep the frames, and with them all of these examples, alive.
                 results.append(verdict.with_traceback(None))
         return results
 
     def _draft(self, example: Example) -> list[Passage] | Dropped | BadRow:
-        """The text of each side, or nothing for sides that are ids already."""
+        """The text of each side or, for a chat that is split, of each part. Ids that are made already have none."""
+        passages: list[Passage] = []
         try:
-            return [
-                self._targets.of_chat(side) if isinstance(side, Chat) else self._targets.of_plain(side)
-                for side in example.sides
-                if not isinstance(side, Tokens)
-            ]
+            for side in example.sides:
+                if isinstance(side, Chat):
+                    passages += self._targets.of_chat(side)
+                elif isinstance(side, Plain):
+                    passages.append(self._targets.of_plain(side))
         except (Dropped, BadRow) as verdict:
             return verdict.with_traceback(None)
+        return passages
 
     @cached_property
     def _reference(self) -> ReferenceBackend:
@@ -113,34 +148,51 @@ class Encoder:
                 results.append(error)
         return results
 
-    def _finish(self, example: Example, passages: list[Passage], tokenized: list[MaskedIds | BadRow]) -> Encoded:
-        sides: list[MaskedIds] = []
-        notes: tuple[str, ...] = ()
-        for number, side in enumerate(example.sides):
-            if isinstance(side, Tokens):
-                sides.append(self._checked(side))
-                continue
-            result = tokenized[number]
+    def _parts(
+        self, example: Example, passages: list[Passage], tokenized: list[MaskedIds | BadRow]
+    ) -> list[Encoded | Dropped]:
+        sequences = self._sequences(example, tokenized)
+        first = example.sides[0]
+        if len(example.sides) > 1:
+            if self._rules.is_pair and passages and self._loss_starts_at_prompt_end(example):
+                sequences = share_prompt(passages, sequences)
+            return [self._part(tuple(sequences), tuple(sorted({note for one in passages for note in one.notes})))]
+        if isinstance(first, Chat):
+            # The last part stands for the conversation that would have been the only sample.
+            return [
+                self._part((sequence,), passage.notes, 0 if passage is passages[-1] else None)
+                for passage, sequence in zip(passages, sequences, strict=True)
+            ]
+        is_document = isinstance(first, Tokens) or not first.prompt
+        pieces = self._lengths.pieces(sequences[0]) if is_document else sequences
+        notes = passages[0].notes if passages else ()
+        return [self._part((piece,), notes, min(number, 1)) for number, piece in enumerate(pieces)]
+
+    def _sequences(self, example: Example, tokenized: list[MaskedIds | BadRow]) -> list[MaskedIds]:
+        """The ids of each passage, or the example's own. All sides of an example are of one kind."""
+        sequences = [self._checked(side) for side in example.sides if isinstance(side, Tokens)]
+        for number, result in enumerate(tokenized):
             if isinstance(result, BadRow):
                 raise result
-            if isinstance(side, Plain):
-                result = self._with_bos_and_eos(side, result)
-                if not self._rules.prompt_only and self._vocabulary.eos_id is None:
-                    notes = (NO_EOS,)
-            elif passages[number].notes:
-                notes = tuple(sorted({*notes, *passages[number].notes}))
-            sides.append(result)
-        if len(passages) == 2 and self._loss_starts_at_prompt_end(example):
-            sides = share_prompt(passages, sides)
-        return Encoded(*self._lengths.apply(tuple(sides)), notes)
+            side = example.sides[min(number, len(example.sides) - 1)]
+            sequences.append(self._with_bos_and_eos(side, result) if isinstance(side, Plain) else result)
+        return sequences
+
+    def _part(
+        self, sequences: tuple[MaskedIds, ...], notes: tuple[str, ...], added_tokens: int | None = 0
+    ) -> Encoded | Dropped:
+        """One sample within the length rules. With `added_tokens=None`, all of its tokens count as added."""
+        try:
+            sequences, cut = self._lengths.apply(sequences)
+        except Dropped as verdict:
+            return verdict.with_traceback(None)
+        return Encoded(sequences, cut, notes, len(sequences[0][0]) if added_tokens is None else added_tokens)
 
     def _loss_starts_at_prompt_end(self, pair: Example) -> bool:
         """False for chats that part before their first trained reply: what lies between must stay without loss."""
-        chosen, rejected = pair.sides
-        if not isinstance(chosen, Chat) or not isinstance(rejected, Chat):
-            return True
-        prompts = [side.messages[: min(self._targets.trained_replies(side), default=0)] for side in (chosen, rejected)]
-        return prompts[0] == prompts[1]
+        chats = [side for side in pair.sides if isinstance(side, Chat)]
+        prompts = [chat.messages[: min(self._targets.trained_replies(chat), default=0)] for chat in chats]
+        return all(prompt == prompts[0] for prompt in prompts[1:])
 
     def _with_bos_and_eos(self, plain: Plain, tokenized: MaskedIds) -> MaskedIds:
         ids, mask = tokenized
@@ -163,6 +215,6 @@ class Encoder:
                 f"The token id {ids[(ids < 0) | (ids >= size)][0]} is outside the vocabulary, 0 to {size - 1}. "
                 "Set data.tokenizer to the one that made these ids."
             )
-        if self._rules.prompt_only or tokens.loss_mask is None:
-            return ids.astype(np.int32), np.full(len(ids), not self._rules.prompt_only)
+        if not self._rules.has_targets or tokens.loss_mask is None:
+            return ids.astype(np.int32), np.full(len(ids), self._rules.has_targets)
         return ids.astype(np.int32), np.array(tokens.loss_mask, dtype=bool)

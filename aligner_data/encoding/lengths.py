@@ -34,16 +34,38 @@ class LengthRules:
     def __post_init__(self) -> None:
         if self.rules.prompt_only:
             check_room_for_prompt(self.max_length, self.max_new_tokens)
+        if self.overlong == "split" and not self.rules.can_split:
+            raise ConfigError(
+                f"data.overlong=split cuts documents into pieces, which task={self.rules.task} cannot train on. "
+                "Set data.overlong to drop, truncate or error."
+            )
+        if self.overlong == "split" and self.max_length < 2:
+            raise ConfigError("data.overlong=split needs a data.max_length of 2 or more: a token, and its target.")
+
+    def pieces(self, document: MaskedIds) -> list[MaskedIds]:
+        """A document in pieces within the limit under `overlong=split`, and otherwise whole.
+
+        Nothing predicts a piece's first token, so each piece starts with the last token of the one before.
+        """
+        ids, mask = document
+        if self.overlong != "split" or len(ids) <= self.max_length:
+            return [document]
+        pieces = []
+        for start in range(0, len(ids) - 1, self.max_length - 1):
+            piece_mask = mask[start : start + self.max_length].copy()
+            piece_mask[0] &= not start
+            pieces.append((ids[start : start + self.max_length], piece_mask))
+        return pieces
 
     def apply(self, sides: tuple[MaskedIds, ...]) -> tuple[tuple[MaskedIds, ...], bool]:
         """The sides within the limit, and whether any was cut. Raises `Dropped` or `BadRow` for a row left out."""
         self._check_useful(sides)
         reserved = self.max_new_tokens if self.rules.prompt_only else 0
         limit = self.max_length - reserved
-        length = max(len(sides[0][0]), len(sides[-1][0]))
+        length = max([len(ids) for ids, _ in sides])
         if length <= limit:
             return sides, False
-        if self.overlong == "drop":
+        if self.overlong in ("drop", "split"):
             raise Dropped("too_long")
         if self.overlong == "error":
             room = f" less data.max_new_tokens={reserved} leaves {limit}" if reserved else ""
@@ -58,11 +80,12 @@ class LengthRules:
         return sides, True
 
     def _check_useful(self, sides: tuple[MaskedIds, ...]) -> None:
-        if self.rules.prompt_only:
-            if not len(sides[0][0]):
-                raise BadRow("The prompt has no tokens, so a model has nothing to continue.")
+        if not self.rules.has_targets:
+            if not all(len(ids) for ids, _ in sides):
+                what, use = ("prompt", "continue") if self.rules.prompt_only else ("text", "read")
+                raise BadRow(f"The {what} has no tokens, so a model has nothing to {use}.")
             return
-        if self.rules.is_pair and np.array_equal(sides[0][0], sides[1][0]):
+        if self.rules.is_pair and all(np.array_equal(sides[0][0], ids) for ids, _ in sides[1:]):
             raise Dropped("identical_sides")
         for _, mask in sides:
             if not np.count_nonzero(mask[1:]):  # Nothing predicts the first token.

@@ -14,18 +14,18 @@ def share_prompt(passages: list[Passage], sides: list[MaskedIds]) -> list[Masked
     """
     if not all(mask.any() for _, mask in sides):
         return sides
-    chosen, rejected = passages
     prompt_length = min(passage.spans[0][0] if passage.spans else len(passage.text) for passage in passages)
-    if chosen.text[:prompt_length] != rejected.text[:prompt_length]:
+    if not all(passage.text.startswith(passages[0].text[:prompt_length]) for passage in passages[1:]):
         raise BadRow(
             "The chat template renders the prompt differently before the chosen and the rejected reply, so the two "
             "cannot be compared. Set data.chat_template to one that does not rewrite earlier turns, such as chatml."
         )
     firsts = [int(mask.argmax()) for _, mask in sides]
     shared = min(firsts)
-    differences = np.flatnonzero(sides[0][0][:shared] != sides[1][0][:shared])
-    if len(differences):
-        shared = int(differences[0])
+    for ids, _ in sides[1:]:
+        differences = np.flatnonzero(sides[0][0][:shared] != ids[:shared])
+        if len(differences):
+            shared = int(differences[0])
     for (_, mask), first in zip(sides, firsts, strict=True):
         mask[shared:first] = True
     return sides

@@ -1,57 +1,97 @@
 """Decide which text of a chat or a plain example carries loss."""
 
+import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
-from itertools import groupby
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
 
-from aligner_data.encoding.passage import Passage, Span
+from aligner_data.encoding.passage import Passage
+from aligner_data.encoding.rendering import ChatRenderer
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.encoding.templates.anchors import no_mask
-from aligner_data.encoding.templates.chats import ChatReader
 from aligner_data.encoding.templates.quoting import ControlTokens
-from aligner_data.encoding.templates.spans import Turns
-from aligner_data.encoding.templates.template import ChatTemplate, TemplateChoice
+from aligner_data.encoding.templates.template import OWN_VARIABLES, ChatTemplate, TemplateChoice
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
-from aligner_data.errors import BadRow, ConfigError, Dropped
+from aligner_data.errors import BadRow, ConfigError, Dropped, show
 from aligner_data.records.example import Chat, Plain
+
+BLANK_REPLY = (
+    "a blank reply carries loss, which teaches the model to stop without answering. "
+    'Give that message "weight": 0, or remove it'
+)
+NO_EOS = "no EOS appended, as the tokenizer has none"
+UNTEMPLATED = (
+    "a plain prompt gets no chat template although the tokenizer has one, so the model is trained in a format that "
+    "it will not see in a chat. Set data.string_prompts=chat, unless it is meant to continue plain text"
+)
 
 
 class Targets:
-    """Turns one side of an example into a passage, as the task's rules and `train_on` say."""
+    """Turns one side of an example into passages, as the task's rules and `train_on` say."""
 
     def __init__(
-        self, vocabulary: Vocabulary, templates: TemplateChoice, *, rules: EncodingRules, train_on: str
+        self,
+        vocabulary: Vocabulary,
+        templates: TemplateChoice,
+        *,
+        rules: EncodingRules,
+        train_on: str,
+        match_inference: bool = False,
+        keep_special_tokens: Iterable[str] = (),
+        compile_template: Callable[[str, dict[str, Any]], ChatTemplate] = ChatTemplate,
     ) -> None:
-        self._vocabulary, self._templates = vocabulary, templates
-        self._is_prompt = rules.prompt_only
+        if match_inference and train_on == "all":
+            raise ConfigError(
+                "data.match_inference=true trains each reply after its own prompt, and train_on=all trains the "
+                "prompts too. Set train_on to assistant or last_assistant, or remove data.match_inference."
+            )
+        self._vocabulary, self._templates, self._rules = vocabulary, templates, rules
         self._train_on = rules.train_on.get(train_on, train_on)
-        self._readers: dict[str, ChatReader] = {}
+        self._match_inference, self._compile_template = match_inference, compile_template
+        self._kept_tokens = _checked_tokens(keep_special_tokens, vocabulary)
+        self._renderer = lru_cache(maxsize=64)(self._new_renderer)
 
     def of_plain(self, plain: Plain) -> Passage:
         """Prompt and completion as one text."""
         text = plain.prompt + plain.completion
         start = 0 if self._train_on == "all" else len(plain.prompt)
         end = len(text.rstrip()) if self.ends_in_eos(plain) else len(text)
-        return Passage(text, [(start, end)] if start < end and not self._is_prompt else [])
+        notes: tuple[str, ...] = () if self._rules.prompt_only or self._vocabulary.eos_id is not None else (NO_EOS,)
+        # A prompt with control tokens in it has had its template already.
+        if plain.prompt and self._is_chat_model and not self.control_tokens.found_in(plain.prompt):
+            notes += (UNTEMPLATED,)
+        return Passage(text, [(start, end)] if start < end and self._rules.has_targets else [], notes=notes)
 
     def ends_in_eos(self, plain: Plain) -> bool:
         """Whether the completion closes itself, white space aside."""
         eos = self._vocabulary.eos_text
         return eos is not None and plain.completion.rstrip().endswith(eos)
 
-    def of_chat(self, chat: Chat) -> Passage:
-        """The whole conversation, rendered. Raises `Dropped` if it would only teach the model to stop at once."""
-        trained = self.trained_replies(chat)
-        if trained and not self._is_prompt and chat.is_blank_at(trained):
+    def of_chat(self, chat: Chat) -> list[Passage]:
+        """The conversation, rendered: one passage, or under `match_inference` one for each sample that it needs.
+
+        Raises `Dropped` if it would only teach the model to stop at once, and `BadRow` if the template fails it.
+        """
+        trained = self.trained_replies(chat) if self._rules.has_targets else []
+        blanks = sum(chat.is_blank_at([index]) for index in trained)
+        if trained and blanks == len(trained):
             raise Dropped("nothing_to_learn")
-        messages, tools = chat.messages, chat.tools or None
-        reader = self._reader(self._templates.text_for_tools if tools else self._templates.text)
-        has_quotes = self.control_tokens.occur_in(messages, tools)
-        if has_quotes:
-            messages, tools = self.control_tokens.disguise([messages, tools])
-        turns = reader.read(messages, tools)
-        spans = _all_but(chat.weightless, turns) if self._train_on == "all" else _replies(trained, turns)
-        return Passage(turns.text, [span for span in spans if span[0] < span[1]], has_quotes, turns.notes)
+        notes = [BLANK_REPLY] if blanks else []
+        messages, tools, variables = chat.messages, chat.tools or None, chat.template_kwargs
+        if variables:
+            notes += [f"a row's chat_template_kwargs cannot set {name}" for name in OWN_VARIABLES if name in variables]
+        quoted = self.control_tokens.found_in([messages, tools, variables])
+        if quoted:
+            messages, tools, variables = self.control_tokens.disguise([messages, tools, variables])
+            notes += map(_spelled_as_text, quoted)
+        text = self._templates.text_for_tools if tools else self._templates.text
+        renderer = self._renderer(text, json.dumps(variables, default=str) if variables else "{}")
+        passages = renderer.passages(replace(chat, messages=messages, tools=tools), trained)
+        for passage in passages:
+            passage.has_quotes = bool(quoted)
+            passage.notes += tuple(notes)
+        return passages
 
     def trained_replies(self, chat: Chat) -> list[int]:
         """The indices of the replies that carry loss."""
@@ -65,40 +105,48 @@ class Targets:
         """The special tokens, and the added tokens with which the template passes the turn.
 
         Other added tokens stay tokens inside a message, since replies are written with `<think>` and `<tool_call>`.
+        So do those of `keep_special_tokens`.
         """
         turn_tags: tuple[str, ...] = ()
         # A template that is broken says so on the first chat, and must not stop a source that has none.
         with suppress(BadRow, ConfigError):
-            turn_tags = self._reader(self._templates.text).style.turn_tags
+            turn_tags = self._renderer(self._templates.text, "{}").reader.style.turn_tags
         added = self._vocabulary.added_tokens
-        return ControlTokens(token["content"] for token in added if token["special"] or token["content"] in turn_tags)
+        names = {token["content"] for token in added if token["special"] or token["content"] in turn_tags}
+        return ControlTokens(names - self._kept_tokens)
 
-    def _reader(self, text: str | None) -> ChatReader:
+    @cached_property
+    def _is_chat_model(self) -> bool:
+        return self._templates.text is not None and not self._templates.is_builtin
+
+    def _new_renderer(self, text: str | None, row_variables: str) -> ChatRenderer:
         if text is None:
             raise ConfigError(
                 "The data holds conversations, but the tokenizer has no chat template. "
                 "Set data.chat_template=chatml, or to the path of a Jinja file."
             )
-        if text not in self._readers:
-            template = ChatTemplate(text, self._templates.variables)
-            added_tokens = [token["content"] for token in self._vocabulary.added_tokens]
-            self._readers[text] = ChatReader(template, added_tokens, generation_prompt=self._is_prompt)
-        return self._readers[text]
+        return ChatRenderer(
+            self._compile_template(text, self._templates.variables | json.loads(row_variables)),
+            self._vocabulary,
+            rules=self._rules,
+            trains_all=self._train_on == "all",
+            match_inference=self._match_inference,
+        )
 
 
-def _replies(trained: list[int], turns: Turns) -> list[Span]:
-    spans = {span for index in trained for span in turns.spans[index]}
-    # One block of generation markers may hold several replies.
-    if sum(span in spans for own in turns.spans for span in own) > sum(len(turns.spans[index]) for index in trained):
-        raise no_mask("the template's generation markers join a reply that carries loss to one that does not")
-    return sorted(spans)
+def _spelled_as_text(token: str) -> str:
+    return (
+        f"the special token {token} stands inside a message, and is spelled as text so that it cannot forge a turn. "
+        "If the model should read or write it as one token, add it to data.keep_special_tokens"
+    )
 
 
-def _all_but(weightless: frozenset[int], turns: Turns) -> list[Span]:
-    """The whole text, less each message of weight 0 and the template's text on both sides of it."""
-    if any(not own for index, own in enumerate(turns.spans) if index in weightless):
-        raise no_mask("a message that must carry no loss cannot be told from the text around it")
-    placed = sorted((span, index in weightless) for index, own in enumerate(turns.spans) for span in own)
-    placed = [((0, 0), False), *placed, ((len(turns.text), len(turns.text)), False)]
-    runs = (list(run) for is_weightless, run in groupby(placed, key=lambda item: item[1]) if not is_weightless)
-    return [(run[0][0][0], max(end for (_, end), _ in run)) for run in runs]
+def _checked_tokens(names: Iterable[str], vocabulary: Vocabulary) -> frozenset[str]:
+    kept = frozenset(names)
+    unknown = kept - {token["content"] for token in vocabulary.added_tokens}
+    if unknown:
+        raise ConfigError(
+            f"data.keep_special_tokens has {show(min(unknown))}, which is not one of the tokenizer's special or added "
+            "tokens. Check its spelling, or add it with the tokenizer's add_special_tokens and save the tokenizer."
+        )
+    return kept

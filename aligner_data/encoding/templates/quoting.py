@@ -13,7 +13,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from aligner_data.encoding.templates.template import has_only_roles_and_contents
 from aligner_data.errors import BadRow
 
 _FIRST_STAND_IN = 0x10FF00
@@ -30,16 +29,13 @@ class ControlTokens:
         self._names = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._either = re.compile("|".join(map(re.escape, [*names, *self.disguises.values()])) or "(?!)")
 
-    def occur_in(self, messages: list[dict[str, Any]], tools: Any) -> bool:
-        """Whether any string of a conversation, at any depth, holds a control token."""
-        if tools or not has_only_roles_and_contents(messages):
-            text = "\0".join(_strings([messages, tools]))
-        else:
-            text = "\0".join([message["content"] for message in messages])
+    def found_in(self, value: Any) -> list[str]:
+        """The control tokens in a string, or in the strings of lists and dicts at any depth, in sorted order."""
+        text = value if isinstance(value, str) else "\0".join(_strings(value))
         for initial in self._initials:
             if initial in text:  # This scans many times faster than a pattern does, and rules out most text.
-                return self._names.search(text) is not None
-        return False
+                return sorted(set(self._names.findall(text)))
+        return []
 
     def disguise(self, value: Any) -> Any:
         """A copy of `value` in which no string holds a control token."""

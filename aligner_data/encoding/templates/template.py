@@ -16,12 +16,8 @@ from aligner_data.errors import BadRow, ConfigError
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
-
-
-def has_only_roles_and_contents(messages: list[Message]) -> bool:
-    """Whether no message has reasoning, a tool call or any other third key."""
-    return sum(map(len, messages)) == 2 * len(messages)
+OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_BUILTIN_SIZE = 259  # the bytes, and three special tokens
 
 
 class TemplateChoice:
@@ -34,7 +30,7 @@ class TemplateChoice:
         self.text_for_tools: str | None = named.get("tool_use") or self.text
 
         arguments = _plain(kwargs or {})
-        for name in _OWN_VARIABLES:
+        for name in OWN_VARIABLES:
             if name in arguments:
                 raise ConfigError(f"data.chat_template_kwargs.{name} is set for each row, from its data. Remove it.")
         # Only the tokens that a template names, so that giving a tokenizer a pad token changes no digest.
@@ -43,6 +39,8 @@ class TemplateChoice:
         self.variables: dict[str, Any] = tokens | arguments
         content = json.dumps([self.text, self.text_for_tools, sorted(self.variables.items())])
         self.digest = hashlib.sha256(content.encode()).hexdigest()
+        # The builtin tokenizer has a template so that anything can be tried on it, but belongs to no chat model.
+        self.is_builtin = chat_template is None and self.text == chatml_template() and len(tokenizer) == _BUILTIN_SIZE
 
 
 def _read(chat_template: str) -> str:
