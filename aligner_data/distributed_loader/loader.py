@@ -12,7 +12,7 @@ from torch.utils.data._utils import worker
 
 from aligner_data.distributed_loader.checks import check_order
 from aligner_data.distributed_loader.epochs import Epochs
-from aligner_data.distributed_loader.steps import Position, Steps
+from aligner_data.distributed_loader.steps import EpochStep, Steps
 from aligner_data.order.permutation import hash_at
 from aligner_data.samplers.megatron import whole_number
 from aligner_data.samplers.worker_seeds import worker_generator
@@ -38,20 +38,20 @@ class _RankSampler(DistributedSampler):
         # The parent's constructor wants a dataset with a length, and sets up an order that is not used here.
         self.num_replicas, self.rank, self.epoch = topology.dp_size, topology.dp_rank, 0
         self._steps = steps
-        self._last_start: Position | None = None
+        self._last_start: EpochStep | None = None
         self._was_told = False
         self._start = consumed_samples if callable(consumed_samples) else self._position_of(consumed_samples)
 
-    def start(self) -> Position:
+    def start(self) -> EpochStep:
         """Where an iteration would start now. `set_epoch` moves a plain count on, and has no say over a function."""
         if callable(self._start):
             return self._position_of(self._start())
-        return max(self._start, Position(self._told_epoch(), 0))
+        return max(self._start, EpochStep(self._told_epoch(), 0))
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._was_told = epoch, True
 
-    def warn_of_set_epoch(self, start: Position) -> None:
+    def warn_of_set_epoch(self, start: EpochStep) -> None:
         """As an iteration starts, warn if the loop's `set_epoch` and a plain count may disagree on the epoch."""
         if callable(self._start):
             return
@@ -76,9 +76,9 @@ class _RankSampler(DistributedSampler):
     def _told_epoch(self) -> int:
         return max(_epoch_of(part) or 0 for part in (self, *self._steps.epochs.with_set_epoch()))
 
-    def counted_from(self) -> Position:
+    def counted_from(self) -> EpochStep:
         """Where `len` counts from. It never calls a function, whose trainer may not exist yet."""
-        return Position(0, 0) if callable(self._start) else self.start()
+        return EpochStep(0, 0) if callable(self._start) else self.start()
 
     def __len__(self) -> int:
         if not self._steps.epochs.sized:
@@ -90,7 +90,7 @@ class _RankSampler(DistributedSampler):
         batches = self._steps.share(self.start())
         return batches if self._steps.epochs.batched else (batch[0] for batch in batches)
 
-    def _position_of(self, consumed_samples: object) -> Position:
+    def _position_of(self, consumed_samples: object) -> EpochStep:
         return self._steps.position(whole_number("consumed_samples", consumed_samples))
 
 
@@ -123,7 +123,7 @@ class _WholeBatches(IterableDataset):
             self._user_init(0)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = islice(self._steps.share(Position(*self.start.tolist())), self._worker, None, self._workers)
+        batches = islice(self._steps.share(EpochStep(*self.start.tolist())), self._worker, None, self._workers)
         return batches if self._batched else (batch[0] for batch in batches)
 
 

@@ -9,7 +9,7 @@ from aligner_data.errors import ConfigError, DataError
 from aligner_data.topology import Topology
 
 
-class Position(NamedTuple):
+class EpochStep(NamedTuple):
     """An epoch, and the steps taken within it."""
 
     epoch: int
@@ -31,7 +31,7 @@ class Steps:
         self.epochs, self._rank, self._ranks = epochs, topology.dp_rank, topology.dp_size
         self._measured: dict[int, EpochSize] = {}
 
-    def share(self, start: Position) -> Iterator[list[Any]]:
+    def share(self, start: EpochStep) -> Iterator[list[Any]]:
         """This rank's batches from `start` to the end of its epoch."""
         for batches in self._real_batches(start):
             if self._rank >= len(batches):
@@ -50,13 +50,13 @@ class Steps:
                 pass
         return self._measured[epoch]
 
-    def position(self, consumed_samples: int) -> Position:
+    def position(self, consumed_samples: int) -> EpochStep:
         """Where a run stands after that many real samples over all ranks."""
         samples, batch_size = self.epochs.samples, self.epochs.batch_size
         if samples is not None and batch_size is not None:
             epoch, offset = divmod(consumed_samples, samples)
             step, excess = divmod(offset, batch_size * self._ranks)
-            position, before = Position(epoch, step), consumed_samples - excess
+            position, before = EpochStep(epoch, step), consumed_samples - excess
         else:
             position, before = self._walk(samples=consumed_samples)
         if before != consumed_samples:
@@ -75,7 +75,7 @@ class Steps:
         epoch, step = divmod(steps, self.size(0).steps)
         return epoch * samples + step * batch_size * self._ranks
 
-    def _walk(self, *, samples: float = float("inf"), steps: float = float("inf")) -> tuple[Position, int]:
+    def _walk(self, *, samples: float = float("inf"), steps: float = float("inf")) -> tuple[EpochStep, int]:
         """The last position within both limits, and the samples before it, for epochs whose size needs reading."""
         consumed = 0
         for epoch in count():
@@ -87,20 +87,20 @@ class Steps:
                 break
             for step, size in enumerate(self._step_sizes(epoch)):
                 if consumed + size > samples or not steps:
-                    return Position(epoch, step), consumed
+                    return EpochStep(epoch, step), consumed
                 consumed, steps = consumed + size, steps - 1
-        return Position(epoch, 0), consumed
+        return EpochStep(epoch, 0), consumed
 
     def _step_sizes(self, epoch: int) -> Iterator[int]:
         """The real samples of each step. An epoch that is read to its end is remembered."""
         steps = samples = missing = 0
-        for batches in self._real_batches(Position(epoch, 0)):
+        for batches in self._real_batches(EpochStep(epoch, 0)):
             size = sum(map(len, batches))
             yield size
             steps, samples, missing = steps + 1, samples + size, self._ranks - len(batches)
         self._measured[epoch] = EpochSize(steps, samples, sum(map(len, self._repeats(epoch, missing))))
 
-    def _real_batches(self, start: Position) -> Iterator[list[list[Any]]]:
+    def _real_batches(self, start: EpochStep) -> Iterator[list[list[Any]]]:
         remaining = self.epochs.batches(start.epoch, start.step * self._ranks)
         if not (batches := list(islice(remaining, self._ranks))):
             raise _nothing_left(start.epoch)
