@@ -36,11 +36,33 @@ def build_dataloader(
     order: str = "aligner_data",
     topology: Topology | None = None,
 ) -> DataLoader:
-    """This rank's loader from `consumed_samples` to the end of that epoch; a trainer that keeps it passes a function.
+    """Build this rank's loader over a data set, from the arguments of NeMo-Aligner's function of the same name.
 
-    It reads `cfg.model.data.num_workers` and `cfg.model.seed`, which only shuffling requires. Filler rows get a
-    `loss_mask` of zeros, and a batch that has no such key is warned of. `order="nemo"` goes on with a run that
-    NeMo-Aligner began.
+    Args:
+        cfg: The run's config. Only `cfg.model.data.num_workers` and `cfg.model.seed` are read, and only a shuffled
+            loader needs the seed.
+        dataset: Any data set with a length, whose rows can be looked up by number.
+        consumed_samples: The real samples that all ranks together have trained on, over all epochs. A trainer that
+            keeps one loader for the whole run must pass a function, which each iteration calls as it starts. For a
+            new order in each validation, pass `lambda: trainer.step * loader.batch_sampler.samples_per_epoch`.
+        mbs: The samples of one forward pass on one rank.
+        gbs: The samples of one optimizer step over all ranks.
+        drop_last: Whether to leave out an epoch's last step if it is short. If not, that step may hold filler, whose
+            rows of the batch's `loss_mask` are set to zero. A batch that has no such key gives a warning.
+        pad_samples_to_global_batch_size: Whether to fill a short last step up to `gbs` with filler.
+        collate_fn: Turns a list of rows into a batch. By default it is torch's.
+        load_gbs: Whether a batch is this rank's share of a whole step. If not, it is one micro-batch.
+        use_random_sampler: Whether to shuffle the rows anew in each epoch.
+        order: "aligner_data", or "nemo" to go on with a run that NeMo-Aligner began.
+        topology: This process's place among the ranks. By default it is `Topology.detect()`, which follows
+            NeMo-Aligner's resharding for inference.
+
+    Returns:
+        A DataLoader that yields this rank's batches from `consumed_samples` to the end of that epoch.
+
+    Raises:
+        ConfigError: A key of `cfg` is missing, the sizes do not give each rank whole micro-batches, or no run with
+            these sizes can reach `consumed_samples`.
     """
     load_gbs, use_random_sampler = flag("load_gbs", load_gbs), flag("use_random_sampler", use_random_sampler)
     topology = topology or Topology.detect()
@@ -82,6 +104,9 @@ def _whole_number_at(cfg: Any, path: str, least: int | None, default: int | None
 
 class _SeededLoader(DataLoader):
     """Seeds its workers from the sampler's position."""
+
+    # accelerate's `prepare` returns a loader with this mark as it is. Any other it shards again, which drops rows.
+    _is_accelerate_prepared = True
 
     def __iter__(self) -> Any:
         sampler: Any = self.batch_sampler

@@ -15,11 +15,29 @@ from aligner_data.topology import Topology
 
 
 def distribute(loader: Any, *, consumed_samples: Any = 0, seed: int = 0, topology: Topology | None = None) -> Any:
-    """This rank's share of `loader`, from `consumed_samples` to the end of that epoch, with every setting kept.
+    """Shard your own DataLoader over the ranks and let it resume, with all its settings kept.
 
-    `batch_size` is a rank's, and whole batch j goes to rank j mod the number of ranks. `consumed_samples` counts real
-    samples over all ranks, as a value or a function. Dicts, lists, tuples and Lightning's `CombinedLoader` come back
-    in the same shape, and take 0 or a container of counts in that shape.
+    Whole batch j of an epoch goes to rank j mod the number of ranks. If the last step would leave a rank without a
+    batch, that rank gets one of the epoch's first batches again.
+
+    Args:
+        loader: A torch DataLoader over the whole data, whose `batch_size` is one rank's. It may also be a dict, list
+            or tuple of loaders, or Lightning's `CombinedLoader`.
+        consumed_samples: The real samples that all ranks together have trained on, over all epochs. If it is a
+            function, each iteration calls it as it starts. For a container, pass 0 or counts in the same shape.
+        seed: Decides the shuffle and the workers' random numbers. It must be equal on all ranks.
+        topology: This process's place among the ranks. By default it is `Topology.detect()`.
+
+    Returns:
+        A DataLoader that yields this rank's batches from `consumed_samples` to the end of that epoch, or a container
+        of them in the shape of `loader`. Each also has `consumed_samples_after(steps)` and `repeated_samples`.
+
+    Raises:
+        ConfigError: The loader is already sharded, it has a setting that cannot be kept, or `consumed_samples` falls
+            inside a step.
+
+    Example:
+        >>> loader = distribute(DataLoader(dataset, batch_size=4, shuffle=True), consumed_samples=800, seed=1)
     """
     return _distribute(loader, consumed_samples, "", whole_number("seed", seed, None), topology or Topology.detect())
 

@@ -10,6 +10,10 @@ from aligner_data.distributed_loader.streams import is_cut_from_a_shuffle, is_st
 from aligner_data.errors import ConfigError
 
 _RANK_COUNTS = ("num_replicas", "world_size", "data_parallel_size", "num_processes")
+_IN_PLACE_OF_A_STATE = (
+    ": consumed_samples alone resumes it. If your trainer needs a state_dict, use a DataModule with "
+    "aligner_data.Cursor."
+)
 
 
 def _is_sharded(part: object) -> bool:
@@ -28,9 +32,10 @@ def check_settings(loader: DataLoader, path: str, seed: int) -> None:
         _refuse_if_sharded(part, path)
     for method in ("__iter__", "__len__", "_get_iterator"):
         if getattr(type(loader), method) is not getattr(DataLoader, method):
+            fix = _IN_PLACE_OF_A_STATE if hasattr(loader, "load_state_dict") else ", and wrap the result."
             raise ConfigError(
                 f"distribute: loader{path} is a {type(loader).__name__} with its own {method}, which would be lost. "
-                "Pass a plain torch DataLoader, and wrap the result."
+                f"Pass a plain torch DataLoader{fix}"
             )
     if loader.num_workers and not loader.in_order:
         raise ConfigError(

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from aligner_data.distributed_loader.epochs import Epochs
 from aligner_data.distributed_loader.steps import EpochStep, Steps
 from aligner_data.order.permutation import hash_at
 from aligner_data.samplers.megatron import whole_number
+from aligner_data.samplers.resumable import ResumableIterator
 from aligner_data.samplers.worker_seeds import worker_generator
 from aligner_data.topology import Topology
 
@@ -87,7 +88,15 @@ class _RankSampler(DistributedSampler):
         return self._steps.size(epoch).steps - step
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._steps.share(self.start())
+        start = self.start()
+        if self._start == EpochStep(0, 0):
+            return self._batches_from(start)  # here a StatefulDataLoader's own skipping is right
+        epochs = self._steps.epochs
+        settings = {"ranks": self.num_replicas, "batch_size": epochs.batch_size, "samples": epochs.samples}
+        return ResumableIterator(self._batches_from, list(start), settings)
+
+    def _batches_from(self, start: Sequence[int]) -> Iterator[Any]:
+        batches = self._steps.share(EpochStep(*start))
         return batches if self._steps.epochs.batched else (batch[0] for batch in batches)
 
     def _position_of(self, consumed_samples: object) -> EpochStep:
@@ -130,6 +139,9 @@ class _WholeBatches(IterableDataset):
 class DistributedLoader(DataLoader):
     """One rank's share of a user's loader, from `consumed_samples` to the end of that epoch."""
 
+    # accelerate's `prepare` returns a loader with this mark as it is. Any other it shards again, which drops rows.
+    _is_accelerate_prepared = True
+
     def __init__(
         self, loader: DataLoader, consumed_samples: int | Callable[[], int], key: int, topology: Topology
     ) -> None:
@@ -157,7 +169,17 @@ class DistributedLoader(DataLoader):
         return self._steps.size(self._share.counted_from().epoch).repeated_samples
 
     def consumed_samples_after(self, steps: int) -> int:
-        """The `consumed_samples` of a run that has taken `steps` batches on each rank since it began."""
+        """Turn a count of steps into a position.
+
+        Args:
+            steps: The batches that each rank has taken since the run began, over all epochs.
+
+        Returns:
+            The real samples in those steps over all ranks, to pass as `consumed_samples`.
+
+        Raises:
+            ConfigError: `steps` is negative or not a whole number.
+        """
         return self._steps.consumed_samples_after(whole_number("steps", steps))
 
     def __len__(self) -> int:

@@ -11,13 +11,25 @@ from aligner_data.order.blend import source_key
 from aligner_data.order.pace import Pace, Progress
 from aligner_data.order.permutation import LARGEST_BLOCK, Draws, shuffle_draws
 from aligner_data.samplers.nemo_order import NemoBatches
+from aligner_data.samplers.resumable import ResumableIterator
 
 FILLER = -1
 _ORDERS = ("aligner_data", "nemo")
 
 
 def check_divisible(key: str, size: int, micro_key: str, micro_batch_size: int, ranks: int) -> None:
-    """Refuse a global batch size that does not give every rank the same whole micro-batches."""
+    """Refuse a global batch size that does not give every rank the same whole micro-batches.
+
+    Args:
+        key: The name of the global batch size, for the message.
+        size: The global batch size.
+        micro_key: The name of the micro-batch size, for the message.
+        micro_batch_size: The samples of one forward pass on one rank.
+        ranks: The number of data-parallel ranks.
+
+    Raises:
+        ConfigError: It does not. The message gives the nearest sizes that do.
+    """
     unit = micro_batch_size * ranks
     if size % unit:
         below = size - size % unit
@@ -29,7 +41,19 @@ def check_divisible(key: str, size: int, micro_key: str, micro_batch_size: int, 
 
 
 def whole_number(name: str, value: Any, least: int | None = 0) -> int:
-    """`value` as an int. Floats are refused, since they lose counts above 2^24 or 2^53."""
+    """Read an argument as an int. Floats are refused, since they lose counts above 2^24 or 2^53.
+
+    Args:
+        name: The argument's name, for the message.
+        value: What the user passed.
+        least: The smallest value allowed, or None for no limit.
+
+    Returns:
+        The value as a Python int.
+
+    Raises:
+        ConfigError: It is not a whole number, or is below `least`.
+    """
     try:
         number = operator.index(value)
     except TypeError:
@@ -40,17 +64,27 @@ def whole_number(name: str, value: Any, least: int | None = 0) -> int:
 
 
 def flag(name: str, value: object) -> bool:
-    """Truthiness would not do: the text "false" is true."""
+    """Read an argument as a bool. Truthiness would not do, because the text "false" is true.
+
+    Args:
+        name: The argument's name, for the message.
+        value: What the user passed.
+
+    Returns:
+        The value as a Python bool.
+
+    Raises:
+        ConfigError: It is neither true nor false.
+    """
     if value not in (True, False):
         raise ConfigError(f"{name}={value!r} is not a bool. Pass True or False.")
     return bool(value)
 
 
 class _MegatronSampler:
-    """Yields this rank's lists of indices from `consumed_samples` to the end of that epoch. Filler is -1.
+    """Yields this rank's lists of indices from `consumed_samples` to the end of that epoch.
 
-    `consumed_samples` counts real samples over all ranks. If it is a function, each iteration calls it once
-    as it starts, and `len` is a whole epoch's. Micro-batch j of a step goes to rank j mod the number of ranks.
+    Micro-batch j of a step goes to rank j mod the number of ranks. The arguments are kept as read-only attributes.
     """
 
     total_samples: int
@@ -80,6 +114,26 @@ class _MegatronSampler:
         *,
         order: str = "aligner_data",
     ) -> None:
+        """Describe one rank's share of a data set, for a DataLoader's `batch_sampler`.
+
+        Args:
+            total_samples: The length of the data set.
+            consumed_samples: The real samples that all ranks together have trained on, over all epochs. If it is a
+                function, each iteration calls it once as it starts, and `len` is that of a whole epoch.
+            micro_batch_size: The samples of one forward pass on one rank.
+            global_batch_size: The samples of one optimizer step over all ranks.
+            data_parallel_rank: This process's rank among the data-parallel ranks, from 0.
+            data_parallel_size: The number of data-parallel ranks.
+            drop_last: Whether to leave out an epoch's last step if it is short.
+            pad_samples_to_global_batch_size: Whether to fill a short last step up with the index -1. It applies
+                under `drop_last=False`.
+            seed: Decides the shuffle of the two random samplers. It must be equal on all ranks.
+            order: "aligner_data", or "nemo" to go on with a run that NeMo's samplers began.
+
+        Raises:
+            ConfigError: The sizes do not give each rank whole micro-batches, `drop_last` would drop everything, or
+                no run with these sizes can reach `consumed_samples`.
+        """
         vars(self).update(
             total_samples=whole_number("total_samples", total_samples, 1),
             _position=consumed_samples,
@@ -107,8 +161,26 @@ class _MegatronSampler:
 
     @property
     def consumed_samples(self) -> int:
-        """Where an iteration would start now."""
+        """The real samples over all ranks before the place where an iteration would start now."""
         return whole_number("consumed_samples", self._position() if callable(self._position) else self._position)
+
+    @property
+    def samples_per_epoch(self) -> int:
+        """The real samples of a whole epoch over all ranks. Epoch n starts at n times this count."""
+        if self.order == "nemo":
+            return self._nemo_batches(0).samples_per_epoch
+        return self.total_samples - (self.total_samples % self._step_size if self.drop_last else 0)
+
+    @property
+    def _step_size(self) -> int:
+        """The global batch size, or all the whole micro-batches of a validation set that is smaller than it.
+
+        NeMo-Aligner's PPO passes the most rows that it wants as the global batch size, and takes what there is.
+        """
+        if self._shuffled or self._whole_steps or not self.drop_last:
+            return self.global_batch_size
+        width = self.micro_batch_size * self.data_parallel_size
+        return min(self.global_batch_size, max(width, self.total_samples - self.total_samples % width))
 
     def __len__(self) -> int:
         consumed = 0 if callable(self._position) else self.consumed_samples
@@ -118,13 +190,22 @@ class _MegatronSampler:
         if self._whole_steps:
             return steps + bool(rest)
         width = self.micro_batch_size * self.data_parallel_size
-        return steps * self.global_batch_size // width + -(-self._last_step_size(rest) // width)
+        return steps * self._step_size // width + -(-self._last_step_size(rest) // width)
 
     def __iter__(self) -> Iterator[list[int]]:
         # Not a generator itself: the position must be read now, not at the first next().
+        start = self.consumed_samples
+        if not start and not callable(self._position):
+            return self._lists_from(0)  # here a StatefulDataLoader's own skipping is right, and its older states hold
+        settings = {
+            name: value for name, value in vars(self).items() if name not in ("_position", "data_parallel_rank")
+        }
+        return ResumableIterator(self._lists_from, start, settings)
+
+    def _lists_from(self, consumed: int) -> Iterator[list[int]]:
         if self.order == "nemo":
-            return iter(self._nemo_batches(self.consumed_samples))
-        return self._lists(self._pace().at_consumed(self.consumed_samples))
+            return iter(self._nemo_batches(consumed))
+        return self._lists(self._pace().at_consumed(consumed))
 
     def _check(self) -> None:
         if self.order not in _ORDERS:
@@ -138,10 +219,11 @@ class _MegatronSampler:
         check_divisible("global_batch_size", size, "micro_batch_size", self.micro_batch_size, ranks)
         if self.order == "nemo":
             self._nemo_batches(0)  # refuses what NeMo's samplers refuse
-        elif self.drop_last and self.total_samples < size:
+        elif self.drop_last and self.total_samples < self._step_size:
+            batch = f"global_batch_size={size}" if size == self._step_size else "one micro-batch for each rank"
             raise ConfigError(
-                f"total_samples={self.total_samples} is less than global_batch_size={size}, so drop_last=True would "
-                "drop everything. Use a smaller batch, or drop_last=False with pad_samples_to_global_batch_size=True."
+                f"total_samples={self.total_samples} is less than {batch}, so drop_last=True would drop everything. "
+                "Use a smaller batch, or drop_last=False with pad_samples_to_global_batch_size=True."
             )
 
     def _nemo_batches(self, consumed: int) -> NemoBatches:
@@ -151,11 +233,11 @@ class _MegatronSampler:
         )
 
     def _pace(self) -> Pace:
-        return Pace(((0, self.global_batch_size),), "drop" if self.drop_last else "pad", self.total_samples)
+        return Pace(((0, self._step_size),), "drop" if self.drop_last else "pad", self.total_samples)
 
     def _steps_and_rest(self, at: Progress) -> tuple[int, int]:
         """The full steps left in the epoch, and the samples of a short last one."""
-        steps, rest = divmod(self.total_samples - at.offset, self.global_batch_size)
+        steps, rest = divmod(self.total_samples - at.offset, self._step_size)
         return steps, 0 if self.drop_last else rest
 
     def _last_step_size(self, rest: int) -> int:
@@ -167,7 +249,7 @@ class _MegatronSampler:
         return shuffle_draws([Draws(source_key(self.seed, "train"), self.total_samples, draws)])[0]
 
     def _lists(self, at: Progress) -> Iterator[list[int]]:
-        size, micro_size = self.global_batch_size, self.micro_batch_size
+        size, micro_size = self._step_size, self.micro_batch_size
         # Only this rank's places in each step are looked up, so more ranks cost no more.
         places = np.arange(size).reshape(-1, self.data_parallel_size, micro_size)[:, self.data_parallel_rank].ravel()
         list_size = len(places) if self._whole_steps else micro_size
@@ -194,24 +276,24 @@ class _MegatronSampler:
 
 
 class MegatronPretrainingSampler(_MegatronSampler):
-    """One micro-batch at a time, in the data's own order."""
+    """Yields this rank's indices for one micro-batch at a time, in the data's own order."""
 
     _shuffled, _whole_steps = False, False
 
 
 class MegatronPretrainingRandomSampler(_MegatronSampler):
-    """One micro-batch at a time, shuffled anew in each epoch."""
+    """Yields this rank's indices for one micro-batch at a time, shuffled anew in each epoch."""
 
     _shuffled, _whole_steps = True, False
 
 
 class MegatronPretrainingBatchSampler(_MegatronSampler):
-    """This rank's share of one step at a time, in the data's own order."""
+    """Yields this rank's indices for one whole step at a time, in the data's own order."""
 
     _shuffled, _whole_steps = False, True
 
 
 class MegatronPretrainingRandomBatchSampler(_MegatronSampler):
-    """This rank's share of one step at a time, shuffled anew in each epoch."""
+    """Yields this rank's indices for one whole step at a time, shuffled anew in each epoch."""
 
     _shuffled, _whole_steps = True, True

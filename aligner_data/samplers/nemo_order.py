@@ -7,8 +7,6 @@ and the rows past the last shard are never drawn. Starting an epoch takes time a
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from aligner_data.errors import ConfigError
 
 
@@ -62,6 +60,12 @@ class NemoBatches:
             )
 
     @property
+    def samples_per_epoch(self) -> int:
+        """What an epoch adds to `consumed_samples`."""
+        drops = self.shuffled or self.drop_last
+        return self.total_samples - (self.total_samples % self._list_on_all_ranks if drops else 0)
+
+    @property
     def _micro_batch_on_all_ranks(self) -> int:
         return self.micro_batch_size * self.data_parallel_size
 
@@ -71,7 +75,7 @@ class NemoBatches:
 
     @property
     def _epoch_and_offset(self) -> tuple[int, int]:
-        return divmod(self.consumed_samples, self.total_samples - self.total_samples % self._list_on_all_ranks)
+        return divmod(self.consumed_samples, self.samples_per_epoch)
 
     @property
     def _shard_size(self) -> int:
@@ -103,6 +107,8 @@ class NemoBatches:
         return map(self._share_of_step if self.whole_steps else self._micro_batch, self._starts)
 
     def _shuffled_lists(self) -> Iterator[list[int]]:
+        import torch  # not at the top: the commands that only look at data import the samplers, and never torch
+
         generator = torch.Generator().manual_seed(self.seed + self._epoch_and_offset[0])
         shard = torch.randperm(self._shard_size, generator=generator, device="cpu")
         shard += self.data_parallel_rank * self._shard_size

@@ -1,6 +1,11 @@
 """NeMo's order, and `build_dataloader` under a trainer that works as NeMo-Aligner's do."""
 
+import ast
 import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +14,13 @@ from omegaconf import OmegaConf
 
 import aligner_data
 from aligner_data import ConfigError, Topology, build_dataloader
-from tests.real_data import real_file
 
+FIXTURES = Path(__file__).parent / "fixtures"
 CFG = OmegaConf.create({"model": {"seed": 1234, "data": {"num_workers": 0}}})
 
 
 def test_every_recorded_epoch_of_nemo_is_reproduced():
-    lines = [json.loads(line) for line in real_file("nemo_order.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in (FIXTURES / "nemo_order.jsonl").read_text().splitlines()]
     assert len(lines) == 48
     for line in lines:
         for rank, expected in enumerate(line["batches_by_rank"]):
@@ -167,3 +172,80 @@ def test_a_flag_given_as_text_is_refused(name):
 def test_a_samplers_attribute_cannot_be_deleted():
     with pytest.raises(AttributeError, match="cannot be changed"):
         del build_dataloader(CFG, range(8), 0, 2, 4).batch_sampler.total_samples
+
+
+def test_a_validation_set_below_ppos_number_of_samples_gives_its_whole_micro_batches_as_in_nemo():
+    def batches(rows, rank, ranks, order="aligner_data"):
+        arguments = {"load_gbs": False, "use_random_sampler": False, "topology": Topology(rank, ranks), "order": order}
+        loader = build_dataloader(CFG, range(rows), 0, 2, 16, collate_fn=list, **arguments)
+        assert (len(loader), loader.batch_sampler.global_batch_size) == (len(list(loader)), 16)
+        return list(loader)
+
+    assert batches(6, 0, 1) == [[0, 1], [2, 3], [4, 5]]
+    for rows in range(4, 16):
+        for rank, ranks in [(0, 1), (0, 2), (1, 2)]:
+            assert batches(rows, rank, ranks) == batches(rows, rank, ranks, "nemo")
+    with pytest.raises(ConfigError, match="less than one micro-batch for each rank"):
+        batches(3, 0, 2)
+
+
+def test_a_loader_built_while_aligner_is_resharded_gives_each_prompt_once(monkeypatch):
+    # Two pipeline stages of one data-parallel rank generate as two data-parallel ranks.
+    megatron = SimpleNamespace(
+        model_parallel_is_initialized=lambda: True,
+        get_data_parallel_rank=lambda: 0,
+        get_data_parallel_world_size=lambda: 1,
+        get_context_parallel_rank=lambda: 0,
+        get_context_parallel_world_size=lambda: 1,
+    )
+    monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", megatron)
+    prompts = []
+    for rank in range(2):
+        aligner = SimpleNamespace(get_data_parallel_rank=rank.__int__, get_data_parallel_world_size=lambda: 2)
+        monkeypatch.setitem(sys.modules, "nemo_aligner.utils.parallel_state", aligner)
+        prompts += [row for batch in build_dataloader(CFG, range(8), 0, 2, 8, load_gbs=False) for row in batch.tolist()]
+    assert sorted(prompts) == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("order", "drop_last", "load_gbs"),
+    [("aligner_data", True, True), ("aligner_data", False, True), ("nemo", True, True), ("nemo", True, False)],
+)
+def test_the_migration_pages_recipe_gives_each_validation_a_whole_epoch_in_a_new_order(order, drop_last, load_gbs):
+    def position():
+        return step * loader.batch_sampler.samples_per_epoch
+
+    loader = build_dataloader(CFG, range(23), position, 2, 4, drop_last, load_gbs=load_gbs, order=order)
+    orders = {}
+    for step in (0, 5, 10):
+        orders[step] = [row for batch in loader for row in batch.tolist()]
+        assert len(set(orders[step])) == len(orders[step]) == loader.batch_sampler.samples_per_epoch >= 20
+    assert len({tuple(rows[:4]) for rows in orders.values()}) == 3
+
+
+def test_the_samplers_that_the_first_release_pickled_give_the_same_batches():
+    stored = pickle.loads((FIXTURES / "samplers-v1.pickle").read_bytes())
+    assert len(stored) == 8
+    for sampler, batches in stored:
+        assert (list(sampler), len(sampler)) == (batches, len(batches))
+
+
+IN_ALIGNERS_CONTAINER = """
+import json, sys
+for name in "cloudpickle fastokens filelock fsspec jinja2 platformdirs pyarrow rich tokenizers transformers".split():
+    sys.modules[name] = None
+from aligner_data import build_dataloader
+cfg = {"model": {"seed": 1, "data": {"num_workers": 0}}}
+assert [len(list(build_dataloader(cfg, range(8), 4, 2, 4, order=order))) for order in ("nemo", "aligner_data")] == [1, 1]
+print(json.dumps([module.__file__ for name, module in sys.modules.items() if name.startswith("aligner_data")]))
+"""
+ADDED_IN_PYTHON_3_11 = {"Self", "StrEnum", "tomllib", "ExceptionGroup", "LiteralString", "Never", "NotRequired", "UTC"}
+
+
+@pytest.mark.slow
+def test_build_dataloader_needs_few_packages_and_nothing_that_python_3_10_lacks():
+    printed = subprocess.run([sys.executable, "-c", IN_ALIGNERS_CONTAINER], stdout=subprocess.PIPE, check=True).stdout
+    for path in json.loads(printed):
+        tree = ast.parse(Path(path).read_text(), feature_version=(3, 10))
+        names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("id", "attr", "name")}
+        assert not names & ADDED_IN_PYTHON_3_11, path
