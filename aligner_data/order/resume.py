@@ -30,11 +30,11 @@ class Difference(NamedTuple):
     text: str
 
 
-def differences(saved: DataState, today: DataState) -> list[Difference]:
+def differences(saved: DataState, current: DataState) -> list[Difference]:
     """Everything that differs between a saved state and the initial state of today's configuration."""
-    before, now = saved._changes[-1], today._changes[-1]
+    before, now = saved._changes[-1], current._changes[-1]
     found = []
-    old, new = ({"seed": state.seed, **state._settings} for state in (saved, today))
+    old, new = ({"seed": state.seed, **state._settings} for state in (saved, current))
     # A setting that only one side has was added by a later release, so it cannot have been changed.
     for key in new:
         if key in old and old[key] != new[key]:
@@ -45,31 +45,33 @@ def differences(saved: DataState, today: DataState) -> list[Difference]:
                 else f"data.{key}"
             )
             found.append(Difference(rule, _changed(label, key, old[key], new[key])))
-    found += [Difference(Rule.ON_CONTINUE, text) for text in _source_differences(saved, today)]
+    found += [Difference(Rule.ON_CONTINUE, text) for text in _source_differences(saved, current)]
     for key in ("last_batch", "samples_per_epoch"):
         was, is_now = getattr(before.pace, key), getattr(now.pace, key)
         if was != is_now:
             found.append(Difference(Rule.ON_CONTINUE, _changed(key, key, was, is_now)))
-    if before.pace.schedule != now.pace.schedule:
+    if before.pace.batch_sizes != now.pace.batch_sizes:
         was, is_now = (
-            change.pace.schedule[0][1] if len(change.pace.schedule) == 1 else [*map(list, change.pace.schedule)]
+            change.pace.batch_sizes[0][1]
+            if len(change.pace.batch_sizes) == 1
+            else [*map(list, change.pace.batch_sizes)]
             for change in (before, now)
         )
         found.append(Difference(Rule.ALWAYS, _changed("the global batch size", "schedule", was, is_now)))
     return found
 
 
-def resume(saved: DataState, today: DataState, *, accept_changes: bool) -> DataState:
+def resume(saved: DataState, current: DataState, *, accept_changes: bool) -> DataState:
     """`saved`, with a record of whatever differs today. Raises if a difference is not accepted."""
-    found = differences(saved, today)
+    found = differences(saved, current)
     if not found:
         return saved
     _refuse(found, Rule.NEVER, "These never change within a run. Put them back, or start a new run.")
     if not accept_changes:
         fix = "Put that back, or set data.on_change=continue to go on with the new data."
-        _refuse(found, Rule.ON_CONTINUE, " ".join([fix, *hold_out_risks(saved, today)]))
+        _refuse(found, Rule.ON_CONTINUE, " ".join([fix, *hold_out_risks(saved, current)]))
 
-    before, now = saved._changes[-1], today._changes[-1]
+    before, now = saved._changes[-1], current._changes[-1]
     at, draw, mix = saved._progress, before.draw_at(saved._progress), before.mix
     if _drawn_sources(before.mix) != _drawn_sources(now.mix):
         counts = Blend(before.mix, seed=saved.seed, shuffle=saved._settings["shuffle"]).counts(draw)
@@ -81,26 +83,26 @@ def resume(saved: DataState, today: DataState, *, accept_changes: bool) -> DataS
     return replace(
         saved._at(at),
         _changes=(*saved._changes, replace(change, at=at, draw=change.draw_at(at))),
-        _settings=today._settings,
-        _sources={**saved._sources, **today._sources},
+        _settings=current._settings,
+        _sources={**saved._sources, **current._sources},
     )
 
 
-def hold_out_risks(saved: DataState, today: DataState) -> list[str]:
+def hold_out_risks(saved: DataState, current: DataState) -> list[str]:
     """How going on with today's data may bring trained rows into validation. The state is too small to say which."""
     if not (saved.step and saved._settings.get("hold_out")):
         return []
     last_known = {source.name: source.kept for source in saved._changes[-1].mix}
     rewritten = []
-    for source in today._changes[-1].mix:
+    for source in current._changes[-1].mix:
         if last_known.get(source.name, source.kept) != source.kept:
-            was, is_now = saved._sources[source.name], today._sources[source.name]
+            was, is_now = saved._sources[source.name], current._sources[source.name]
             # A length rule only drops rows. A transform may rewrite them though its own text is the same.
             if is_now.get("transform") or any(was.get(key) != is_now.get(key) for key in _DECIDE_TEXT):
                 rewritten.append(source.name)
-    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
+    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, current))
     # Today's sources keep only the rows that they still train on out of each other's hold-outs.
-    shrunk = [name for name in old if name not in new or (name in rewritten and len(today._sources) > 1)]
+    shrunk = [name for name in old if name not in new or (name in rewritten and len(current._sources) > 1)]
     return [
         *(
             f"The hold-out follows a row's text, so a row of source {name} whose text changed may have changed sides. "
@@ -127,13 +129,13 @@ def _drawn_sources(mix: Mix) -> dict[str, Share]:
     return {source.name: source._replace(drawn=0) for source in mix if source.share}
 
 
-def _source_differences(saved: DataState, today: DataState) -> Iterator[str]:
-    if (saved._changes[-1].mix, saved._sources) == (today._changes[-1].mix, today._sources):
+def _source_differences(saved: DataState, current: DataState) -> Iterator[str]:
+    if (saved._changes[-1].mix, saved._sources) == (current._changes[-1].mix, current._sources):
         return  # every new loader asks, and this is the usual answer
-    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, today))
+    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, current))
     yield from (f"source {name} was removed" for name in old if name not in new)
     # A source of weight 0 is not drawn, but its hold-out is validated on.
-    for name, fingerprint in today._sources.items():
+    for name, fingerprint in current._sources.items():
         if name in new and name not in old:
             yield f"source {name} was {'brought back' if name in saved._sources else 'added'}"
             continue

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 from aligner_data.errors import ResumeError
 from aligner_data.order.blend import Mix, Share
-from aligner_data.order.pace import Pace, Progress
 from aligner_data.order.permutation import ORDER_VERSION
+from aligner_data.order.schedule import Progress, StepSchedule
 
 FORMAT_VERSION = 1
 
 
-class Span(NamedTuple):
+class StepSpan(NamedTuple):
     """The part of the stream that one training step takes."""
 
     seed: int
@@ -37,7 +37,7 @@ class Change:
 
     at: Progress
     draw: int  # the mix's draws before `at`
-    pace: Pace
+    pace: StepSchedule
     mix: Mix
     what: tuple[str, ...] = ()
     checksum: int = field(init=False)
@@ -72,7 +72,7 @@ class DataState:
                 "This batch is not a training step. After a validation run, call state.advance_validation() instead."
             )
         if batch.span != self._span_at(self._progress):
-            step = Span(*batch.span).step
+            step = StepSpan(*batch.span).step
             found = f"step {step + 1}" if step != self.step else "a step of another run"
             raise ResumeError(
                 f"The state's next step is {self.step + 1}, but this batch is {found}. Write `state = "
@@ -91,7 +91,7 @@ class DataState:
             record: dict[str, Any] = {
                 **change.at._asdict(),
                 "draw": change.draw,
-                "schedule": [list(stage) for stage in change.pace.schedule],
+                "schedule": [list(stage) for stage in change.pace.batch_sizes],
                 "last_batch": change.pace.last_batch,
                 "samples_per_epoch": change.pace.samples_per_epoch,
                 "what": list(change.what),
@@ -117,9 +117,9 @@ class DataState:
     def _at(self, at: Progress) -> "DataState":
         return replace(self, step=at.step, consumed_samples=at.consumed_samples, epoch=at.epoch, _offset=at.offset)
 
-    def _span_at(self, at: Progress) -> Span:
+    def _span_at(self, at: Progress) -> StepSpan:
         change = self._changes[-1]
-        return Span(
+        return StepSpan(
             self.seed, len(self._changes), change.checksum, at.step, change.draw_at(at), change.pace.real_samples(at)
         )
 
@@ -170,7 +170,7 @@ def _read_changes(records: list[Mapping[str, Any]]) -> tuple[Change, ...]:
     changes: list[Change] = []
     for record in records:
         schedule = tuple((int(start), int(size)) for start, size in record["schedule"])
-        pace = Pace(schedule, record["last_batch"], _count(record, "samples_per_epoch"))
+        pace = StepSchedule(schedule, record["last_batch"], _count(record, "samples_per_epoch"))
         if "mix" in record:
             mix = tuple(Share(**{**source, "share": Fraction(source["share"])}) for source in record["mix"])
         else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from aligner_data.order.blend import Blend
 from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute, stream_key
-from aligner_data.order.state import Change, DataState, Span
+from aligner_data.order.state import Change, DataState, StepSpan
 
 
 class Step(NamedTuple):
@@ -18,7 +18,7 @@ class Step(NamedTuple):
     size: int  # filler included
     first_sample: int  # the real samples before it
     rotation: int  # a hash that shifts the ranks, so that none is tied to a source or to the longest sample
-    span: Span | None = None
+    span: StepSpan | None = None
 
 
 def training_steps(state: DataState, blend: Blend) -> Iterator[Step]:

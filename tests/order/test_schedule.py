@@ -3,20 +3,20 @@ import random
 import pytest
 
 from aligner_data import ConfigError
-from aligner_data.order.pace import Pace, Progress
+from aligner_data.order.schedule import Progress, StepSchedule
 
 
-def step_by_step(pace, steps):
+def step_by_step(schedule, steps):
     step = consumed = epoch = offset = 0
-    total = pace.samples_per_epoch
+    total = schedule.samples_per_epoch
     while step <= steps:
-        size = [size for start, size in pace.schedule if start <= consumed][-1]
-        if pace.last_batch == "carry":
+        size = [size for start, size in schedule.batch_sizes if start <= consumed][-1]
+        if schedule.last_batch == "carry":
             epoch, offset = epoch + offset // total, offset % total
-        elif offset + (size if pace.last_batch == "drop" else 1) > total:
+        elif offset + (size if schedule.last_batch == "drop" else 1) > total:
             epoch, offset = epoch + 1, 0
         yield Progress(step, consumed, epoch, offset)
-        taken = min(size, total - offset) if pace.last_batch == "pad" else size
+        taken = min(size, total - offset) if schedule.last_batch == "pad" else size
         step, consumed, offset = step + 1, consumed + taken, offset + taken
 
 
@@ -26,17 +26,19 @@ def test_jumps_land_where_single_steps_do(last_batch):
     for _ in range(150):
         total = rng.randint(1, 30)
         starts = [0, *sorted(rng.sample(range(1, 120), rng.randint(0, 4)))]
-        pace = Pace(
+        schedule = StepSchedule(
             tuple((start, rng.randint(1, total if last_batch == "drop" else 40)) for start in starts), last_batch, total
         )
-        places = list(step_by_step(pace, 50))
+        places = list(step_by_step(schedule, 50))
         for place in places:
             earlier = places[rng.randint(0, place.step)]
-            assert pace.after(earlier, place.step - earlier.step) == place
-            assert pace.after_one(place) == pace.after(place, 1)
-            assert pace.at_consumed(place.consumed_samples) == place
-            assert pace.start_of_epoch(places[0], place.epoch) == next(at for at in places if at.epoch >= place.epoch)
+            assert schedule.after(earlier, place.step - earlier.step) == place
+            assert schedule.after_one(place) == schedule.after(place, 1)
+            assert schedule.at_consumed(place.consumed_samples) == place
+            assert schedule.start_of_epoch(places[0], place.epoch) == next(
+                at for at in places if at.epoch >= place.epoch
+            )
         unreached = set(range(places[-1].consumed_samples)) - {place.consumed_samples for place in places}
         for consumed in sorted(unreached)[::17]:
             with pytest.raises(ConfigError, match="no run gets there"):
-                pace.at_consumed(consumed)
+                schedule.at_consumed(consumed)
