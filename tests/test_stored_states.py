@@ -42,7 +42,12 @@ def test_a_stored_state_opens_whole_and_goes_on_with_its_samples(path):
     stored = json.loads(path.read_text())
     data = opened(stored["config"])
     state = data.restore(stored["state"])
-    assert saved(state) == stored["state"]
+    again = saved(state)
+    if len(stored["state"]["changes"]) > 1:  # a recorded change is saved with a checksum
+        assert data.restore(again) == state
+        assert (again.pop("format_version"), len(again.pop("checksum"))) == (2, 32)
+        again["format_version"] = 1
+    assert again == stored["state"]
     assert what_follows(data, state) == stored["follows"]
     # A fixture has no digest if its rows are of a kind whose text or mask a later release may correct.
     if "tensors" in stored:

@@ -7,7 +7,7 @@ straight line, so any draw is found by arithmetic, and no table grows with the r
 import heapq
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -82,13 +82,16 @@ class _Fork:
 
 
 class Blend:
-    """The stream of a mix. A sample's index counts through the mix's drawn sources, one after another."""
+    """The stream of a mix. A sample's index counts through the drawn sources and the `indexed` ones, in turn."""
 
-    def __init__(self, mix: Mix, *, seed: int, shuffle: bool) -> None:
+    def __init__(self, mix: Mix, *, seed: int, shuffle: bool, indexed: Container[str] = ()) -> None:
+        self.mix = mix
         self._sources = [source for source in mix if source.share]
         self._shuffle = shuffle
         self._keys = [source_key(seed, source.name) for source in self._sources]
-        self._first_indices = list(accumulate((source.size for source in self._sources), initial=0))
+        counted = [source for source in mix if source.share or source.name in indexed]
+        firsts = accumulate((source.size for source in counted), initial=0)
+        self._first_indices = [first for source, first in zip(counted, firsts, strict=False) if source.share]
         self._root = _grow_tree(self._sources, seed)
 
     def indices(self, start: int, count: int) -> np.ndarray:

@@ -1,18 +1,23 @@
-"""Carrying a saved state over to today's data: what differs, whether it may, and where each source goes on."""
+"""Carrying a saved state over to the current data: what differs, whether it may, and what the user should know."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from enum import Enum, auto
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from aligner_data.errors import ResumeError
-from aligner_data.order.blend import Blend, Mix, Share
-from aligner_data.order.state import Change, DataState
+from aligner_data.order.state import DataState
+from aligner_data.order.stored import READ_IT_WHOLE
+from aligner_data.order.stream import next_change
+from aligner_data.order.versions import OLD_VALUES, beyond_format_1
 
-_FIXED_SETTINGS = ("task", "shuffle", "hold_out", "split_seed")
-_DECIDE_TEXT = ("content", "split", "schema", "columns", "transform")
-_DIGESTS = ("tokenizer", "chat_template", "content", "transform", "cutoff")  # their values mean nothing to a reader
+# Their values mean nothing to a reader.
+DIGESTS = ("tokenizer", "chat_template", "decontaminate", "content", "transform", "cutoff", "system", "tools")
+
+_FIXED_SETTINGS = ("seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed")
+_DECIDE_TEXT = ("content", "split", "schema", "columns", "transform", "format", "encoding")
+_FOLLOW_THE_ROWS = {"cutoff", "held_out"}
+_LEAVE_THE_ROWS = {"weight_by", "passes"}
 
 
 class Rule(Enum):
@@ -24,84 +29,74 @@ class Rule(Enum):
 
 
 class Difference(NamedTuple):
-    """One way in which today's data is not the saved run's."""
+    """One way in which the current data is not the saved run's."""
 
     rule: Rule
     text: str
 
 
 def differences(saved: DataState, current: DataState) -> list[Difference]:
-    """Everything that differs between a saved state and the initial state of today's configuration."""
-    before, now = saved._changes[-1], current._changes[-1]
+    """Everything that differs between a saved state and the first state of the current configuration."""
+    before, now = saved._changes[-1].schedule, current._changes[-1].schedule
     found = []
     old, new = ({"seed": state.seed, **state._settings} for state in (saved, current))
-    # A setting that only one side has was added by a later release, so it cannot have been changed.
-    for key in new:
-        if key in old and old[key] != new[key]:
-            rule = Rule.NEVER if key in ("seed", *_FIXED_SETTINGS) else Rule.ON_CONTINUE
-            label = (
-                "the hold-out (data.validation, unless data.validation_sets replaces it)"
-                if key == "hold_out"
-                else f"data.{key}"
-            )
-            found.append(Difference(rule, _changed(label, key, old[key], new[key])))
+    for key, (was, is_now) in _changed_values(old, new).items():
+        rule = Rule.NEVER if key in _FIXED_SETTINGS else Rule.ON_CONTINUE
+        label = (
+            "the hold-out (data.validation, unless data.validation_sets replaces it)"
+            if key == "hold_out"
+            else f"data.{key}"
+        )
+        found.append(Difference(rule, _changed(label, key, was, is_now)))
     found += [Difference(Rule.ON_CONTINUE, text) for text in _source_differences(saved, current)]
     for key in ("last_batch", "samples_per_epoch"):
-        was, is_now = getattr(before.pace, key), getattr(now.pace, key)
+        was, is_now = getattr(before, key), getattr(now, key)
         if was != is_now:
             found.append(Difference(Rule.ON_CONTINUE, _changed(key, key, was, is_now)))
-    if before.pace.batch_sizes != now.pace.batch_sizes:
+    if before.batch_sizes != now.batch_sizes:
         was, is_now = (
-            change.pace.batch_sizes[0][1]
-            if len(change.pace.batch_sizes) == 1
-            else [*map(list, change.pace.batch_sizes)]
-            for change in (before, now)
+            sizes[0][1] if len(sizes) == 1 else [*map(list, sizes)] for sizes in (before.batch_sizes, now.batch_sizes)
         )
         found.append(Difference(Rule.ALWAYS, _changed("the global batch size", "schedule", was, is_now)))
     return found
 
 
 def resume(saved: DataState, current: DataState, *, accept_changes: bool) -> DataState:
-    """`saved`, with a record of whatever differs today. Raises if a difference is not accepted."""
+    """`saved`, with a record of whatever differs from `current`. Raises if a difference is not accepted."""
     found = differences(saved, current)
     if not found:
         return saved
-    _refuse(found, Rule.NEVER, "These never change within a run. Put them back, or start a new run.")
-    if not accept_changes:
-        fix = "Put that back, or set data.on_change=continue to go on with the new data."
-        _refuse(found, Rule.ON_CONTINUE, " ".join([fix, *hold_out_risks(saved, current)]))
-
-    before, now = saved._changes[-1], current._changes[-1]
-    at, draw, mix = saved._progress, before.draw_at(saved._progress), before.mix
-    if _drawn_sources(before.mix) != _drawn_sources(now.mix):
-        counts = Blend(before.mix, seed=saved.seed, shuffle=saved._settings["shuffle"]).counts(draw)
-        at, draw, mix = at._replace(offset=0), 0, _carry_counts(before.mix, counts, now.mix)
-    elif at.offset >= now.pace.samples_per_epoch:
-        at = at._replace(epoch=at.epoch + 1, offset=0)
-    change = Change(at, draw, now.pace, mix, tuple(difference.text for difference in found))
-    at = now.pace.settle(at)
+    if texts := [each.text for each in found if each.rule is Rule.NEVER]:
+        raise _refusal(texts, ["These never change within a run. Put them back, or start a new run."])
+    if not accept_changes and (texts := [each.text for each in found if each.rule is Rule.ON_CONTINUE]):
+        raise _refusal(texts, [*_advice(saved, current), *hold_out_risks(saved, current)])
+    what = tuple(each.text for each in found)
+    change = next_change(saved._changes[-1], saved._progress, current._changes[-1], seed=saved.seed, what=what)
     return replace(
-        saved._at(at),
-        _changes=(*saved._changes, replace(change, at=at, draw=change.draw_at(at))),
+        saved._at(change.at),
+        _changes=(*saved._changes, change),
         _settings=current._settings,
         _sources={**saved._sources, **current._sources},
     )
 
 
 def hold_out_risks(saved: DataState, current: DataState) -> list[str]:
-    """How going on with today's data may bring trained rows into validation. The state is too small to say which."""
+    """How going on with the current data may bring trained rows into validation. A state cannot say which."""
     if not (saved.step and saved._settings.get("hold_out")):
         return []
     last_known = {source.name: source.kept for source in saved._changes[-1].mix}
-    rewritten = []
-    for source in current._changes[-1].mix:
-        if last_known.get(source.name, source.kept) != source.kept:
-            was, is_now = saved._sources[source.name], current._sources[source.name]
-            # A length rule only drops rows. A transform may rewrite them though its own text is the same.
-            if is_now.get("transform") or any(was.get(key) != is_now.get(key) for key in _DECIDE_TEXT):
-                rewritten.append(source.name)
-    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, current))
-    # Today's sources keep only the rows that they still train on out of each other's hold-outs.
+    # A length rule only drops rows. A transform may rewrite them though its own text is the same.
+    rewritten = [
+        source.name
+        for source in current._changes[-1].mix
+        if last_known.get(source.name, source.kept) != source.kept
+        and (
+            current._sources[source.name].get("transform")
+            or _changed_keys(saved, current, source.name).intersection(_DECIDE_TEXT)
+        )
+    ]
+    old, new = (state._changes[-1].drawn_sources for state in (saved, current))
+    # The current sources keep only the rows that they still train on out of each other's hold-outs.
     shrunk = [name for name in old if name not in new or (name in rewritten and len(current._sources) > 1)]
     return [
         *(
@@ -112,49 +107,105 @@ def hold_out_risks(saved: DataState, current: DataState) -> list[str]:
         *(
             f"Validation may now hold rows that source {name} trained on and has lost, if another source has them."
             for name in shrunk
+            if "hold_out_by" not in saved._settings  # which puts a value on the same side in every source
         ),
     ]
 
 
-def _refuse(found: list[Difference], rule: Rule, fix: str) -> None:
-    if texts := [difference.text for difference in found if difference.rule is rule]:
-        raise ResumeError(f"The saved state does not fit this data: {'; '.join(texts)}. {fix}")
+def _refusal(texts: list[str], advice: list[str]) -> ResumeError:
+    return ResumeError(f"The saved state does not fit this data: {'; '.join(texts)}. {' '.join(advice)}")
 
 
 def _changed(label: str, key: str, old: Any, new: Any) -> str:
-    return f"{label} changed" if key in _DIGESTS else f"{label} changed from {old} to {new}"
+    return f"{label} changed" if key in DIGESTS else f"{label} changed from {old} to {new}"
 
 
-def _drawn_sources(mix: Mix) -> dict[str, Share]:
-    return {source.name: source._replace(drawn=0) for source in mix if source.share}
+def _changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Both values of each key that differs. A side that lacks a key has the value that gives the old behaviour."""
+    pairs = {key: (old.get(key, OLD_VALUES.get(key)), new.get(key, OLD_VALUES.get(key))) for key in {**new, **old}}
+    return {key: (was, is_now) for key, (was, is_now) in pairs.items() if was != is_now}
+
+
+def _changed_keys(saved: DataState, current: DataState, name: str) -> set[str]:
+    return set(_changed_values(saved._sources[name], current._sources[name]))
 
 
 def _source_differences(saved: DataState, current: DataState) -> Iterator[str]:
-    if (saved._changes[-1].mix, saved._sources) == (current._changes[-1].mix, current._sources):
+    before, now = saved._changes[-1], current._changes[-1]
+    if (before.mix, before.phases, saved._sources) == (now.mix, now.phases, current._sources):
         return  # every new loader asks, and this is the usual answer
-    old, new = (_drawn_sources(state._changes[-1].mix) for state in (saved, current))
+    old, new = before.drawn_sources, now.drawn_sources
     yield from (f"source {name} was removed" for name in old if name not in new)
     # A source of weight 0 is not drawn, but its hold-out is validated on.
-    for name, fingerprint in current._sources.items():
+    for name, entry in current._sources.items():
         if name in new and name not in old:
             yield f"source {name} was {'brought back' if name in saved._sources else 'added'}"
             continue
-        for key, value in fingerprint.items():
-            if (was := saved._sources.get(name, {}).get(key, value)) != value:
-                yield _changed(f"the {key.replace('held_out', 'hold-out')} of source {name}", key, was, value)
-        if (source := new.get(name)) is None:
+        for key, (was, is_now) in _changed_values(saved._sources.get(name, entry), entry).items():
+            yield _changed(f"the {key.replace('held_out', 'hold-out')} of source {name}", key, was, is_now)
+        if name not in new:
             continue
-        if (old[name].size, old[name].kept) != (source.size, source.kept):
-            yield f"the kept rows of source {name} changed ({old[name].size} then, {source.size} now)"
-        if old[name].share != source.share:
-            yield f"the weight of source {name} changed from {float(old[name].share):.4g} to {float(source.share):.4g}"
+        if (old[name].size, old[name].kept) != (new[name].size, new[name].kept):
+            yield f"the kept rows of source {name} changed ({old[name].size} then, {new[name].size} now)"
+        was, is_now = (change.plan[0].shares.get(name, 0) for change in (before, now))
+        if was != is_now:
+            yield f"the weight of source {name} changed from {float(was):.4g} to {float(is_now):.4g}"
+    if before.plan[1:] != now.plan[1:]:
+        start = min(
+            each.start for each in (*before.plan[1:], *now.plan[1:]) if (each in before.plan) != (each in now.plan)
+        )
+        yield f"the phases of data.weight_schedule changed, first at {start} consumed samples"
 
 
-def _carry_counts(old: Mix, counts: dict[str, int], new: Mix) -> Mix:
-    """The new mix, in which a source whose kept rows are the same goes on from its own count."""
-    sources = {each.name: each._replace(share=Fraction(0), drawn=counts.get(each.name, each.drawn)) for each in old}
-    for source in new:
-        earlier = sources.get(source.name)
-        same_rows = earlier is not None and (earlier.size, earlier.kept) == (source.size, source.kept)
-        sources[source.name] = source._replace(drawn=earlier.drawn) if earlier and same_rows else source
-    return tuple(sorted(sources.values()))
+def _advice(saved: DataState, current: DataState) -> Iterator[str]:
+    """Why rows moved in sources that the user did not touch, and the ways out."""
+    before, now = saved._changes[-1], current._changes[-1]
+    upgraded = []
+    for name in _moved_by_themselves(saved, current):
+        # The digest of a transform covers the rows that it gave, so it moves with the kept rows.
+        maybe_edited = "transform" in _changed_keys(saved, current, name)
+        if not maybe_edited and (causes := _deduplicated_against(saved, current, name)):
+            yield (
+                f"The kept rows of source {name} moved because data.deduplicate compares them with those of source "
+                f"{' and source '.join(causes)}, which changed."
+            )
+        elif not maybe_edited:
+            upgraded.append(f"source {name}")
+        elif not any(beyond_format_1(saved._settings, saved._sources)):
+            upgraded.append(f"source {name} (unless you edited its transform)")
+    if upgraded:
+        yield (
+            f"Nothing in the files or the settings explains the other rows of {', '.join(upgraded)}, so an upgrade of "
+            "aligner-data is the likely cause: a correction can keep a row that was dropped, or drop one that was "
+            "kept. You can finish the run on the old release, or set data.on_change=continue to go on and see rows "
+            "again."
+        )
+    else:
+        yield "Put that back, or set data.on_change=continue to go on with the new data."
+    # In format 1, a change that was lost at an epoch's end looks like one that the user has just made.
+    if saved.epoch and saved._format_version == 1 and (before.mix, before.schedule) != (now.mix, now.schedule):
+        yield READ_IT_WHOLE
+
+
+def _moved_by_themselves(saved: DataState, current: DataState) -> Iterator[str]:
+    """The sources whose trained or held-out rows changed, though their bytes and the settings did not."""
+    if _changed_values(saved._settings, current._settings).keys() - _LEAVE_THE_ROWS:
+        return
+    old, new = (state._changes[-1].drawn_sources for state in (saved, current))
+    for name in sorted(saved._sources.keys() & current._sources.keys()):
+        was, is_now, keys = saved._sources[name], current._sources[name], _changed_keys(saved, current, name)
+        moved = keys & _FOLLOW_THE_ROWS or (name in old and name in new and old[name].kept != new[name].kept)
+        if was.get("transform") and is_now.get("transform"):
+            keys.discard("transform")
+        # The rows of a torch Dataset are the user's own affair.
+        if moved and keys <= _FOLLOW_THE_ROWS | _LEAVE_THE_ROWS and is_now.get("content") != "dataset":
+            yield name
+
+
+def _deduplicated_against(saved: DataState, current: DataState, name: str) -> list[str]:
+    """The changed sources whose rows `deduplicate` prefers to those of `name`."""
+    if "deduplicate" not in current._settings:
+        return []
+    old, new = (state._changes[-1].drawn_sources.keys() for state in (saved, current))
+    changed = (old ^ new) | {each for each in old & new if _changed_keys(saved, current, each) - _LEAVE_THE_ROWS}
+    return sorted(each for each in changed if each < name)

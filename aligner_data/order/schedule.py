@@ -66,9 +66,17 @@ class StepSchedule:
         """Always at least one."""
         return self.start_of_epoch(at, at.epoch + 1).step - at.step
 
+    def draws_between(self, start: Progress, stop: Progress) -> int:
+        """The draws from one place to another, with those that `drop` passes over."""
+        return (stop.epoch - start.epoch) * self.samples_per_epoch + stop.offset - start.offset
+
+    def reaching(self, at: Progress, consumed_samples: int) -> Progress:
+        """The first place from `at` on with at least this many consumed samples."""
+        return self._walk(at, lambda here, size: self._steps_to_consume(here, size, consumed_samples))
+
     def at_consumed(self, consumed_samples: int) -> Progress:
         """The place where a run from the start has consumed exactly this many samples."""
-        found = self._walk(Progress(), lambda here, size: self._steps_to_consume(here, size, consumed_samples))
+        found = self.reaching(Progress(), consumed_samples)
         if found.consumed_samples != consumed_samples:
             before = self.after(Progress(), found.step - 1)
             raise ConfigError(

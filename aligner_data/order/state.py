@@ -1,18 +1,15 @@
-"""The one small value that the trainer owns, and its stored form."""
+"""The one small value that the trainer owns."""
 
 import copy
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 from aligner_data.errors import ResumeError
-from aligner_data.order.blend import Mix, Share
+from aligner_data.order.change import Change
 from aligner_data.order.permutation import ORDER_VERSION
-from aligner_data.order.schedule import Progress, StepSchedule
-
-FORMAT_VERSION = 1
+from aligner_data.order.schedule import Progress
+from aligner_data.order.versions import FORMAT_VERSION, beyond_format_1, checksum
 
 
 class StepSpan(NamedTuple):
@@ -26,34 +23,34 @@ class StepSpan(NamedTuple):
     samples: int
 
 
-class _Step(Protocol):
+class _Batch(Protocol):
     @property
     def span(self) -> tuple[int, ...] | None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
-    """The rules that hold from `at` until the next change. A run's first change is its start."""
-
-    at: Progress
-    draw: int  # the mix's draws before `at`
-    pace: StepSchedule
-    mix: Mix
-    what: tuple[str, ...] = ()
-    checksum: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        text = " ".join(f"{source.kept} {source.share}" for source in self.mix)
-        object.__setattr__(self, "checksum", zlib.crc32(text.encode()))
-
-    def draw_at(self, at: Progress) -> int:
-        """The mix's draws before `at`, with those that `drop` passed over."""
-        return self.draw + (at.epoch - self.at.epoch) * self.pace.samples_per_epoch + at.offset - self.at.offset
-
-
+# Pickles hold the fields by position, and look for this class and for `Change` in this module.
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DataState:
-    """Where a run stands in its data. It is the same on every rank. Get one from a `DataModule`."""
+    """Where a run stands in its data.
+
+    A state never changes: its methods return a new one. It is the same on every rank, so any one rank can save it.
+    Get one from `DataModule.initial_state`, `restore`, `skip` or `state_from_consumed_samples`.
+
+    Attributes:
+        step: The number of training steps that are done.
+        consumed_samples: The samples in those steps, over all ranks and without filler.
+        epoch: The epoch of the next step, counted from 0.
+        seed: The seed of the order.
+        validation_runs: How often `advance_validation` was called.
+
+    Example:
+        >>> state = data.initial_state()
+        >>> for batch in data.train_dataloader(state):
+        ...     train_on(batch)
+        ...     state = state.advance(batch)
+        >>> data.restore(state.to_dict()) == state
+        True
+    """
 
     step: int = 0
     consumed_samples: int = 0
@@ -65,50 +62,67 @@ class DataState:
     _settings: Mapping[str, Any] = field(repr=False, hash=False)
     _sources: Mapping[str, Mapping[str, Any]] = field(repr=False, hash=False)
 
-    def advance(self, batch: _Step) -> "DataState":
-        """The state after training on `batch`, which must be this state's next one."""
+    def advance(self, batch: _Batch) -> "DataState":
+        """Count one training step as done.
+
+        Args:
+            batch: The `Batch` that was trained on. It must be this state's next one.
+
+        Returns:
+            The state after that step. After an epoch's last step, its `epoch` is the next one.
+
+        Raises:
+            ResumeError: The batch is another step, belongs to another run, or is not a training step.
+        """
         if batch.span is None:
             raise ResumeError(
                 "This batch is not a training step. After a validation run, call state.advance_validation() instead."
             )
-        if batch.span != self._span_at(self._progress):
+        at = self._progress
+        if batch.span != self._span_at(at):
             step = StepSpan(*batch.span).step
             found = f"step {step + 1}" if step != self.step else "a step of another run"
             raise ResumeError(
                 f"The state's next step is {self.step + 1}, but this batch is {found}. Write `state = "
-                "state.advance(batch)` once for each batch, and build a new loader after skip() or restore()."
+                "state.advance(batch)` once for each batch, and build a new loader after skip() or restore(). "
+                "A Cursor advances its state by itself."
             )
-        return self._at(self._changes[-1].pace.after_one(self._progress))
+        return self._at(self._changes[-1].schedule.after_one(at))
 
     def advance_validation(self) -> "DataState":
-        """The state after a validation run, which gives the next run another order."""
+        """Count one validation run as done. The training steps do not depend on it.
+
+        Returns:
+            The state after that run. Under `validation_shuffle=fresh`, it gives the next run another order.
+        """
         return replace(self, validation_runs=self.validation_runs + 1)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON types, for a checkpoint. `DataModule.restore` reads them."""
-        changes = []
-        for number, change in enumerate(self._changes):
-            record: dict[str, Any] = {
-                **change.at._asdict(),
-                "draw": change.draw,
-                "schedule": [list(stage) for stage in change.pace.batch_sizes],
-                "last_batch": change.pace.last_batch,
-                "samples_per_epoch": change.pace.samples_per_epoch,
-                "what": list(change.what),
-            }
-            if number == 0 or change.mix != self._changes[number - 1].mix:
-                record["mix"] = [{**source._asdict(), "share": str(source.share)} for source in change.mix]
-            changes.append(record)
-        return {
-            "format_version": FORMAT_VERSION,
+        """Turn the state into plain JSON types, for a checkpoint.
+
+        With `torch.distributed.checkpoint`, save a `Cursor` instead. That loader brings back only the keys of the
+        dict that it loads into, and this dict's keys depend on the sources and on the run's history.
+
+        Returns:
+            A new dict, which `DataModule.restore` reads. Store it whole and unedited.
+        """
+        stored = {
+            "format_version": self._format_version,
             "order_version": ORDER_VERSION,
             **self._progress._asdict(),
             "validation_runs": self.validation_runs,
             "seed": self.seed,
             "settings": copy.deepcopy(self._settings),
             "sources": copy.deepcopy(self._sources),
-            "changes": changes,
+            "changes": [*map(_change_record, self._changes, (None, *self._changes))],
         }
+        return stored if stored["format_version"] == 1 else {**stored, "checksum": checksum(stored)}
+
+    @property
+    def _format_version(self) -> int:
+        # torch.distributed.checkpoint fails on a key that an old checkpoint lacks, so format 1 stays where it will do.
+        new_feature = self._changes[0].phases or any(beyond_format_1(self._settings, self._sources))
+        return FORMAT_VERSION if new_feature or len(self._changes) > 1 else 1
 
     @property
     def _progress(self) -> Progress:
@@ -119,61 +133,31 @@ class DataState:
 
     def _span_at(self, at: Progress) -> StepSpan:
         change = self._changes[-1]
-        return StepSpan(
-            self.seed, len(self._changes), change.checksum, at.step, change.draw_at(at), change.pace.real_samples(at)
-        )
+        samples = change.schedule.real_samples(at)
+        return StepSpan(self.seed, len(self._changes), change.checksum, at.step, change.draw_at(at), samples)
+
+
+def _change_record(change: Change, before: Change | None) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        **change.at._asdict(),
+        "draw": change.draw,
+        "schedule": [list(stage) for stage in change.schedule.batch_sizes],
+        "last_batch": change.schedule.last_batch,
+        "samples_per_epoch": change.schedule.samples_per_epoch,
+        "what": list(change.what),
+    }
+    if before is None or change.mix != before.mix:
+        record["mix"] = [{**source._asdict(), "share": str(source.share)} for source in change.mix]
+    if change.phases:
+        # Lists alone, which torch.distributed.checkpoint keeps as one value.
+        record["phases"] = [
+            [start, [[name, str(share)] for name, share in shares.items()]] for start, shares in change.phases
+        ]
+    return record
 
 
 def read_state(saved: Mapping[str, Any]) -> DataState:
-    """The inverse of `DataState.to_dict`. It refuses a mapping whose numbers no run could have written."""
-    fix = "Pass the mapping that state.to_dict() returned, whole and unedited."
-    if not isinstance(saved, Mapping) or "format_version" not in saved:
-        raise ResumeError(f"This is not a saved data state: it has no format_version. {fix}")
-    try:
-        for key, known in (("format_version", FORMAT_VERSION), ("order_version", ORDER_VERSION)):
-            if _count(saved, key) > known:
-                raise ResumeError(
-                    f"This data state has {key} {saved[key]}, and this aligner-data reads up to {known}. "
-                    "A newer release saved it: upgrade aligner-data."
-                )
-        state = DataState(
-            seed=int(saved["seed"]),
-            validation_runs=_count(saved, "validation_runs"),
-            _changes=_read_changes(saved["changes"]),
-            _settings=dict(saved["settings"]),
-            _sources={name: dict(source) for name, source in saved["sources"].items()},
-        )._at(_read_progress(saved))
-        last = state._changes[-1]
-        if lost := sorted({source.name for source in last.mix} - state._sources.keys()):
-            raise ValueError(f"it lacks the entry of source {lost[0]}")
-        if last.pace.after(last.at, state.step - last.at.step) != state._progress:
-            raise ValueError("its step, consumed_samples, epoch and offset do not agree")
-    except ResumeError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise ResumeError(f"This data state is damaged: {cause}. {fix} To move a state, use data.skip().") from error
-    return state
+    """The former place of `stored.read_state`."""
+    from aligner_data.order import stored
 
-
-def _count(record: Mapping[str, Any], key: str) -> int:
-    if type(record[key]) is not int or record[key] < 0:
-        raise ValueError(f"its {key} is {record[key]!r}, not a count")
-    return int(record[key])
-
-
-def _read_progress(record: Mapping[str, Any]) -> Progress:
-    return Progress(*(_count(record, key) for key in Progress._fields))
-
-
-def _read_changes(records: list[Mapping[str, Any]]) -> tuple[Change, ...]:
-    changes: list[Change] = []
-    for record in records:
-        schedule = tuple((int(start), int(size)) for start, size in record["schedule"])
-        pace = StepSchedule(schedule, record["last_batch"], _count(record, "samples_per_epoch"))
-        if "mix" in record:
-            mix = tuple(Share(**{**source, "share": Fraction(source["share"])}) for source in record["mix"])
-        else:
-            mix = changes[-1].mix
-        changes.append(Change(_read_progress(record), _count(record, "draw"), pace, mix, tuple(record["what"])))
-    return tuple(changes)
+    return stored.read_state(saved)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from aligner_data.order.blend import Blend
+from aligner_data.order.change import Change
 from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute, stream_key
-from aligner_data.order.state import Change, DataState, StepSpan
+from aligner_data.order.state import DataState, StepSpan
+from aligner_data.order.stream import Stream
 
 
 class Step(NamedTuple):
@@ -21,9 +23,9 @@ class Step(NamedTuple):
     span: StepSpan | None = None
 
 
-def training_steps(state: DataState, blend: Blend) -> Iterator[Step]:
+def training_steps(state: DataState, stream: Stream | Blend) -> Iterator[Step]:
     """The steps from `state` to the end of its epoch."""
-    pace, at = state._changes[-1].pace, state._progress
+    schedule, at = state._changes[-1].schedule, state._progress
     rotation_key = stream_key("ranks", state.seed)
     ahead, block = np.empty(0, np.int64), 0
     while at.epoch == state.epoch:
@@ -31,10 +33,10 @@ def training_steps(state: DataState, blend: Blend) -> Iterator[Step]:
         if len(ahead) < span.samples:
             # One step at first, so that a resume starts at once; then growing blocks, which are faster.
             block = max(span.samples, min(4 * block, LARGEST_BLOCK))
-            ahead = blend.indices(span.first_draw, block)
+            ahead = stream.indices(span.first_draw, block)
         indices, ahead = ahead[: span.samples], ahead[span.samples :]
-        yield Step(indices, pace.batch_size(at), at.consumed_samples, hash_at(rotation_key, at.step), span)
-        at = pace.after_one(at)
+        yield Step(indices, schedule.batch_size(at), at.consumed_samples, hash_at(rotation_key, at.step), span)
+        at = schedule.after_one(at)
 
 
 def validation_steps(
