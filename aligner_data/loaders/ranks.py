@@ -1,0 +1,133 @@
+"""Checking that all ranks of a job read one stream, and that together they cover each step."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, product
+from typing import Any, NamedTuple
+
+from aligner_data.errors import ConfigError
+from aligner_data.order.state import DataState
+from aligner_data.order.timeline import Timeline
+from aligner_data.topology import Topology
+
+_MOST_LISTED = 8
+_LONGEST_VALUE = 80
+
+
+class _Report(NamedTuple):
+    """What one rank tells the others."""
+
+    topology: Topology
+    values: dict[str, Any]  # by a label for the message
+    state_digest: str
+
+
+def check_ranks(
+    state: DataState, topology: Topology, settings: Mapping[str, Any], *, initial: DataState | None = None
+) -> None:
+    """Compare this rank with all others, in one collective over the default process group, if there is one.
+
+    Args:
+        state: The state that this rank is about to train from.
+        topology: This rank's place. Tensor- and pipeline-parallel peers have the same one.
+        settings: Further values that must agree, under the labels that a message should use.
+        initial: The first state of this rank's own configuration, which describes its data even if `state` came
+            from another rank. The default is `state`.
+
+    Raises:
+        ConfigError: On every rank, if any two differ or if the ranks do not cover a step.
+    """
+    # Without the module there is no process group, and importing it takes seconds.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return
+    reports: list[Any] = [None] * distributed.get_world_size()
+    # torch moves the bytes to whichever device the group's backend needs.
+    distributed.all_gather_object(reports, _report(state, topology, settings, initial or state))
+    problems = []
+    if found := list(_disagreements(reports)):
+        problems.append(
+            f"The ranks would not read the same stream of samples: {_first_few(found, '; ')}. Give every rank the same "
+            "config, the same copy of each file and the same checkpoint."
+        )
+    if found := list(_gaps([report.topology for report in reports])):
+        problems.append(
+            f"The ranks do not cover a step exactly once: {_first_few(found, '; ')}. Build the DataModule after the "
+            "process groups exist, or pass each process topology=Topology(dp_rank=..., dp_size=...) with its place "
+            "in its data-parallel group."
+        )
+    if problems:
+        raise ConfigError(" ".join(problems))
+
+
+def _report(state: DataState, topology: Topology, settings: Mapping[str, Any], initial: DataState) -> _Report:
+    values = {**Timeline(initial).description(), **settings}
+    # A rank that raised here, alone, would leave the others waiting.
+    if not isinstance(state, DataState):
+        return _Report(topology, {"the state's type": type(state).__name__, **values}, "")
+    position = {f"the state's {key}": getattr(state, key) for key in ("step", "validation_runs")}
+    digest = hashlib.sha256(json.dumps(state.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
+    return _Report(topology, {**position, **values}, digest)
+
+
+def _disagreements(reports: Sequence[_Report]) -> Iterator[str]:
+    if any(report.values != reports[0].values for report in reports):
+        for label in dict.fromkeys(label for report in reports for label in report.values):
+            yield from _disagreement(label, [report.values.get(label) for report in reports])
+    else:
+        label = "the digest of the state, which covers its seed, its position and its recorded changes,"
+        yield from _disagreement(label, [report.state_digest for report in reports])
+
+
+def _gaps(topologies: Sequence[Topology]) -> Iterator[str]:
+    sizes = [
+        *_disagreement("the data-parallel size (dp_size)", [each.dp_size for each in topologies]),
+        *_disagreement("the context-parallel size (cp_size)", [each.cp_size for each in topologies]),
+    ]
+    if sizes:
+        yield from sizes
+        return
+    dp_size, cp_size = topologies[0].dp_size, topologies[0].cp_size
+    holders: dict[tuple[int, int], list[int]] = {place: [] for place in product(range(dp_size), range(cp_size))}
+    for rank, each in enumerate(topologies):
+        holders[each.dp_rank, each.cp_rank].append(rank)
+    # Tensor- and pipeline-parallel peers share a place, so every place has equally many ranks.
+    usual = len(topologies) / len(holders)
+    for (dp_rank, cp_rank), ranks in sorted(holders.items(), key=lambda item: -abs(len(item[1]) - usual)):
+        place = f"data-parallel rank {dp_rank} of {dp_size}"
+        place += f" with context-parallel rank {cp_rank} of {cp_size}" if cp_size > 1 else ""
+        if len(ranks) != usual:
+            yield f"{place} is on {_ranks(ranks) if ranks else 'no rank'}"
+
+
+def _disagreement(label: str, values: Sequence[Any]) -> Iterator[str]:
+    """A clause that says which ranks have which value, unless they all have the same."""
+    groups: list[tuple[Any, list[int]]] = []
+    for rank, value in enumerate(values):
+        ranks = next((ranks for known, ranks in groups if known == value), None)
+        if ranks is None:
+            groups.append((value, [rank]))
+        else:
+            ranks.append(rank)
+    if len(groups) > 1:
+        yield f"{label} is {_first_few((f'{_short(value)} on {_ranks(ranks)}' for value, ranks in groups), ' and ')}"
+
+
+def _short(value: Any) -> str:
+    text = "not set" if value is None else repr(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    """Such as "rank 3" or "ranks 0-2, 4-511"."""
+    runs = ([rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda each: each[1] - each[0]))
+    listed = _first_few((f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs), ", ")
+    return f"ranks {listed}" if len(ranks) > 1 else f"rank {listed}"
+
+
+def _first_few(texts: Iterable[str], separator: str) -> str:
+    listed = list(texts)
+    rest = [f"{len(listed) - _MOST_LISTED} more"] if len(listed) > _MOST_LISTED else []
+    return separator.join([*listed[:_MOST_LISTED], *rest])
