@@ -17,7 +17,7 @@ DIGESTS = ("tokenizer", "chat_template", "decontaminate", "content", "transform"
 _FIXED_SETTINGS = ("seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed")
 _DECIDE_TEXT = ("content", "split", "schema", "columns", "transform", "format", "encoding")
 _FOLLOW_THE_ROWS = {"cutoff", "held_out"}
-_LEAVE_THE_ROWS = {"weight_by", "passes"}
+_LEAVE_THE_ROWS = {"weight_by", "passes", "validation_by_source"}
 
 
 class Rule(Enum):
@@ -71,7 +71,11 @@ def resume(saved: DataState, current: DataState, *, accept_changes: bool) -> Dat
     if not accept_changes and (texts := [each.text for each in found if each.rule is Rule.ON_CONTINUE]):
         raise _refusal(texts, [*_advice(saved, current), *hold_out_risks(saved, current)])
     what = tuple(each.text for each in found)
-    change = next_change(saved._changes[-1], saved._progress, current._changes[-1], seed=saved.seed, what=what)
+    before, now = saved._changes[-1], current._changes[-1]
+    # A source that is not drawn escapes `deduplicate`. Its old record lets it go on from its count when it is back.
+    known = {source.name for source in before.mix}
+    mix = tuple(source for source in now.mix if source.name in now.drawn_sources or source.name not in known)
+    change = next_change(before, saved._progress, replace(now, mix=mix), seed=saved.seed, what=what)
     return replace(
         saved._at(change.at),
         _changes=(*saved._changes, change),

@@ -12,6 +12,7 @@ OLD_VALUES: dict[str, Any] = {
     "match_inference": False,
     "keep_special_tokens": [],
     "hold_out_by": "row",
+    "validation_by_source": False,
     "weight_by": "samples",
     "encoding": "utf-8",
     "passes": 1,
