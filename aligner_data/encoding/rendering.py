@@ -1,14 +1,19 @@
 """A conversation to the text that is trained on, under one template with one set of variables."""
 
+from functools import cached_property
 from itertools import groupby
 
 from aligner_data.encoding.passage import Passage, Span
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.templates.anchors import no_mask
 from aligner_data.encoding.templates.chats import ChatReader
+from aligner_data.encoding.templates.inference import InferenceMatcher
+from aligner_data.encoding.templates.mismatch import MismatchFinder
+from aligner_data.encoding.templates.ranges import find_ranges, without
 from aligner_data.encoding.templates.spans import Turns
 from aligner_data.encoding.templates.template import ChatTemplate
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
+from aligner_data.errors import BadRow, Dropped, show
 from aligner_data.records.example import Chat
 
 
@@ -25,16 +30,92 @@ class ChatRenderer:
         match_inference: bool,
     ) -> None:
         self._rules, self._trains_all, self._match_inference = rules, trains_all, match_inference
-        self.reader = ChatReader(template, [token["content"] for token in vocabulary.added_tokens])
+        self._added_tokens = [token["content"] for token in vocabulary.added_tokens]
+        self._eos_text = vocabulary.eos_text
+        self.reader = ChatReader(template, self._added_tokens)
+        self._matcher = InferenceMatcher(self.reader)
+        self._mismatches = MismatchFinder(self.reader, self._matcher, can_split=rules.can_split)
 
     def passages(self, chat: Chat, trained: list[int]) -> list[Passage]:
         """The text of each sample that `chat` gives, in which the replies at `trained` carry loss."""
         if not self._rules.has_targets:
             text, notes = self.reader.text(chat.messages, chat.tools, generation_prompt=self._rules.prompt_only)
             return [Passage(text, [], notes=notes)]
+        return self._as_at_inference(chat, trained) if self._match_inference else [self._whole(chat, trained)]
+
+    def _whole(self, chat: Chat, trained: list[int]) -> Passage:
         turns = self.reader.read(chat.messages, chat.tools)
-        spans = _all_but(chat.weightless, turns) if self._trains_all else _replies(trained, turns)
-        return [Passage(turns.text, [span for span in spans if span[0] < span[1]], notes=turns.notes)]
+        notes = {*turns.notes}
+        if self._trains_all:
+            spans = _all_but(chat.weightless, turns)
+        else:
+            spans = _replies(trained, turns)
+            if trained:
+                notes |= self._mismatches.notes(chat.messages, trained, has_tools=bool(chat.tools))
+        for index in range(len(chat.messages)) if chat.untrained_ranges and self._trains_all else trained:
+            spans = _without_ranges(spans, turns.text, chat, index, turns.spans[index], turns.content_ends.get(index))
+        return self._passage(turns.text, spans, notes)
+
+    def _as_at_inference(self, chat: Chat, trained: list[int]) -> list[Passage]:
+        if not trained:
+            raise Dropped("nothing_to_learn")
+        samples = self._matcher.samples(chat.messages, chat.tools, trained)
+        if len(samples) > 1 and not self._rules.can_split:
+            raise BadRow(
+                f"The chat template rewrites message {samples[0][1][-1].index + 1} when more messages follow, so the "
+                f"replies cannot all match inference in one sequence, and task={self._rules.task} cannot split a row. "
+                "Set data.train_on=last_assistant."
+            )
+        passages = []
+        for text, replies in samples:
+            spans = [
+                span
+                for reply in replies
+                for span in _without_ranges(reply.spans, text, chat, reply.index, reply.spans, reply.content_end)
+            ]
+            notes = {note for reply in replies for note in reply.omission_notes | reply.block_notes}
+            passages.append(self._passage(text, spans, notes))
+        return passages
+
+    def _passage(self, text: str, spans: list[Span], notes: set[str]) -> Passage:
+        return Passage(text, [span for span in spans if span[0] < span[1]], notes=(*sorted(notes), *self._stop_notes))
+
+    @cached_property
+    def _stop_notes(self) -> tuple[str, ...]:
+        """A note if generation that waits for the tokenizer's EOS would not stop where replies are trained to."""
+        try:
+            style = self.reader.style
+        except BadRow:  # A template with generation markers need not render the probes.
+            return ()
+        close, eos = style.close, self._eos_text
+        if style.doubt or (eos and eos in close + (style.trailer if self._trains_all else "")):
+            return ()
+        stop = max(
+            (token for token in self._added_tokens if token.strip() and close.endswith(token)), key=len, default=""
+        )
+        if not stop:
+            return (
+                f"no single token stops a reply: replies are trained to end in {show(close)}, which the tokenizer "
+                "spells as text, and never in its EOS. Generation needs that text as a stop string, unless you add "
+                "it to the tokenizer as its EOS token or use a template that ends a reply with EOS",
+            )
+        return (
+            f"replies are trained to end in the stop token {stop}, which is not the tokenizer's EOS ({eos}). "
+            f"Generation must stop at {stop}: check that it is among the eos_token_id of the generation config",
+        )
+
+
+def _without_ranges(
+    spans: list[Span], text: str, chat: Chat, index: int, own: list[Span], content_end: int | None
+) -> list[Span]:
+    """`spans` less the untrained ranges of message `index`, whose own spans are `own`."""
+    ranges = chat.untrained_ranges.get(index) if chat.untrained_ranges else None
+    if not ranges or not own:
+        return spans
+    content = chat.messages[index]["content"]
+    return without(
+        spans, find_ranges(content, ranges, text, index=index, turn_start=own[0][0], content_end=content_end)
+    )
 
 
 def _replies(trained: list[int], turns: Turns) -> list[Span]:

@@ -157,11 +157,12 @@ def test_reasoning_that_the_template_strips_is_noted_and_each_answer_is_there_on
     )
     encoded = encode(chat("a", one, "b", two), chat_template=stripping)
     assert targets_of(encoded) == ["one</s>", "<think>thought2</think>two</s>"]
-    assert encoded.notes == ("earlier reasoning stripped by the template",)
+    assert "earlier reasoning stripped by the template" in encoded.notes
 
 
 def test_a_template_with_no_place_for_reasoning_is_noted():
-    encoded = encode(chat("a", assistant("b", reasoning_content="hm")), chat_template=template(TAGGED))
+    tokenizer = small_tokenizer(chat_template=template(TAGGED))
+    encoded = encode(chat("a", assistant("b", reasoning_content="hm")), tokenizer=tokenizer)
     assert encoded.notes == ("reasoning of the last reply left out by the template",)
 
 

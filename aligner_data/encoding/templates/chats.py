@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from functools import cached_property
 
-from aligner_data.encoding.templates.anchors import anchor_messages, no_mask
-from aligner_data.encoding.templates.omissions import check_omissions
+from aligner_data.encoding.templates.anchors import CONTENT, anchor_messages, no_mask
+from aligner_data.encoding.templates.omissions import Omissions
 from aligner_data.encoding.templates.spans import ReplyFinder, Turns, content_span, marked_spans
 from aligner_data.encoding.templates.tags import Tags, TurnStyle, learn_style
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
@@ -28,7 +28,7 @@ class ChatReader:
         """The conversation's text for a task that trains on none of it, and notes on what the template strips."""
         messages, text = self.render(messages, tools, generation_prompt=generation_prompt)
         chat, found = anchor_messages(self.template, messages, tools, text, generation_prompt=generation_prompt)
-        notes = check_omissions(chat, found, generation_prompt=generation_prompt)
+        notes = Omissions(chat, found, generation_prompt=generation_prompt).check_messages()
         if generation_prompt and self.style.missing_header:
             raise BadRow(
                 "The chat template ignores add_generation_prompt, so the model would not know that its turn has "
@@ -40,7 +40,7 @@ class ChatReader:
         """The conversation's turns. Raises `BadRow` if its replies cannot be found."""
         messages, text = self.render(messages, tools)
         chat, found = anchor_messages(self.template, messages, tools, text, generation_prompt=False)
-        notes = check_omissions(chat, found, generation_prompt=False)
+        notes = Omissions(chat, found, generation_prompt=False).check_messages()
         if self.template.has_markers:
             replies = marked_spans(chat, found)
         else:
@@ -49,7 +49,8 @@ class ChatReader:
         if replies.get(len(messages) - 1) and self.style.stop:
             text += self.missing_stop(messages, tools, text)
             spans[-1][-1] = (spans[-1][-1][0], len(text))
-        return Turns(text, spans, notes)
+        ends = {anchor.message: offset for anchor, offset in found.offsets.items() if anchor.kind == CONTENT}
+        return Turns(text, spans, ends, notes)
 
     def render(
         self, messages: list[Message], tools: Tools, *, generation_prompt: bool = False

@@ -14,6 +14,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
+from aligner_data.encoding.templates.budget import FILTERS
+
 TODAY = datetime(2025, 1, 1)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -24,7 +26,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarkers, loopcontrols])
         self._verdicts: dict[tuple[type, str], bool] = {}
-        self.filters["tojson"] = _to_json
+        self.filters |= {"tojson": _to_json, **FILTERS}
         self.globals |= {
             "raise_exception": _raise_exception,
             "strftime_now": lambda form: TODAY.strftime(form),

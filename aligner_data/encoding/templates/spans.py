@@ -7,6 +7,7 @@ A reply starts where the text parts from the generation prompt for that turn, wh
 write. It ends where the text parts from that of a conversation which stops at that turn.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
@@ -23,6 +24,7 @@ class Turns:
 
     text: str
     spans: list[list[Span]]
+    content_ends: dict[int, int]  # by message, for those whose content is there
     notes: tuple[str, ...]
 
 
@@ -38,6 +40,7 @@ def content_span(chat: TaggedChat, found: Anchored, index: int) -> list[Span]:
 def marked_spans(chat: TaggedChat, found: Anchored) -> dict[int, list[Span]]:
     """The spans between a template's own generation markers, by the reply that each belongs to."""
     replies: dict[int, list[Span]] = {n: [] for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"}
+    order = list(replies)
     previous, start, depth = -1, 0, 0
     inside: list[int] = []
     for anchor, offset in found.offsets.items():
@@ -50,8 +53,8 @@ def marked_spans(chat: TaggedChat, found: Anchored) -> dict[int, list[Span]]:
             if depth or offset == start:
                 continue
             # A block with no part of a reply in it is the close of the reply before, or the start of the next.
-            owners = sorted(set(inside)) or [index for index in replies if index >= previous][:1] or list(replies)[-1:]
-            for owner in owners:
+            nearest = bisect_left(order, previous)
+            for owner in sorted(set(inside)) or order[nearest : nearest + 1] or order[-1:]:
                 replies[owner].append((start, offset))
         else:
             previous = anchor.message
@@ -69,17 +72,22 @@ class ReplyFinder:
         self._places: dict[int, list[int]] = {}
         for place, anchor in enumerate(self._anchors):
             self._places.setdefault(anchor.message, []).append(place)
+        # A call's name may come again, in the header of its result.
+        self._repeated = {anchor.message for anchor in found.repeated if anchor.kind != CALL}
+        self._users, self._replies = (
+            [index for index, message in enumerate(chat.messages) if message["role"] == role]
+            for role in ("user", "assistant")
+        )
 
     def spans(self) -> dict[int, list[Span]]:
         """One span for each reply."""
         if self._style.doubt:
             raise no_mask(self._style.doubt)
         replies, floor = {}, 0
-        for index, message in enumerate(self._chat.messages):
-            if message["role"] == "assistant":
-                before, first, last, after = self._neighbours(index)
-                start, floor = max(floor, self._start(index, before, first)), self._end(index, last, after)
-                replies[index] = [(start, floor)]
+        for index in self._replies:
+            before, first, last, after = self._neighbours(index)
+            start, floor = max(floor, self._start(index, before, first)), self._end(index, last, after)
+            replies[index] = [(start, floor)]
         return replies
 
     def _neighbours(self, index: int) -> tuple[Anchor | None, Anchor, Anchor, Anchor | None]:
@@ -88,9 +96,7 @@ class ReplyFinder:
         if not places:
             raise no_mask(f"message {index + 1} is an empty reply that leaves no trace in the text")
         first, last = places[0], places[-1]
-        # A call's name may come again, in the header of its result.
-        repeated = any(anchor.message == index and anchor.kind != CALL for anchor in self._found.repeated)
-        if repeated or last - first + 1 != len(places):
+        if index in self._repeated or last - first + 1 != len(places):
             raise no_mask(f"the chat template repeats message {index + 1}, or puts another message inside it")
         before = self._anchors[first - 1] if first else None
         after = self._anchors[last + 1] if last + 1 < len(self._anchors) else None
@@ -109,13 +115,13 @@ class ReplyFinder:
 
     def _recent(self, count: int) -> Iterable[int]:
         """A short stand-in for the first `count` messages, which keeps the work linear in a long conversation."""
-        roles = [message["role"] for message in self._chat.messages[:count]]
-        if "user" not in roles:
+        users, replies = bisect_left(self._users, count), bisect_left(self._replies, count - 1)
+        if not users and not replies:
             return range(count)
-        user = count - 1 - roles[::-1].index("user")
-        replies = [index for index in range(user, count - 1) if roles[index] == "assistant"]
-        system = [0] if roles[0] == "system" else []
-        return [*system, user, *range(replies[-1] if replies else user + 1, count)]
+        user = self._users[users - 1 : users]
+        system = [0] if self._chat.messages[0]["role"] == "system" else []
+        start = max([*(index + 1 for index in user), *self._replies[replies - 1 : replies]])
+        return [*system, *user, *range(start, count)]
 
     def _start(self, index: int, before: Anchor | None, first: Anchor) -> int:
         text, offsets = self._found.text, self._found.offsets
@@ -136,7 +142,13 @@ class ReplyFinder:
             # After a tool's result some templates prompt with nothing, yet open a new turn.
             in_gap, in_prompt = gap.index(header, in_gap) + len(header), len(header)
             prompt = self._style.generation_prompt
-        return min(limit, gap_start + in_gap + _shared_space(gap[in_gap:], prompt[in_prompt:]))
+        if not gap[in_gap:].strip() and self._tags.find_all(rest := prompt[in_prompt:]):
+            # The prompt goes on into a tag, such as <think>, which the content itself may start with.
+            content = text[limit : offsets[first]]
+            in_content, in_rest = self._tags.shared(content, rest)
+            if in_content and not rest[in_rest:].strip():
+                return limit + in_content + shared_space(content[in_content:], rest[in_rest:])
+        return min(limit, gap_start + in_gap + shared_space(gap[in_gap:], prompt[in_prompt:]))
 
     def _check_header(self, index: int, before: Anchor | None, prompt: str, matched: int) -> None:
         """A prompt may go on into a tag that a finished turn lacks, such as <think>, but not part from it sooner."""
@@ -164,7 +176,7 @@ class ReplyFinder:
         return gap_start + in_gap
 
 
-def _shared_space(one: str, other: str) -> int:
+def shared_space(one: str, other: str) -> int:
     """The length of the white space that both texts start with."""
     pairs = zip(one, other, strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1] and pair[0].isspace(), pairs))

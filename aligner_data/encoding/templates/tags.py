@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow
@@ -11,7 +12,9 @@ from aligner_data.errors import BadRow
 _WORD = "zqxword"
 _SYSTEM = [{"role": "system", "content": "Be brief."}]
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}}]
+PROBE_TOOLS: list[dict[str, Any]] = [
+    {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}}
+]
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
@@ -58,6 +61,7 @@ class TurnStyle:
     header_is_in_user_turn: bool = False  # as in `[INST] hi [/INST]`
     trailer: str = ""  # what follows the last turn's close: an extra EOS, or a header that is always added
     stop: str = ""  # if the template closes no turn, the tag that opens a user's
+    close: str = ""  # what follows the content of a last reply, up to the trailer
     doubt: str = ""  # why the end of a reply cannot be found without generation markers
     turn_tags: tuple[str, ...] = ()  # the tags that pass the turn from one speaker to the other
 
@@ -69,10 +73,10 @@ class TurnStyle:
 def learn_style(template: ChatTemplate, tags: Tags) -> TurnStyle:
     """The template's style. Raises `BadRow` if it cannot render a plain conversation."""
     # Some templates insist on a system message, or on tools.
-    for system, tools in (([], None), (_SYSTEM, None), ([], _TOOLS)):
+    for system, tools in (([], None), (_SYSTEM, None), ([], PROBE_TOOLS)):
         with suppress(BadRow):
             return _learn_style(template, tags, system, tools)
-    return _learn_style(template, tags, _SYSTEM, _TOOLS)
+    return _learn_style(template, tags, _SYSTEM, PROBE_TOOLS)
 
 
 def _learn_style(template: ChatTemplate, tags: Tags, system: list[Message], tools: Tools) -> TurnStyle:
@@ -110,13 +114,15 @@ def _learn_style(template: ChatTemplate, tags: Tags, system: list[Message], tool
             stop, doubt = "", "the chat template closes no turn, and opens each with another text"
     if not close_end and ending.strip() and to_reply.rstrip().endswith(ending.strip()):
         doubt = "the chat template closes no turn, and always appends the header of a reply"
+    trailer = ending[close_end:].strip() if close_end else ""
     return TurnStyle(
         generation_prompt=prompt,
         header=header,
         missing_header=missing_header,
         header_is_in_user_turn=not opening,
-        trailer=ending[close_end:].strip() if close_end else "",
+        trailer=trailer,
         stop=stop,
+        close=(ending.rstrip().removesuffix(trailer) + stop).strip(),
         doubt=doubt,
         turn_tags=(*tags.find_all(to_user), *tags.find_all(asked), *tags.find_all(header)[:1]),
     )

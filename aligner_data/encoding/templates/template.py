@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2 import nodes
 from jinja2.runtime import Context
 
+from aligner_data.encoding.templates import budget
 from aligner_data.encoding.templates.sandbox import Sandbox, has_generation_markers
 from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.errors import BadRow, ConfigError
@@ -17,6 +20,7 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_SHORT_CONVERSATION = 100  # messages; a template that cannot finish so few is at fault, not the row
 _BUILTIN_SIZE = 259  # the bytes, and three special tokens
 
 
@@ -55,11 +59,28 @@ def _read(chat_template: str) -> str:
         raise ConfigError(
             f"data.chat_template={chat_template} cannot be read: {cause}. Use the path of a Jinja file, or chatml."
         ) from error
+    if Path(chat_template).suffix.lower() == ".json" or re.match(r'\s*\{\s*"', text):
+        return _unwrapped(chat_template, text)
     if "{{" not in text:
         raise ConfigError(
             f"data.chat_template={chat_template} prints no message. Use a Jinja chat template, or chatml."
         )
     return text
+
+
+def _unwrapped(path: str, text: str) -> str:
+    """The template inside a file such as chat_template.json or tokenizer_config.json."""
+    try:
+        wrapper = json.loads(text)
+    except ValueError:
+        return text  # Jinja under such a name.
+    template = wrapper.get("chat_template") if isinstance(wrapper, dict) else None
+    if not isinstance(template, str) or "{{" not in template:
+        raise ConfigError(
+            f'data.chat_template={path} is JSON, but has no "chat_template" that is one Jinja text. '
+            "Use a model's chat_template.json, a Jinja file, or chatml."
+        )
+    return template
 
 
 def _plain(value: Any) -> Any:
@@ -78,18 +99,24 @@ def _plain(value: Any) -> Any:
 class ChatTemplate:
     """One compiled template with its variables."""
 
+    sandbox_class: type[Sandbox] = Sandbox
+
     def __init__(self, text: str, variables: dict[str, Any]) -> None:
-        sandbox = Sandbox()
+        sandbox = self.sandbox_class()
         try:
             tree = sandbox.checked_tree(text)
             self.has_markers = has_generation_markers(tree)
-            self._template = sandbox.from_string(tree)
+            self._template = self._compile(sandbox, tree)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template cannot be parsed at its line {error.lineno}: {str(error.message).rstrip('.')}. "
                 "Fix it, or set data.chat_template to another Jinja file or to chatml."
             ) from error
         self._variables = {**sandbox.globals, "documents": None, **variables}
+
+    def _compile(self, sandbox: Sandbox, tree: nodes.Template) -> jinja2.Template:
+        budget.add_budget(tree)
+        return sandbox.from_string(tree)
 
     def render(
         self,
@@ -99,7 +126,7 @@ class ChatTemplate:
         generation_prompt: bool = False,
         generation_brackets: tuple[str, str] = ("", ""),
     ) -> str:
-        """The conversation as text. Raises `BadRow` if the template refuses it."""
+        """The conversation as text. Raises `BadRow` if the template refuses it, `ConfigError` if it never ends."""
         variables = {
             **self._variables,
             # Templates read reasoning under either name, and transformers supplies both.
@@ -110,10 +137,28 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": generation_prompt,
             "generation_brackets": generation_brackets,
+            budget.BUDGET: budget.new_budget(),
         }
         try:
             # `Template.render` would copy the variables twice and list the globals, for each row.
             context = Context(self._template.environment, variables, None, self._template.blocks)
             return "".join(self._template.root_render_func(context))
+        except budget.TooSlowError:
+            raise _endless(f"{budget.MAX_SECONDS} seconds", messages) from None
+        except budget.TooManyStepsError:
+            limit = f"{budget.MAX_STEPS:,} loop steps and macro calls"
+            if len(messages) <= _SHORT_CONVERSATION:
+                raise _endless(limit, messages) from None
+            raise BadRow(
+                f"The chat template goes over the limit of {limit} on this conversation of {len(messages):,} "
+                "messages. Divide the conversation into shorter ones, or set data.chat_template to chatml."
+            ) from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRow(f"The chat template refuses this conversation: {str(error).rstrip('.')}.") from error
+
+
+def _endless(limit: str, messages: list[Message]) -> ConfigError:
+    return ConfigError(
+        f"The chat template was stopped at the limit of {limit}, on a conversation of {len(messages):,} message(s). "
+        "Fix its loops, or set data.chat_template to another Jinja file or to chatml."
+    )
