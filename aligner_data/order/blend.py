@@ -15,17 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aligner_data.order.permutation import (
-    LARGEST_BLOCK,
-    Draws,
-    hash_at,
-    hashes_at,
-    shuffle_draws,
-    slot_of,
-    stream_key,
-)
+from aligner_data.order.permutation import Draws, hash_at, hashes_at, shuffle_ranges, slot_of, stream_key
 
-_LARGEST_PERIOD = 2**46  # keeps a block's arithmetic within int64
+MOST_DRAWS = 2**16  # that are split among the sources at once
+_LARGEST_PERIOD = 2**46  # keeps the arithmetic on that many draws within int64
+_FEW_COINS = 8  # up to here, Python hashes faster than numpy
 
 
 class Share(NamedTuple):
@@ -62,17 +56,25 @@ class _Fork:
 
     def lighter_count(self, draws: int) -> int:
         """How many of the first `draws` draws go to the lighter child."""
-        return (2 * draws * self.taken + self.period - self._coin(draws // self.period)) // (2 * self.period)
+        count, rest = divmod(2 * draws * self.taken + self.period, 2 * self.period)
+        return count if rest else count - self._coin(draws // self.period)
 
-    def goes_lighter(self, start: int, count: int) -> np.ndarray:
-        """For `count` draws from `start` on, whether `lighter_count` rises."""
-        period_number, phase = divmod(start, self.period)
-        offsets = np.arange(count + 1)
-        line = offsets * (2 * self.taken) + (2 * phase * self.taken + self.period) % (2 * self.period)
-        if self.period % 2 == 0:  # an odd period has no exact half
-            line -= (hashes_at(self.key, (offsets + phase) // self.period + period_number) & 1).view(np.int64)
-        counts = line // (2 * self.period)
-        return counts[1:] > counts[:-1]
+    def places(self, start: int, child_draws: range, *, lighter: bool) -> np.ndarray:
+        """`parent_draw` for successive draws of a child, counted from this fork's draw `start`."""
+        taken, period = self.taken if lighter else self.period - self.taken, self.period
+        first = period * child_draws.start + (period - 1) // 2 - start * taken
+        places = np.arange(first, first + period * len(child_draws), period) // taken
+        # Only the middle draw of an even period lies on an exact half, which the coin may move one place on.
+        halves = range((taken // 2 - child_draws.start) % taken, len(child_draws), taken) if period % 2 == 0 else ()
+        if halves:
+            first_period = (child_draws.start + halves[0]) // taken
+            if len(halves) > _FEW_COINS:
+                coins = (hashes_at(self.key, np.arange(first_period, first_period + len(halves))) & 1).view(np.int64)
+                places[halves[0] :: taken] += coins if lighter else 1 - coins
+            else:
+                for period_number, half in enumerate(halves, first_period):
+                    places[half] += self._coin(period_number) == lighter
+        return places
 
     def parent_draw(self, child_draw: int, *, lighter: bool) -> int:
         """Which of this fork's draws is a child's draw number `child_draw`."""
@@ -96,18 +98,26 @@ class Blend:
 
     def indices(self, start: int, count: int) -> np.ndarray:
         """The samples of `count` draws from draw `start` on."""
+        if count > MOST_DRAWS:
+            blocks = range(0, count, MOST_DRAWS)
+            return np.concatenate([self.indices(start + done, min(MOST_DRAWS, count - done)) for done in blocks])
+        numbers, ranges, places = zip(*_route(self._root, start, count), strict=True)
+        wanted = []
+        for number, draws in zip(numbers, ranges, strict=True):
+            source = self._sources[number]
+            wanted.append(
+                Draws(self._keys[number], source.size, range(source.drawn + draws.start, source.drawn + draws.stop))
+            )
+        if self._shuffle:
+            found = shuffle_ranges(wanted)
+        else:
+            found = np.concatenate([np.arange(draws.start, draws.stop) % size for _, size, draws in wanted])
+        if len(numbers) == 1:
+            found += self._first_indices[numbers[0]]
+            return found
+        found += np.repeat([self._first_indices[number] for number in numbers], [*map(len, ranges)])
         indices = np.empty(count, np.int64)
-        for done in range(0, count, LARGEST_BLOCK):
-            places = np.arange(done, min(count, done + LARGEST_BLOCK))
-            parts = list(_route(self._root, start + done, places))
-            wanted = []
-            for number, first, places in parts:
-                source = self._sources[number]
-                draws = np.arange(source.drawn + first, source.drawn + first + len(places))
-                wanted.append(Draws(self._keys[number], source.size, draws))
-            found = shuffle_draws(wanted) if self._shuffle else [each.draws % each.size for each in wanted]
-            for (number, _, places), within_source in zip(parts, found, strict=True):
-                indices[places] = within_source + self._first_indices[number]
+        indices[np.concatenate(places)] = found
         return indices
 
     def counts(self, draws: int) -> dict[str, int]:
@@ -156,18 +166,21 @@ def _grow_tree(sources: Sequence[Share], seed: int) -> _Fork | int:
     return heap[0][2]
 
 
-def _route(root: _Fork | int, start: int, places: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Split successive draws among the sources: each one's number, its first draw, and the places that it fills."""
-    pending = [(root, start, places)]
+def _route(root: _Fork | int, start: int, count: int) -> Iterator[tuple[int, range, np.ndarray]]:
+    """Split successive draws among the sources: each one's number, its own draws, and the places that they fill."""
+    pending = [(root, range(start, start + count), np.arange(count))]
     while pending:
-        node, start, places = pending.pop()
-        if not len(places):
-            continue
+        node, draws, places = pending.pop()
         if isinstance(node, int):
-            yield node, start, places
+            yield node, draws, places
+            continue
+        light = range(node.lighter_count(draws.start), node.lighter_count(draws.stop))
+        heavy = range(draws.start - light.start, draws.stop - light.stop)
+        if light and heavy:
+            pending.append((node.lighter, light, places.take(node.places(draws.start, light, lighter=True))))
+            pending.append((node.heavier, heavy, places.take(node.places(draws.start, heavy, lighter=False))))
         else:
-            before, lighter = node.lighter_count(start), node.goes_lighter(start, len(places))
-            pending += [(node.lighter, before, places[lighter]), (node.heavier, start - before, places[~lighter])]
+            pending.append((node.lighter, light, places) if light else (node.heavier, heavy, places))
 
 
 def _path_to(node: _Fork | int, source_number: int) -> list[tuple[_Fork, bool]] | None:

@@ -6,7 +6,8 @@ This arithmetic is a stored format: changing a constant changes what every saved
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ LARGEST_BLOCK = 8192  # draws computed at once: enough to hide numpy's cost a ca
 _MASK = 2**64 - 1
 _GAMMA, _FIRST_MIX, _SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _LARGEST_SORTED = 1024  # a Feistel network is biased at small sizes, so those sort hashes instead
+_FEWEST_ALONE = 2048  # so many slots of one permutation repay a trip through the network of their own
 _ROUNDS = np.arange(6, dtype=np.uint64)[:, None]  # four rounds are measurably biased
 # numpy converts a Python int on every use, which costs as much as the operation on a short array.
 _U1, _U27, _U30, _U31, _U32, _U_GAMMA, _U_FIRST_MIX, _U_SECOND_MIX = (
@@ -26,11 +28,20 @@ _U_HIGH_BITS = np.array(2**64 - _LARGEST_SORTED, np.uint64)
 
 
 class Draws(NamedTuple):
-    """Ascending draws of one source. Draw d is slot d mod size of pass d div size, and each pass is shuffled anew."""
+    """Successive draws of one source. Draw d is slot d mod size of pass d div size, and each pass is shuffled anew."""
 
     key: int
     size: int
-    draws: np.ndarray
+    draws: Any
+
+
+class _Piece(NamedTuple):
+    """Successive slots of one permutation that is too large to sort, and where their values go."""
+
+    key: int
+    size: int
+    first_slot: int
+    out: np.ndarray
 
 
 def stream_key(purpose: str, seed: int, name: str = "") -> int:
@@ -59,14 +70,14 @@ def permute(key: int, size: int, slots: np.ndarray) -> np.ndarray:
     """The values at `slots` of the permutation of range(size) that `key` names."""
     if size <= _LARGEST_SORTED:
         return _sorted_hashes(key, size)[slots]
-    return _feistel(np.array([key], np.uint64), _shape(size), slots)
+    return _feistel(_networks([key], [size]), slots)
 
 
 def slot_of(key: int, size: int, value: int) -> int:
     """The inverse of `permute`."""
     if size <= _LARGEST_SORTED:
         return int(np.flatnonzero(_sorted_hashes(key, size) == value)[0])
-    _, height, width = _shape(size)
+    height, width = np.array(_grid(size), np.uint64)[:, None]
     round_keys = hashes_at(key, _ROUNDS)
     left, right = divmod(np.array([value], np.uint64), width)
     while True:
@@ -78,33 +89,57 @@ def slot_of(key: int, size: int, value: int) -> int:
 
 
 def shuffle_draws(sources: Sequence[Draws]) -> list[np.ndarray]:
-    """For each source, the indices that its draws land on. Large sources share one trip through the network."""
-    indices: dict[int, np.ndarray] = {}
-    large: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
-    for number, (key, size, draws) in enumerate(sources):
-        first, last = int(draws[0]) // size, int(draws[-1]) // size
-        passes: Any
-        if first == last:
-            keys, passes, slots = np.array([hash_at(key, first)], np.uint64), 0, draws - first * size
-        else:
-            keys = hashes_at(key, np.arange(first, last + 1))
-            passes, slots = np.divmod(draws - first * size, size)
+    """The former way to ask for ascending draws of one pass."""
+    return [permute(hash_at(key, int(draws[0]) // size), size, draws % size) for key, size, draws in sources]
+
+
+def shuffle_ranges(sources: Sequence[Draws]) -> np.ndarray:
+    """The indices that each source's draws land on, source after source."""
+    indices, done = np.empty(sum(len(source.draws) for source in sources), np.int64), 0
+    short: list[_Piece] = []
+    short_slots = 0
+    for key, size, draws in sources:
+        out, done = indices[done : done + len(draws)], done + len(draws)
         if size <= _LARGEST_SORTED:
-            indices[number] = _sorted_hashes(keys[:, None], size)[passes, slots]
-        else:
-            large[number] = (keys if first == last else keys[passes], _shape(size), slots)
-    if len(large) == 1:
-        indices.update((number, _feistel(*work)) for number, work in large.items())
-    elif large:
-        all_keys, shapes, all_slots = zip(*large.values(), strict=True)
-        counts = [len(slots) for slots in all_slots]
-        values = _feistel(
-            np.concatenate([keys.repeat(count // len(keys)) for keys, count in zip(all_keys, counts, strict=True)]),
-            np.hstack(shapes).repeat(counts, axis=1),
-            np.concatenate(all_slots),
-        )
-        indices.update(zip(large, np.split(values, np.cumsum(counts[:-1])), strict=True))
-    return [indices[number] for number in range(len(sources))]
+            first, last = draws.start // size, (draws.stop - 1) // size
+            keys = hash_at(key, first) if first == last else hashes_at(key, np.arange(first, last + 1)[:, None])
+            out[:] = _sorted_hashes(keys, size).ravel()[draws.start % size :][: len(out)]
+            continue
+        for piece in _pieces(key, size, draws.start, out):
+            if len(piece.out) >= _FEWEST_ALONE:
+                _permute_together([piece])
+                continue
+            short.append(piece)
+            if (short_slots := short_slots + len(piece.out)) >= LARGEST_BLOCK:
+                _permute_together(short)
+                short, short_slots = [], 0
+    if short:
+        _permute_together(short)
+    return indices
+
+
+def _pieces(key: int, size: int, draw: int, out: np.ndarray) -> Iterator[_Piece]:
+    """Cut the draws from `draw` on, which fill `out`, at each pass's end and into blocks."""
+    while len(out):
+        pass_number, slot = divmod(draw, size)
+        count = min(len(out), size - slot, LARGEST_BLOCK)
+        yield _Piece(hash_at(key, pass_number), size, slot, out[:count])
+        draw, out = draw + count, out[count:]
+
+
+def _permute_together(pieces: Sequence[_Piece]) -> None:
+    """Short pieces share one trip through the network, since numpy's cost is then mostly by the call."""
+    keys, sizes, first_slots, outs = zip(*pieces, strict=True)
+    counts = [len(out) for out in outs]
+    starts = list(accumulate(counts, initial=0))
+    shifts = [first_slot - start for first_slot, start in zip(first_slots, starts, strict=False)]
+    networks, slots = _networks(keys, sizes), np.arange(starts[-1])
+    if len(pieces) == 1:
+        values = _feistel(networks, slots + shifts[0])
+    else:
+        values = _feistel(networks.repeat(counts, axis=1), slots + np.repeat(shifts, counts))
+    for out, start in zip(outs, starts, strict=False):
+        out[:] = values[start : start + len(out)]
 
 
 def _sorted_hashes(keys: int | np.ndarray, size: int) -> np.ndarray:
@@ -115,10 +150,16 @@ def _sorted_hashes(keys: int | np.ndarray, size: int) -> np.ndarray:
     return tagged.view(np.int64) & (_LARGEST_SORTED - 1)
 
 
-def _shape(size: int) -> np.ndarray:
-    """A column of the size, and the height and width of the nearly square grid that just holds it."""
+def _grid(size: int) -> tuple[int, int]:
+    """The height and width of the nearly square grid that just holds `size` cells."""
     height = math.isqrt(size - 1) + 1
-    return np.array([[size], [height], [-(-size // height)]], np.uint64)
+    return height, -(-size // height)
+
+
+def _networks(keys: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
+    """A column for each permutation: its size, its grid's height and width, and the key of each round."""
+    shapes = np.array([(size, *_grid(size)) for size in sizes], np.uint64).T
+    return np.concatenate([shapes, hashes_at(np.array(keys, np.uint64), _ROUNDS)])
 
 
 def _scramble(right: np.ndarray, round_key: np.ndarray, height: np.ndarray) -> np.ndarray:
@@ -133,13 +174,13 @@ def _scramble(right: np.ndarray, round_key: np.ndarray, height: np.ndarray) -> n
     return z
 
 
-def _feistel(keys: np.ndarray, shapes: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """Permute `slots`. There is one key and one shape for them all, or one for each."""
-    size, height, width = shapes
+def _feistel(networks: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """Permute `slots`. `networks` has one column for them all, or one for each."""
+    size, height, width, *round_keys = networks
     slots = slots.astype(np.uint64)
     left = slots // width
     right = slots - left * width
-    for round_key in hashes_at(keys, _ROUNDS):
+    for round_key in round_keys:
         total = _scramble(right, round_key, height)
         total += left
         # Both terms are below `height`, and the difference wraps around, so this is `total % height` but faster.
@@ -148,6 +189,5 @@ def _feistel(keys: np.ndarray, shapes: np.ndarray, slots: np.ndarray) -> np.ndar
     # The grid has a few cells more than `size`. Walking on from those keeps the map one-to-one.
     (outside,) = (values >= size).nonzero()
     if len(outside):
-        keys, shapes = (each if each.shape[-1] == 1 else each[..., outside] for each in (keys, shapes))
-        values[outside] = _feistel(keys, shapes, values[outside])
+        values[outside] = _feistel(networks if networks.shape[1] == 1 else networks[:, outside], values[outside])
     return values.view(np.int64)

@@ -32,12 +32,21 @@ class StepSchedule:
 
     def batch_size(self, at: Progress) -> int:
         """The global batch size of the step that starts at `at`, filler included."""
-        return self.batch_sizes[self._stage(at)][1]
+        last_start, last_size = self.batch_sizes[-1]
+        return last_size if at.consumed_samples >= last_start else self.batch_sizes[self._stage(at)][1]
 
     def real_samples(self, at: Progress) -> int:
         """The draws of the step that starts at `at`."""
         size = self.batch_size(at)
         return min(size, self.samples_per_epoch - at.offset) if self.last_batch == "pad" else size
+
+    def equal_steps(self, at: Progress) -> int:
+        """How many steps from `at` on are in its epoch and have the size and the real samples of the first."""
+        stage, size, left = self._stage(at), self.batch_size(at), self.samples_per_epoch - at.offset
+        steps = -(-left // size) if self.last_batch == "carry" else max(1, left // size)
+        if stage + 1 < len(self.batch_sizes):
+            return min(steps, self._steps_to_consume(at, size, self.batch_sizes[stage + 1][0]))
+        return steps
 
     def settle(self, at: Progress) -> Progress:
         """Roll over to the next epoch if this one has no step left."""

@@ -129,7 +129,18 @@ class DataState:
         return Progress(self.step, self.consumed_samples, self.epoch, self._offset)
 
     def _at(self, at: Progress) -> "DataState":
-        return replace(self, step=at.step, consumed_samples=at.consumed_samples, epoch=at.epoch, _offset=at.offset)
+        # Spelled out, since this runs at every step and `replace` takes twice as long.
+        return DataState(
+            step=at.step,
+            consumed_samples=at.consumed_samples,
+            epoch=at.epoch,
+            seed=self.seed,
+            validation_runs=self.validation_runs,
+            _offset=at.offset,
+            _changes=self._changes,
+            _settings=self._settings,
+            _sources=self._sources,
+        )
 
     def _span_at(self, at: Progress) -> StepSpan:
         change = self._changes[-1]

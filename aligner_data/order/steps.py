@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aligner_data.order.blend import Blend
+from aligner_data.order.blend import MOST_DRAWS, Blend
 from aligner_data.order.change import Change
-from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute, stream_key
-from aligner_data.order.state import DataState, StepSpan
+from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, hashes_at, permute, stream_key
+from aligner_data.order.state import DataState
 from aligner_data.order.stream import Stream
 
 
@@ -20,23 +20,26 @@ class Step(NamedTuple):
     size: int  # filler included
     first_sample: int  # the real samples before it
     rotation: int  # a hash that shifts the ranks, so that none is tied to a source or to the longest sample
-    span: StepSpan | None = None
+    span: tuple[int, ...] | None = None  # what `DataState.advance` checks
 
 
 def training_steps(state: DataState, stream: Stream | Blend) -> Iterator[Step]:
     """The steps from `state` to the end of its epoch."""
-    schedule, at = state._changes[-1].schedule, state._progress
-    rotation_key = stream_key("ranks", state.seed)
-    ahead, block = np.empty(0, np.int64), 0
+    change, at = state._changes[-1], state._progress
+    schedule, rotation_key, block = change.schedule, stream_key("ranks", state.seed), 0
     while at.epoch == state.epoch:
-        span = state._span_at(at)
-        if len(ahead) < span.samples:
-            # One step at first, so that a resume starts at once; then growing blocks, which are faster.
-            block = max(span.samples, min(4 * block, LARGEST_BLOCK))
-            ahead = stream.indices(span.first_draw, block)
-        indices, ahead = ahead[: span.samples], ahead[span.samples :]
-        yield Step(indices, schedule.batch_size(at), at.consumed_samples, hash_at(rotation_key, at.step), span)
-        at = schedule.after_one(at)
+        seed, changes, checksum, step, draw, samples = state._span_at(at)
+        size, consumed = schedule.batch_size(at), at.consumed_samples
+        # One step at first, so that a resume starts at once; then growing blocks, which are faster.
+        steps = min(schedule.equal_steps(at), max(1, block // samples))
+        block = min(16 * steps * samples, MOST_DRAWS)
+        rotations = hashes_at(rotation_key, np.arange(step, step + steps)).tolist()
+        for indices, rotation in zip(
+            stream.indices(draw, steps * samples).reshape(steps, samples), rotations, strict=True
+        ):
+            yield Step(indices, size, consumed, rotation, (seed, changes, checksum, step, draw, samples))
+            step, draw, consumed = step + 1, draw + samples, consumed + samples
+        at = schedule.after(at, steps)
 
 
 def validation_steps(
@@ -45,12 +48,14 @@ def validation_steps(
     """One validation run. Under `fresh`, successive runs take successive windows of one permutation."""
     key = stream_key("validation", seed, name)
     run = run if mode == "fresh" else 0
-    for first in range(0, rows_per_run, batch_size):
-        indices = np.arange(first, min(first + batch_size, rows_per_run))
+    block = batch_size * max(1, LARGEST_BLOCK // batch_size)
+    for start in range(0, rows_per_run, block):
+        indices = np.arange(start, min(start + block, rows_per_run))
         if mode != "none":
             in_window = permute(hash_at(key, run), rows_per_run, indices)
             indices = permute(key, rows, (run * rows_per_run % rows + in_window) % rows)
-        yield Step(indices, batch_size, first, hash_at(key, first))
+        for first in range(0, len(indices), batch_size):
+            yield Step(indices[first : first + batch_size], batch_size, start + first, hash_at(key, start + first))
 
 
 def steps_holding(change: Change, blend: Blend, name: str, index: int, last_step: int) -> Iterator[int]:

@@ -1,9 +1,10 @@
 import random
+from itertools import groupby
 
 import numpy as np
 import pytest
 
-from aligner_data.order.permutation import Draws, hash_at, hashes_at, permute, shuffle_draws, slot_of, stream_key
+from aligner_data.order.permutation import Draws, hash_at, hashes_at, permute, shuffle_ranges, slot_of, stream_key
 
 
 def test_the_hash_is_splitmix64():
@@ -34,10 +35,11 @@ def test_a_slot_takes_each_part_of_the_range_equally_often(size):
 
 
 def test_sources_shuffled_together_get_what_each_gets_alone():
-    sources = [Draws(size, size, np.arange(size - 2, size + 1500)) for size in (3, 1024, 1030, 5000, 10**12)]
-    sources.append(Draws(1, 1030, np.arange(1030)))
-    for (key, size, draws), found in zip(sources, shuffle_draws(sources), strict=True):
-        alone = [
-            int(permute(hash_at(key, draw // size), size, np.array([draw % size]))[0]) for draw in draws[::7].tolist()
-        ]
-        assert found[::7].tolist() == alone
+    sizes = [3, 1024, 1030, 5000, 10**12, *range(2000, 2006)]
+    sources = [Draws(size, size, range(size - 2, size + 1500)) for size in sizes]
+    sources += [Draws(1, 1030, range(1030)), Draws(2, 20_000, range(5, 21_000))]
+    alone = []
+    for key, size, draws in sources:
+        for number, of_pass in groupby(draws, lambda draw, size=size: draw // size):
+            alone += permute(hash_at(key, number), size, np.array([*of_pass]) % size).tolist()
+    assert shuffle_ranges(sources).tolist() == alone
