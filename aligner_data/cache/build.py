@@ -6,7 +6,6 @@ correctness does not rest on them, and a process that dies holds nobody up.
 """
 
 import fcntl
-import gc
 import multiprocessing
 import os
 import shutil
@@ -21,10 +20,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from aligner_data.cache.arrays import Arrays, open_arrays, write_arrays
+from aligner_data.cache.processes import old_objects_frozen, usable_cores
 from aligner_data.cache.shards import ShardLostError, merge_shards
 from aligner_data.errors import DataError
 from aligner_data.files.reader import Record
 from aligner_data.records.source import Source
+
+__all__ = ["SHARD_ROWS", "Build", "old_objects_frozen", "usable_cores"]
 
 SHARD_ROWS = 1024
 _PATIENCE_SECONDS = 60  # with a process that holds a claim and is alive, but may be stopped
@@ -116,25 +118,6 @@ class Build:
 
     def _has(self, number: int) -> bool:
         return open_arrays(self._shard(number)) is not None
-
-
-def usable_cores() -> int:
-    """This process's share of the cores: under torchrun every rank of the node prepares too."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
-@contextmanager
-def old_objects_frozen() -> Iterator[None]:
-    """Keep the garbage collector from scanning torch and transformers again and again: a fifth of a preparation."""
-    frozen_before = gc.get_freeze_count() > 10_000  # by the user; Python 3.12 starts with a few hundred of its own
-    if not frozen_before:
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if not frozen_before:
-            gc.unfreeze()
 
 
 @contextmanager

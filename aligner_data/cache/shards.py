@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from aligner_data.cache.arrays import Arrays, open_arrays, write_arrays
-from aligner_data.cache.fingerprints import content_hash, details_hash, digest_of_hashes, to_json
+from aligner_data.cache.fingerprints import digest_of_hashes, to_json
 from aligner_data.encoding.encoder import Encoded, Encoder, Overlong
 from aligner_data.errors import BadRow, DataError, Dropped
 from aligner_data.files.reader import Record
 from aligner_data.records.example import Example
+from aligner_data.records.hashes import content_hash, details_hash
 from aligner_data.records.source import Source
 from aligner_data.tasks.task import Task
 
@@ -55,9 +56,9 @@ def encode_shard(
             entry[EXTRAS_STOP] = len(extras)
         entries.append(entry)
         sides += result.sides
-        hashes.append(content_hash(example))
+        hashes.append(content_hash([example]))
         if source.transform:  # otherwise the file's digest stands for these
-            facts["details"] += details_hash(example) * (row + 1)
+            facts["details"] += details_hash([example]) * (row + 1)
         for note in example.notes + result.notes:
             facts["notes"][note] += 1
         if result.cut:

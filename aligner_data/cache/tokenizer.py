@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aligner_data.cache.arrays import Arrays, open_arrays, write_arrays
+from aligner_data.cache.array_file import Arrays, write_array_file
 from aligner_data.cache.fingerprints import digest
+from aligner_data.cache.remember import recall
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.identity import files_identity
 from aligner_data.encoding.tokenizers.loading import BUILTIN, check_tokenizer_kwargs, load_tokenizer, processor_template
@@ -161,8 +162,8 @@ class LazyTokenizer:
         if self._metadata is None:
             self._identity = self._identify(ask_hub=True)
             stored = self._stored() or self._store()
-            self._metadata = _Metadata(**stored.facts["tokenizer"])
-            self._other_template_path = stored.facts["other_template_path"]
+            self._metadata = _Metadata(**stored.metadata["tokenizer"])
+            self._other_template_path = stored.metadata["other_template_path"]
         return self._metadata
 
     def _identify(self, *, ask_hub: bool = False) -> Any:
@@ -175,9 +176,7 @@ class LazyTokenizer:
         return self._cache_dir / "tokenizers" / digest(versions, self._name, arguments, self._identity)
 
     def _stored(self) -> Arrays | None:
-        with suppress(OSError):
-            return None if self._identity is None else open_arrays(self._path())
-        return None
+        return None if self._identity is None else recall(self._path())
 
     def _store(self) -> Arrays:
         was_loaded, tokenizer = self._tokenizer is not None, self.load()
@@ -190,8 +189,7 @@ class LazyTokenizer:
         if not was_loaded and self._identity is not None and self._identity == self._identify():
             definition = tokenizer.backend_tokenizer.to_str().encode() if _decodes_plainly(tokenizer) else b""
             with suppress(OSError):
-                self._path().parent.mkdir(parents=True, exist_ok=True)
-                write_arrays(self._path(), {"definition": [np.frombuffer(definition, np.uint8)]}, metadata)
+                write_array_file(self._path(), {"definition": np.frombuffer(definition, np.uint8)}, metadata)
         return Arrays({}, metadata)
 
     @cached_property

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from aligner_data import DataError
-from aligner_data.cache import lookup as cache_module
+from aligner_data.cache import merged as cache_module
 from aligner_data.cache.arrays import open_arrays
 from aligner_data.cache.build import SHARD_ROWS
 from aligner_data.encoding.encoder import Encoder, FastMismatch
@@ -49,7 +49,7 @@ def encoded(monkeypatch):
 
 
 def contents(cache):
-    (path,) = (each for each in cache.iterdir() if each.name != "digests")
+    (path,) = (each for each in cache.iterdir() if each.suffix == ".rows")
     return {name: array.tobytes() for name, array in open_arrays(path).arrays.items()}
 
 

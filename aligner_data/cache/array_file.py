@@ -1,0 +1,94 @@
+"""A file of named arrays that appears whole or not at all, and is read through a memory map.
+
+A JSON table of contents, its place, a checksum and a mark end the file, so one that was cut short is never taken for
+a whole one. That checksum covers the table and the first bytes, and is checked at every opening. The table holds
+another for all the arrays, which is checked on request, since it takes as long as the file is large.
+"""
+
+import json
+import struct
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aligner_data.cache.atomic import publishing
+from aligner_data.cache.mapping import map_file
+
+_MARK = b"ALIGNED2"
+_TAIL = struct.Struct("<QQI8s")  # the table's offset and length, the checksum, and the mark
+_CHECKED_BYTES = 2**16
+_ALIGNMENT = 64
+
+
+class Arrays(NamedTuple):
+    """Numeric arrays by name, and the JSON values that are stored with them."""
+
+    arrays: dict[str, np.ndarray]
+    metadata: dict[str, Any]
+
+
+class ArrayFile(NamedTuple):
+    """The read-only contents of a file. Two files of one name with the same `checksum` hold the same."""
+
+    arrays: dict[str, np.ndarray]
+    metadata: dict[str, Any]
+    checksum: int
+
+
+def write_array_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) -> None:
+    """Publish a file, unless a whole one of that name is there already.
+
+    Args:
+        path: The file. Its name must decide its contents.
+        arrays: Numeric arrays of any shape, by name.
+        metadata: JSON values.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
+    with publishing(path, lambda taken: read_array_file(taken, verify=True) is not None) as file:
+        places, head, size, checksum = {}, b"", 0, 0
+        for name, array in arrays.items():
+            padding = bytes(-size % _ALIGNMENT)
+            places[name] = (array.shape, array.dtype.str, size + len(padding))
+            for chunk in (padding, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data):
+                size += file.write(chunk)
+                checksum = zlib.crc32(chunk, checksum)
+                head += chunk[: _CHECKED_BYTES - len(head)]
+        table = json.dumps({"name": path.name, "arrays": places, "checksum": checksum, "metadata": metadata}).encode()
+        file.write(table + _TAIL.pack(size, len(table), zlib.crc32(table, zlib.crc32(head)), _MARK))
+
+
+def read_array_file(path: Path, *, verify: bool = False) -> ArrayFile | None:
+    """Open a file in a time that does not depend on its size, unless `verify` is set.
+
+    Args:
+        path: The file.
+        verify: Whether to check every byte.
+
+    Returns:
+        The contents, or None if the file is missing or damaged, which means that it is to be made again.
+
+    Raises:
+        OSError: The file cannot be read.
+    """
+    try:
+        data = map_file(path)
+    except FileNotFoundError:
+        return None
+    if len(data) < _TAIL.size:
+        return None
+    size, length, checksum, mark = _TAIL.unpack(data[-_TAIL.size :].data)
+    if mark != _MARK or size + length + _TAIL.size != len(data):
+        return None
+    text = data[size : size + length].tobytes()
+    if zlib.crc32(text, zlib.crc32(data[: min(size, _CHECKED_BYTES)].data)) != checksum:
+        return None
+    table = json.loads(text)
+    if table["name"] != path.name or (verify and zlib.crc32(data[:size].data) != table["checksum"]):
+        return None
+    arrays = {name: np.ndarray(shape, kind, data, start) for name, (shape, kind, start) in table["arrays"].items()}
+    return ArrayFile(arrays, table["metadata"], checksum)

@@ -1,0 +1,95 @@
+"""The one atomic write: after a kill or a power cut at any moment, a file is there whole or not at all."""
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def staging_dir(folder: Path) -> Path:
+    """Where the unfinished files of `folder` lie, with the locks of those who write them."""
+    return folder / "staging"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that takes the place of `path` if the block ends well. A folder has one such writer at a time.
+
+    Args:
+        path: The file to write. Its folder is made if it is missing.
+
+    Yields:
+        The file, open for writing.
+
+    Raises:
+        OSError: The file cannot be written. The old one is then still there.
+    """
+    # One name for the whole folder, so that the next write reclaims what a killed one left.
+    partial = path.with_name(".partial")
+    with _staged(partial, lambda: partial.replace(path)) as file:
+        yield file
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def publishing(path: Path, is_whole: Callable[[Path], bool]) -> Iterator[BinaryIO]:
+    """Write a file that any number of processes may be writing too. The first whole one stays.
+
+    Another node may have mapped that one, and replacing it could leave the node with a stale handle on NFS.
+
+    Args:
+        path: The file to write. Its folder is made if it is missing.
+        is_whole: Says whether a whole file lies at a path already. A damaged one is replaced.
+
+    Yields:
+        The file, open for writing.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
+    partial = staging_dir(path.parent) / f"{path.name}.{uuid.uuid4().hex}.partial"
+
+    def publish() -> None:
+        try:
+            os.link(partial, path)
+        except OSError:  # Either the name is taken, or the file system has no hard links.
+            if not is_whole(path):
+                partial.replace(path)
+
+    with _staged(partial, publish) as file:
+        yield file
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Remove what killed writers left of the files of `folder`.
+
+    Args:
+        folder: A folder whose files are written by `publishing`.
+    """
+    for partial in staging_dir(folder).glob("*.partial"):
+        with suppress(OSError):
+            is_published = (folder / partial.name.rsplit(".", 2)[0]).exists()
+            if is_published or time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                partial.unlink()
+
+
+@contextmanager
+def _staged(partial: Path, finish: Callable[[], object]) -> Iterator[BinaryIO]:
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        finish()
+    finally:
+        partial.unlink(missing_ok=True)

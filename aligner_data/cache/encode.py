@@ -1,0 +1,182 @@
+"""Records to samples: each record ends as a kept row or a counted drop, or stops the preparation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from aligner_data.cache.counts import Counts
+from aligner_data.encoding.encoder import Encoded, Encoder, Overlong
+from aligner_data.errors import BadRow, DataError, Dropped
+from aligner_data.files.reader import Record
+from aligner_data.records.example import Example
+from aligner_data.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
+from aligner_data.records.source import Source
+from aligner_data.tasks.sample import Sample
+from aligner_data.tasks.task import Task
+
+_ROWS_AT_A_TIME = 512
+_HASHES: dict[str, Callable[[Any], int]] = {
+    "content": content_hash,
+    "prompt": prompt_hash,
+    "turns": turns_hash,
+    "group": group_hash,
+}
+
+
+@dataclass(slots=True)
+class EncodedRows:
+    """A run of records, encoded. Rows count from the start of the run, and lines from the start of its piece.
+
+    Attributes:
+        samples: The samples in order.
+        origins: The row, line and part of each sample, one after another.
+        dropped: The row, line and reason of each dropped row.
+        hashes: A hash of each kept row, by kind.
+        later_prompts: For each part with another prompt than its row's, the row's place among the kept, and its hash.
+        details: Over the kept rows of a transform, the sum of `details_hash`, and the sum of it times (row + 1).
+        counts: What became of the rows.
+    """
+
+    samples: list[Sample] = field(default_factory=list)
+    origins: list[int] = field(default_factory=list)
+    dropped: list[tuple[int, int, str]] = field(default_factory=list)
+    hashes: dict[str, list[int]] = field(default_factory=dict)
+    later_prompts: list[tuple[int, int]] = field(default_factory=list)
+    details: list[int] = field(default_factory=lambda: [0, 0])
+    counts: Counts = field(default_factory=Counts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowEncoder:
+    """Takes the records of one source through its schema, the encoder and the task."""
+
+    source: Source
+    task: Task
+    encoder: Encoder
+    skip_bad_rows: bool
+    hash_kinds: Sequence[str]
+
+    def encode(self, records: Sequence[Record], lines_before: int) -> EncodedRows:
+        """Encode a run of records.
+
+        Args:
+            records: The records, all of one file.
+            lines_before: The file's lines before the piece that holds them.
+
+        Returns:
+            Their samples, and what became of each.
+
+        Raises:
+            DataError: A row is bad or too long, and the config does not allow dropping it.
+        """
+        rows = EncodedRows(hashes={kind: [] for kind in _HASHES if kind in ("content", "prompt", *self.hash_kinds)})
+        for first in range(0, len(records), _ROWS_AT_A_TIME):
+            self._add_batch(rows, records[first : first + _ROWS_AT_A_TIME], first, lines_before)
+        rows.counts.totals.update(rows=len(records), kept=len(rows.hashes["content"]))
+        return rows
+
+    def _add_batch(self, rows: EncodedRows, records: Sequence[Record], first: int, lines_before: int) -> None:
+        read, examples = self._read(records)
+        results = iter(self.encoder.encode_parts(examples))
+        samples, origins, sample_of = rows.samples, rows.origins, self.task.sample
+        kept, kept_numbers = [], []
+        for row, (record, parts) in enumerate(zip(records, read, strict=True), first):
+            line = record.line - lines_before
+            if type(parts) is not list:
+                self._drop(rows, parts, row, record, line)
+                continue
+            if len(parts) > 1:
+                outcomes = list(islice(results, sum(isinstance(part, Example) for part in parts)))
+            elif (
+                type(outcome := next(results)) is list
+                and len(outcome) == 1
+                and type(encoded := outcome[0]) is Encoded
+                and not (encoded.cut or encoded.notes or parts[0].notes or record.notes)
+            ):  # Nearly every row is one sample with nothing to count, and takes this short way.
+                samples.append(sample_of(parts[0], encoded))
+                origins += (row, line, 0)
+                kept.append(parts)
+                kept_numbers.append(row)
+                continue
+            else:
+                outcomes = [outcome]
+            if self._add_parts(rows, _numbered(parts, outcomes), row, record, line):
+                kept.append(parts)
+                kept_numbers.append(row)
+        self._add_hashes(rows, kept, kept_numbers)
+        unused = {part.unused_columns: None for parts in kept for part in parts if type(part) is Example}
+        rows.counts.list_unused(list(chain.from_iterable(unused)))
+
+    def _read(self, records: Sequence[Record]) -> tuple[list[Any], list[Example]]:
+        """For each record its parts or the reason that it has none, and all examples among those parts."""
+        read: list[Any] = []
+        all_parts: list[Example | Dropped] = []
+        parts_of, reading = self.source.examples, self.task.reading
+        for record in records:
+            try:
+                read.append(parts := parts_of(record, reading))
+                all_parts += parts
+            except (BadRow, Dropped) as verdict:
+                read.append(verdict.with_traceback(None))  # A traceback would keep this frame's records alive.
+        return read, [part for part in all_parts if type(part) is Example]
+
+    def _add_parts(self, rows: EncodedRows, parts: list[tuple[Any, Any]], row: int, record: Record, line: int) -> bool:
+        """Add a row from the example and the outcome of each part, and say whether it is kept."""
+        counts = rows.counts
+        if bad := [outcome for _, outcome in parts if isinstance(outcome, BadRow)]:
+            self._drop(rows, next((each for each in bad if isinstance(each, Overlong)), bad[0]), row, record, line)
+            return False
+        kept = [(number, *part) for number, part in enumerate(parts) if isinstance(part[1], Encoded)]
+        if len(parts) > 1:
+            counts.dropped_parts.update(str(outcome) for _, outcome in parts if isinstance(outcome, Dropped))
+        if not kept:
+            self._drop(rows, parts[0][1], row, record, line)
+            return False
+        notes = dict.fromkeys(record.notes, 1)
+        for number, example, encoded in kept:
+            rows.samples.append(self.task.sample(example, encoded))
+            rows.origins += (row, line, number)
+            notes.update(dict.fromkeys(example.notes + encoded.notes, 1))
+            counts.totals["added_tokens"] += encoded.added_tokens
+        counts.totals["added_samples"] += len(kept) - len({id(example) for _, example, _ in kept})
+        counts.notes.update(notes)
+        if any(encoded.cut for _, _, encoded in kept):
+            counts.totals["cut"] += 1
+            counts.locate("cut", 0, line)
+        return True
+
+    def _drop(self, rows: EncodedRows, verdict: BadRow | Dropped, row: int, record: Record, line: int) -> None:
+        reason, detail = (str(verdict), "") if isinstance(verdict, Dropped) else ("bad_row", str(verdict))
+        if isinstance(verdict, Overlong):
+            raise DataError(f"{self.source.where(record.file, record.line)}: {verdict}")
+        if isinstance(verdict, BadRow) and not self.skip_bad_rows:
+            raise DataError(
+                f"{self.source.where(record.file, record.line)}: {verdict} Fix the row or set data.bad_rows=skip."
+            ) from verdict.__cause__
+        rows.dropped.append((row, line, reason))
+        rows.counts.dropped[reason] += 1
+        rows.counts.locate(reason, 0, line, detail)
+
+    def _add_hashes(self, rows: EncodedRows, kept: list[Any], numbers: list[int]) -> None:
+        first = len(rows.hashes["prompt"])
+        for kind, hashes in rows.hashes.items():
+            hashes += map(_HASHES[kind], kept)
+        if not self.source.transform:
+            return  # The file's digest stands for the details, and a row has one example.
+        for place, (row, parts) in enumerate(zip(numbers, kept, strict=True), first):
+            details = details_hash(parts)
+            rows.details[0] += details
+            rows.details[1] += details * (row + 1)
+            prompts = {prompt_hash([part]) for part in parts[1:] if isinstance(part, Example)}
+            rows.later_prompts += [(place, each) for each in sorted(prompts - {rows.hashes["prompt"][place]})]
+
+
+def _numbered(parts: list[Example | Dropped], outcomes: list[Any]) -> list[tuple[Any, Any]]:
+    """Every part of a row in the order of their numbers, as its example and what became of it."""
+    remaining = iter(outcomes)
+    numbered: list[tuple[Any, Any]] = []
+    for part in parts:
+        outcome = next(remaining) if isinstance(part, Example) else part
+        numbered += [(part, each) for each in (outcome if isinstance(outcome, list) else [outcome])]
+    return numbered

@@ -1,0 +1,125 @@
+"""A source's index: a line for each of its units, and the totals. It holds nothing for a single row."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file
+from aligner_data.cache.counts import Counts
+from aligner_data.cache.fingerprints import DIGITS, digest
+from aligner_data.cache.preparation import Preparation
+from aligner_data.cache.unit import unit_path
+
+# The columns of the table `units`. FIRST_ROW_IN_PIECE is -1 for a unit that holds its whole piece.
+FILE, LINES_BEFORE, FIRST_ROW_IN_PIECE, CHECKSUM, SIZE, MODIFIED = range(6)
+# A start looks at no more units than this, so that its time does not grow with the source.
+_CHECKED_AT_START = 256
+
+
+class Index:
+    """An index file, opened.
+
+    Attributes:
+        first_samples: Each unit's first sample in the source, and then the number of samples.
+        first_rows: The same for rows, dropped ones included.
+        units: A line for each unit.
+    """
+
+    def __init__(self, path: Path, stored: ArrayFile) -> None:
+        self.path, self.metadata = path, stored.metadata
+        self._keys, self.units = stored.arrays["keys"], stored.arrays["units"]
+        self.first_samples, self.first_rows = stored.arrays["first_samples"], stored.arrays["first_rows"]
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    def path_of(self, unit: int) -> Path:
+        """The file of the unit with this number."""
+        first_row = self.units.item(unit, FIRST_ROW_IN_PIECE)
+        return unit_path(self.path.parents[1], self._keys[unit].tobytes().hex(), None if first_row < 0 else first_row)
+
+    def read_unit(self, unit: int, *, verify: bool = False) -> ArrayFile | None:
+        """A unit's contents, or None if they are gone, damaged, or not those that this index was made from."""
+        stored = read_array_file(self.path_of(unit), verify=verify)
+        return stored if stored and stored.checksum == self.units.item(unit, CHECKSUM) else None
+
+    def has_its_units(self, *, verify: bool) -> bool:
+        """Whether the units are as they were, by a look at some of them, or with `verify` at every byte of all."""
+        if verify:
+            return all(self.read_unit(unit, verify=True) for unit in range(len(self)))
+        for unit in range(0, len(self), -(-len(self) // _CHECKED_AT_START)):
+            try:
+                status = self.path_of(unit).stat()
+            except FileNotFoundError:
+                return False
+            is_untouched = [status.st_size, status.st_mtime_ns] == self.units[unit, SIZE:].tolist()
+            if not (is_untouched or self.read_unit(unit)):
+                return False
+        return True
+
+
+def index_path(cache_dir: Path, key: str) -> Path:
+    """The file of the index that is named `key`."""
+    return cache_dir / "sources" / f"{key}.index"
+
+
+def open_index(path: Path, *, verify: bool = False) -> Index | None:
+    """The index at `path`, or None if it or one of its units is missing or damaged. `verify` checks every byte."""
+    stored = read_array_file(path, verify=verify)
+    index = stored and Index(path, stored)
+    return index if index and index.has_its_units(verify=verify) else None
+
+
+def make_index(preparation: Preparation, **more_metadata: Any) -> Arrays | None:
+    """The contents of an index file, from the metadata and the rows' hashes of each unit.
+
+    Args:
+        preparation: The finished work on the source's pieces.
+        more_metadata: JSON values to store beside the totals.
+
+    Returns:
+        None if a unit turns out to be missing or damaged. All damaged ones are then removed.
+    """
+    counts, kept, details, is_whole = Counts(), hashlib.sha256(), 0, True
+    keys, units, first_samples, first_rows = [], [], [0], [0]
+    layouts: list[dict[str, Any]] = []
+    documents: set[str] = set()
+    for number, piece in enumerate(preparation.pieces):
+        metadata = {"is_last": False}
+        for _, first_row, path, (arrays, metadata, checksum) in preparation.stored_units(number):
+            status, place = path.stat(), -1 if first_row is None else first_row
+            keys.append(preparation.keys[number])
+            units.append((piece.file, piece.lines_before, place, checksum, status.st_size, status.st_mtime_ns))
+            kept.update(arrays["hashes/content"].astype("<u8").data)
+            # The sum of each row's hash times (row + 1), with the rows numbered through the whole source.
+            details += first_rows[-1] * metadata["details"][0] + metadata["details"][1]
+            counts.add(Counts(**metadata["counts"]), piece.file, piece.lines_before)
+            first_samples.append(counts.totals["samples"])
+            first_rows.append(counts.totals["rows"])
+            documents.update(metadata["documents"])
+            if len(arrays["entries"]) and metadata["layout"] not in layouts:
+                layouts.append(metadata["layout"])
+        is_whole &= metadata["is_last"]
+    if not is_whole:
+        return None
+    if len(layouts) > 1:
+        raise ValueError(f"All samples of a task must have the same columns of the same types, and not {layouts}.")
+    table = np.array(units, np.int64)
+    arrays = {
+        "keys": np.frombuffer(bytes.fromhex("".join(keys)), np.uint8).reshape(len(keys), -1),
+        "units": table,
+        "first_samples": np.array(first_samples, np.int64),
+        "first_rows": np.array(first_rows, np.int64),
+    }
+    totals = {
+        "counts": counts.to_json(),
+        "layout": layouts[0] if layouts else metadata["layout"],
+        "documents": sorted(documents),
+        "kept": kept.hexdigest()[:DIGITS],
+        "details": details,
+        "key": digest(keys, table[:, FIRST_ROW_IN_PIECE : CHECKSUM + 1]),
+        "size": int(table[:, SIZE].sum()),
+    }
+    return Arrays(arrays, {**totals, **more_metadata})

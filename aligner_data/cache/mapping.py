@@ -1,0 +1,54 @@
+"""A file's bytes in memory, with no descriptor left open.
+
+Python's `mmap` keeps a descriptor for each map before 3.13, and a cache has thousands of files. pyarrow's map keeps
+none, but importing it would take several times as long as a warm start. So this calls the system's own function.
+"""
+
+import ctypes
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+
+# A smaller file is copied, so that any number of small sources uses up none of the process's maps.
+_SMALLEST_MAP = 2**14
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+class _Map:
+    """Owns a read-only map. Every array over it refers to this object, so it is unmapped after the last of them."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self._address, self._size, self._unmap = address, size, _libc.munmap
+        self.__array_interface__ = {"version": 3, "data": (address, True), "shape": (size,), "typestr": "|u1"}
+
+    def __del__(self) -> None:
+        self._unmap(self._address, self._size)
+
+
+def map_file(path: Path) -> np.ndarray:
+    """The bytes of a file, as a read-only array.
+
+    Args:
+        path: The file. It may be removed while the array is in use.
+
+    Returns:
+        An array of uint8.
+
+    Raises:
+        OSError: The file cannot be opened or mapped.
+    """
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size < _SMALLEST_MAP:
+            return np.frombuffer(file.readall(), np.uint8)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    return np.asarray(_Map(address, size))

@@ -1,0 +1,177 @@
+"""A source as pieces that can be read alone, each named by all that decides its samples."""
+
+import json
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aligner_data.cache.array_file import Arrays
+from aligner_data.cache.fingerprints import DIGITS, digest, digest_of_each, to_json, unsteady_column
+from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
+from aligner_data.cache.remember import recall, remembered, remembered_path
+from aligner_data.cache.uncut import CutFile
+from aligner_data.errors import DataError
+from aligner_data.files.reader import Record
+from aligner_data.records.reading import Reading
+from aligner_data.records.source import Source
+
+PIECE_BYTES = 2**20
+_MOST_THREADS = 16
+_SLOWEST_BYTES_A_SECOND = 10 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SourcePiece:
+    """A piece of a file, or a range of the records in memory.
+
+    Attributes:
+        file: The index of its file in the source.
+        lines_before: The file's lines before it.
+        size: Roughly its records' bytes.
+        digest: Covers its records, and all that detection took from the head of its file.
+        read: Gives its records.
+        check_unchanged: Raises `DataError` if what was read so far may not be what `digest` covers.
+    """
+
+    file: int
+    lines_before: int
+    size: int
+    digest: str
+    read: Callable[[], Generator[Record, None, None]]
+    check_unchanged: Callable[[], None]
+
+
+class FileContent:
+    """The files of a source. Only those that the cache has not seen as they are listed now are read.
+
+    Attributes:
+        digest: The digest of their bytes, which goes into a data state.
+        key: Covers the bytes and how they are read.
+        warnings: What the user should hear at every start.
+    """
+
+    def __init__(self, source: Source, cache_dir: Path, *, threads: int, verify: bool) -> None:
+        self._source, self._cache_dir, self._verify = source, cache_dir, verify
+        self._threads = min(threads, _MOST_THREADS)
+        files = range(len(source.files))
+        jobs = {file: (self._cut_key(file), partial(self._cut, file)) for file in files}
+        self._cuts = self._shared(jobs, self._threads)
+        self.digest = digest_of_each(self._cuts[file].metadata["digest"] for file in files)
+        self.key = digest_of_each(self._cuts[file].metadata["pieces"] for file in files)
+        self.warnings: list[str] = []
+
+    def pieces(self, reading: Reading, options: object) -> list[SourcePiece]:
+        """All pieces in order. `options` is all that decides what detection finds, beside a file's content."""
+        source = self._source
+        cuts = [CutFile.from_json(json.loads(self._cuts[file].arrays["json"].tobytes())) for file in sorted(self._cuts)]
+        # A file of one piece has its head inside that piece.
+        jobs = {
+            file: (["detected", self._cuts[file].metadata, options], partial(self._detect, file, reading))
+            for file, cut in enumerate(cuts)
+            if len(cut.pieces) > 1
+        }
+        detected = {file: found.metadata for file, found in self._shared(jobs, 1).items()}
+        return [
+            SourcePiece(
+                file=file,
+                lines_before=piece.lines_before,
+                size=piece.size,
+                digest=digest(piece.digest, detected.get(file)),
+                read=partial(source.read_piece, file, piece),
+                check_unchanged=source.files[file].check_unchanged,
+            )
+            for file, cut in enumerate(cuts)
+            for piece in cut.pieces
+        ]
+
+    def _cut_key(self, file: int) -> object:
+        listed = self._source.cut_key(file)
+        return listed and ["cut", listed, PIECE_BYTES]
+
+    def _cut(self, file: int) -> Arrays:
+        cut = self._source.cut(file, PIECE_BYTES)
+        # The list of pieces is an array, which a warm start never looks at.
+        text = np.frombuffer(json.dumps(cut.to_json()).encode(), np.uint8)
+        return Arrays({"json": text}, {"digest": cut.digest, "pieces": digest([each.digest for each in cut.pieces])})
+
+    def _detect(self, file: int, reading: Reading) -> Arrays:
+        try:
+            return Arrays({}, {"detected": self._source.detected(file, reading)})
+        finally:
+            self._source.files[file].check_unchanged()
+
+    def _shared(self, jobs: dict[int, tuple[object, Callable[[], Arrays]]], threads: int) -> dict[int, Arrays]:
+        """Each file's remembered result, from its key and its function. Ranks divide the missing ones among them."""
+
+        def attempt(file: int, *, wait: bool) -> Arrays | None:
+            key, compute = jobs[file]
+            if key is None:
+                return compute()
+            patience = PATIENCE_SECONDS + (self._source.files[file].size or 0) / _SLOWEST_BYTES_A_SECOND
+            with claiming(remembered_path(self._cache_dir, key), patience if wait else 0) as ours:
+                return remembered(self._cache_dir, key, compute, verify=self._verify) if ours or wait else None
+
+        paths = {file: remembered_path(self._cache_dir, key) for file, (key, _) in jobs.items()}
+        found = {file: recall(path, verify=self._verify) for file, path in paths.items()}
+        for wait in (False, True):
+            missing = [file for file, result in found.items() if result is None]
+            with ThreadPoolExecutor(threads) as pool:  # Hashing and downloading both let go of the interpreter.
+                results = (pool.map if min(threads, len(missing)) > 1 else map)(partial(attempt, wait=wait), missing)
+                found.update(zip(missing, results, strict=True))
+        return {file: result for file, result in found.items() if result is not None}
+
+
+class MemoryContent:
+    """The records of a source in memory, which are hashed at each start. It has the attributes of `FileContent`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._ranges: list[tuple[int, int, int, str]] = []  # each piece's start, stop, size and digest
+        unsteady: dict[str, None] = {}
+        total, piece, start, stop, size = sha256(), sha256(), 0, 0, 0
+        for stop, record in enumerate(source.read(), 1):
+            try:
+                text = to_json(record.value)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise DataError(
+                    f"{source.where(0, stop)}: the record is not like JSON: {error}. Convert it first."
+                ) from error
+            if " at 0x" in text and (column := unsteady_column(record.value)):
+                unsteady[column] = None
+            line = text.encode() + b"\n"
+            total.update(line)
+            piece.update(line)
+            size += len(line)
+            if size >= PIECE_BYTES:
+                self._ranges.append((start, stop, size, piece.hexdigest()))
+                piece, start, size = sha256(), stop, 0
+        if size or not self._ranges:
+            self._ranges.append((start, stop, size, piece.hexdigest()))
+        self.digest = total.hexdigest()[:DIGITS]
+        self.key = digest("records", self.digest, PIECE_BYTES)
+        self.warnings = [
+            f"the column {column!r} holds objects that are known only by their address in memory, so another process "
+            "will see other data and refuse to resume. Convert that column to text, numbers or lists, or remove it."
+            for column in unsteady
+        ]
+
+    def pieces(self, reading: Reading, options: object) -> list[SourcePiece]:
+        """All pieces in order. Detection is not remembered, so it needs no `options`."""
+        detected: Any = [self._source.detected(0, reading)] if len(self._ranges) > 1 else None
+        return [
+            SourcePiece(
+                file=0,
+                lines_before=start,
+                size=size,
+                digest=digest("records", piece_digest, detected),
+                read=partial(self._source.read_records, start, stop),
+                check_unchanged=lambda: None,
+            )
+            for start, stop, size, piece_digest in self._ranges
+        ]

@@ -1,0 +1,249 @@
+"""Making the units that a source lacks, with any number of processes.
+
+Every process, whether a child or a rank on another node, goes down the list of pieces and encodes those that nobody
+has begun. A piece is usually one unit. A large one, such as a gzip file, becomes a chain of units, and processes that
+find no piece left read along and take the units that nobody has claimed. Files appear whole and their content is
+determined, so claims only save work: correctness does not rest on them, and a process that dies holds nobody up.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file, write_array_file
+from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
+from aligner_data.cache.pieces import SourcePiece
+from aligner_data.cache.processes import children, is_first_on_node
+from aligner_data.cache.unit import unit_path
+from aligner_data.errors import AlignerDataError
+from aligner_data.files.reader import Record
+
+UNIT_BYTES = 2 * 2**20
+
+
+class StoredUnit(NamedTuple):
+    """A unit as it was found: its piece's number, its first row in a piece of several, its path and its contents."""
+
+    piece: int
+    first_row: int | None
+    path: Path
+    contents: ArrayFile
+
+
+class _Step(NamedTuple):
+    """How many bytes of a piece are behind us, and whether this process has just encoded some of them."""
+
+    piece: int
+    reached: int
+    encoded: bool = False
+
+
+class Preparation:
+    """The work on one source's pieces.
+
+    Args:
+        pieces: The pieces in order.
+        keys: For each piece, the name of its units, which covers all that decides their contents.
+        encode: Makes a unit from a piece, a run of its records, and whether that run is the last.
+        unit_rows: The most rows in a unit.
+        cache_dir: The cache's folder.
+
+    Attributes:
+        damaged: The units that were found damaged, and removed.
+    """
+
+    def __init__(
+        self,
+        pieces: Sequence[SourcePiece],
+        keys: Sequence[str],
+        *,
+        encode: Callable[[SourcePiece, list[Record], bool], Arrays],
+        unit_rows: int,
+        cache_dir: Path,
+    ) -> None:
+        self.pieces, self.keys = pieces, keys
+        self._encode, self._unit_rows, self._cache_dir = encode, unit_rows, cache_dir
+        self._working_on = (0, 0)  # a piece and a row
+        self.damaged: set[Path] = set()
+
+    def stored_units(self, piece: int, *, row: int = 0, verify: bool = False) -> Iterator[StoredUnit]:
+        """A piece's units from the one at `row` on, as far as they are there. A damaged one is removed."""
+        if not row and (whole := self._open(piece, None, verify)):
+            yield whole
+            return
+        while unit := self._open(piece, row, verify):
+            yield unit
+            if unit.contents.metadata["is_last"]:
+                return
+            row += unit.contents.metadata["counts"]["totals"]["rows"]
+
+    def present(self, *, verify: bool) -> set[Path]:
+        """The units that are there. With `verify`, every byte is checked, and damaged units are removed."""
+        found = set()
+        for piece in range(len(self.pieces)):
+            if not verify and self._path(piece).exists():
+                found.add(self._path(piece))
+            else:
+                found.update(unit.path for unit in self.stored_units(piece, verify=verify))
+        return found
+
+    def run(self, *, processes: int, title: str) -> None:
+        """Make the missing units, and return once all are there, whoever made them.
+
+        Args:
+            processes: How many processes may work, this one included.
+            title: What the progress bar says.
+
+        Raises:
+            DataError: A row stops the preparation. It is the source's first such row.
+            OSError: The cache cannot be written.
+        """
+        from tqdm import tqdm  # A warm start does not wait for this import.
+
+        pieces = [piece for piece in range(len(self.pieces)) if self._first_missing(piece) is not None]
+        left = {piece: self.pieces[piece].size for piece in pieces}
+        expected_units, own_units = sum(math.ceil(size / UNIT_BYTES) for size in left.values()), 0
+        quiet = None if pieces and is_first_on_node() else True  # None leaves it to whether there is a terminal
+        with (
+            children(lambda: self._share(pieces)) as start_children,
+            tqdm(desc=title, total=sum(left.values()), unit="B", unit_scale=True, disable=quiet) as bar,
+        ):
+            try:
+                for piece, reached, encoded in self._share(pieces):
+                    advance = max(0, left[piece] - max(0, self.pieces[piece].size - reached))
+                    left[piece] -= advance
+                    bar.update(advance)
+                    own_units += encoded
+                    if encoded:  # Not before, so that a small source starts none, and all inherit a warm encoder.
+                        start_children(min(processes - 1, max(expected_units - 2, own_units - 1)))
+            except AlignerDataError:
+                # A unit that another process had claimed may hold an earlier bad row: that is the one to name.
+                self._finish(pieces, before=self._working_on)
+                raise
+            self._finish(pieces, before=(len(self.pieces), 0))
+            bar.update(sum(left.values()))
+
+    def _share(self, pieces: list[int]) -> Iterator[_Step]:
+        """Do whatever nobody else is doing."""
+        passed: deque[int] = deque()
+        for piece in pieces:
+            steps = 0
+            for step in self._begin(piece):
+                steps += 1
+                yield step
+            if self.pieces[piece].size <= UNIT_BYTES:
+                yield _Step(piece, UNIT_BYTES)
+            passed.append(piece)
+            # The owner of an earlier piece may have failed, and the user should not wait long to hear why.
+            while steps and passed:
+                yield from self._begin(passed[0])
+                if not self._is_begun(passed[0]):
+                    break
+                passed.popleft()
+        for piece in pieces:
+            # Only its first unit tells whether a piece has more.
+            yield from self._work_on(piece, first_patience=PATIENCE_SECONDS)
+
+    def _finish(self, pieces: list[int], *, before: tuple[int, int]) -> None:
+        """Wait for each missing unit in order, and make it if its owner does not."""
+        last, row = before
+        for piece in (piece for piece in pieces if piece <= last):
+            stop = row if piece == last else math.inf
+            deque(self._work_on(piece, first_patience=PATIENCE_SECONDS, patience=PATIENCE_SECONDS, stop=stop), 0)
+
+    def _begin(self, piece: int) -> Iterator[_Step]:
+        if not self._is_begun(piece):
+            yield from self._work_on(piece)
+
+    def _work_on(
+        self, piece: int, *, first_patience: float = 0, patience: float = 0, stop: float = math.inf
+    ) -> Iterator[_Step]:
+        """Make the piece's missing units that start before `stop`. With no patience, one that is claimed is left."""
+        source_piece, row = self.pieces[piece], self._first_missing(piece)
+        if row is None:
+            return
+        with closing(source_piece.read()) as records:
+            runs = _Runs(records, self._unit_rows)
+            while row is not None and row < stop:
+                wait = patience if row else first_patience
+                with claiming(self._path(piece, row), wait) as ours:
+                    is_there = self._path(piece, row).exists() if row else self._is_begun(piece)
+                    if not is_there:
+                        if not (ours or wait or row):
+                            return
+                        self._working_on = (piece, row)
+                        run = runs.take(row)
+                        if ours or wait:
+                            self._store(piece, row, run, is_last=runs.ended)
+                if not is_there:
+                    yield _Step(piece, runs.bytes_read, encoded=bool(ours or wait))
+                    if runs.ended:
+                        return
+                    row += len(run)
+                row = self._first_missing(piece, row)
+
+    def _store(self, piece: int, row: int, run: list[Record], *, is_last: bool) -> None:
+        source_piece = self.pieces[piece]
+        try:
+            unit = self._encode(source_piece, run, is_last)
+        finally:  # A file that changed is also the real cause of any error that its rows gave.
+            source_piece.check_unchanged()
+        write_array_file(self._path(piece, None if is_last and not row else row), *unit)
+
+    def _path(self, piece: int, first_row: int | None = None) -> Path:
+        return unit_path(self._cache_dir, self.keys[piece], first_row)
+
+    def _is_begun(self, piece: int) -> bool:
+        return self._path(piece).exists() or self._path(piece, 0).exists()
+
+    def _first_missing(self, piece: int, row: int = 0) -> int | None:
+        """The first row from `row` on that no unit holds, or None. A whole piece's unit is taken on trust."""
+        if not row and self._path(piece).exists():
+            return None
+        for unit in self.stored_units(piece, row=row):
+            if unit.contents.metadata["is_last"]:
+                return None
+            row += unit.contents.metadata["counts"]["totals"]["rows"]
+        return row
+
+    def _open(self, piece: int, first_row: int | None, verify: bool) -> StoredUnit | None:
+        path = self._path(piece, first_row)
+        contents = read_array_file(path, verify=verify)
+        if contents is None and path.exists():
+            with claiming(self._path(piece, first_row or 0), PATIENCE_SECONDS):  # Another may have just repaired it.
+                if (contents := read_array_file(path, verify=verify)) is None:
+                    path.unlink(missing_ok=True)
+                    self.damaged.add(path)
+        return contents and StoredUnit(piece, first_row, path, contents)
+
+
+class _Runs:
+    """Cuts a piece's records into the runs that become units, holding one run in memory at a time."""
+
+    def __init__(self, records: Iterator[Record], most_rows: int) -> None:
+        self._records, self._most_rows = records, most_rows
+        self._ahead: list[Record] = []  # the record after the last run, which showed that the piece goes on
+        self._row = 0
+        self.bytes_read = 0
+        self.ended = False
+
+    def take(self, row: int) -> list[Record]:
+        """The run that starts at `row`, which must not lie before the end of the last one."""
+        if row > self._row:
+            skipped = islice(self._records, row - self._row - len(self._ahead))
+            self.bytes_read += sum(record.size for record in skipped) + sum(record.size for record in self._ahead)
+            self._ahead = []
+        run, self._ahead = self._ahead, []
+        size = sum(record.size for record in run)
+        for record in self._records:
+            if size >= UNIT_BYTES or len(run) == self._most_rows:
+                self._ahead = [record]
+                break
+            run.append(record)
+            size += record.size
+        self._row, self.bytes_read, self.ended = row + len(run), self.bytes_read + size, not self._ahead
+        return run

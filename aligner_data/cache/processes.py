@@ -1,0 +1,93 @@
+"""How many processes prepare a source, and how they are started."""
+
+import gc
+import multiprocessing
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
+
+
+def usable_cores() -> int:
+    """This process's share of the node's cores, since every other rank on the node prepares too.
+
+    Returns:
+        At least 1. The ranks are counted from what torchrun, SLURM, Open MPI or Lightning put in the environment.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if ranks := _first_number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return max(1, cores // ranks)
+    tasks = _first_number("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    if tasks > 1:
+        # SLURM may have bound this task to its share already, so it is the node's allocation that is divided.
+        return max(1, min(cores, (_first_number("SLURM_CPUS_ON_NODE") or cores) // tasks))
+    # Lightning gives only the size of the whole job. A node runs at most one of its ranks on each accelerator.
+    ranks = _first_number("WORLD_SIZE") or 1
+    if ranks > 1 and (torch := sys.modules.get("torch")):
+        ranks = min(ranks, torch.accelerator.device_count() or ranks)
+    return max(1, cores // ranks)
+
+
+def is_first_on_node() -> bool:
+    """Whether this is the rank that speaks for its node."""
+    return not _first_number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+
+
+def _first_number(*variables: str) -> int:
+    """The number that the first of these variables starts with, or 0. SLURM writes 8 tasks on 2 nodes as 8(x2)."""
+    for variable in variables:
+        if found := re.match(r"\d+", os.environ.get(variable, "")):
+            return int(found[0])
+    return 0
+
+
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector from scanning torch and transformers again and again: a fifth of a preparation."""
+    frozen_before = gc.get_freeze_count() > 10_000  # by the user; Python 3.12 starts with a few hundred of its own
+    if not frozen_before:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if not frozen_before:
+            gc.unfreeze()
+
+
+@contextmanager
+def children(work: Callable[[], Iterator[object]]) -> Iterator[Callable[[int], None]]:
+    """Have child processes help with some work. None outlives the block, or its parent by more than one step.
+
+    Args:
+        work: What each child runs, as a generator that yields after each step. A child that fails just ends. The
+            parent must do whatever is left undone, so that it meets the error itself and reports it.
+
+    Yields:
+        A function that starts children until there are so many, or as many as the system allows.
+    """
+    started: list[BaseProcess] = []
+    parent = os.getpid()
+
+    def run() -> None:
+        with suppress(Exception, KeyboardInterrupt):
+            for _ in work():
+                if os.getppid() != parent:
+                    return
+
+    def grow_to(count: int) -> None:
+        with suppress(OSError):  # out of memory or of processes: go on with fewer
+            while len(started) < count and not multiprocessing.current_process().daemon:  # a daemon may have none
+                # Forked, because a user's records, transform and tokenizer need not be picklable.
+                child = multiprocessing.get_context("fork").Process(target=run, daemon=True)
+                child.start()
+                started.append(child)
+
+    try:
+        yield grow_to
+    finally:
+        for child in started:
+            child.kill()
+        for child in started:
+            child.join()

@@ -1,0 +1,45 @@
+"""Results that are slow to derive, such as a hold-out, kept in the cache so that a warm start need not repeat them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from aligner_data.cache.array_file import Arrays, read_array_file, write_array_file
+from aligner_data.cache.fingerprints import digest
+
+__all__ = ["Arrays", "recall", "remembered", "remembered_path"]
+
+
+def remembered(cache_dir: Path, key: object, compute: Callable[[], Arrays], *, verify: bool = False) -> Arrays:
+    """What `compute` returns, from the cache if it is there. A cache that cannot be written only costs time.
+
+    Args:
+        cache_dir: The cache's folder.
+        key: A JSON value that covers all that the result depends on, the version of `compute` included.
+        compute: Makes the result.
+        verify: Whether to check every byte of a stored result.
+
+    Returns:
+        The arrays, which may be read-only, and their metadata.
+    """
+    path = remembered_path(cache_dir, key)
+    if (stored := recall(path, verify=verify)) is not None:
+        return stored
+    computed = compute()
+    with suppress(OSError):
+        write_array_file(path, *computed)
+    # A map is shared with the node's other ranks, and the computed arrays are not.
+    return recall(path) or computed
+
+
+def remembered_path(cache_dir: Path, key: object) -> Path:
+    """The file in which `remembered` keeps the result for `key`."""
+    return cache_dir / "remembered" / f"{digest(key)}.arrays"
+
+
+def recall(path: Path, *, verify: bool = False) -> Arrays | None:
+    """The result that lies at `path`, or None if it is missing, damaged or unreadable."""
+    with suppress(OSError):
+        if stored := read_array_file(path, verify=verify):
+            return Arrays(stored.arrays, stored.metadata)
+    return None

@@ -1,0 +1,260 @@
+"""A source's samples as the cache holds them, looked up by their index."""
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aligner_data.cache.array_file import read_array_file
+from aligner_data.cache.counts import Counts
+from aligner_data.cache.index import FILE, LINES_BEFORE, Index
+from aligner_data.cache.open_units import OpenUnits
+from aligner_data.cache.unit import LENGTHS, LINE, LOSS_TOKENS, PART, ROW, Unit, first_samples_of_rows
+from aligner_data.errors import DataError
+
+# These are mapped at once, so that a small source outlives the removal of its cache folder.
+_OPENED_AT_START = 8
+# From so many samples for each unit on, it is faster to go unit by unit than sample by sample.
+_SAMPLES_WORTH_A_CALL = 16
+
+
+class Described(NamedTuple):
+    """What is known of some samples before a token is read. Each array has a line for each sample."""
+
+    rows: np.ndarray
+    parts: np.ndarray
+    lengths: np.ndarray  # a column for each sequence
+    loss_tokens: np.ndarray
+
+
+class FilePlace(NamedTuple):
+    """How to name a place in a file: its name (None for records in memory), and the text before a line's number."""
+
+    name: str | None
+    prefix: str
+
+
+class CachedSource:
+    """The samples of one source, numbered from 0 in the order of their rows and parts.
+
+    It keeps no file open, and a pickle holds only paths and names. Every `indices` is an int64 array of sample numbers.
+
+    Attributes:
+        fingerprint: What a data state records of the source.
+        kept_rows: The number of rows that gave a sample.
+        kept_digest: A digest of those rows' content, in order.
+        key: Names exactly these samples, for remembering what is derived from them.
+        longest: The tokens of the longest sample, all its sequences together.
+        sequences_per_sample: How many sequences each sample has.
+        value_widths: For each column of values, each width that occurs, with the place where it first does.
+        warnings: What the user should hear at every start.
+        units: The number of units.
+        reused_units: Those of them that were in the cache before this start.
+        repaired_units: Those that were found damaged and made again.
+        size_in_bytes: The size of all units.
+        added_samples: The samples that splitting added.
+        added_tokens: The tokens that splitting added.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        *,
+        places: Sequence[FilePlace],
+        fingerprint: dict[str, Any],
+        warnings: Sequence[str],
+        reused_units: int,
+        repaired_units: int,
+    ) -> None:
+        self._index, self._places, self._units = index, places, OpenUnits(index)
+        self.fingerprint, self.warnings = fingerprint, list(warnings)
+        self.units, self.reused_units, self.repaired_units = len(index), reused_units, repaired_units
+        metadata, layout = index.metadata, index.metadata["layout"]
+        self._counts = counts = Counts(**metadata["counts"])
+        self.kept_rows, self.longest = counts.totals["kept"], counts.longest
+        self.added_samples = counts.totals.get("added_samples", 0)
+        self.added_tokens = counts.totals.get("added_tokens", 0)
+        self.kept_digest: str = metadata["kept"]
+        self.key: str = metadata["key"]
+        self.size_in_bytes: int = metadata["size"]
+        self.sequences_per_sample: int = layout["sequences_per_sample"]
+        self.value_widths = {
+            name: {int(width): self._where(*place) for width, place in widths.items()}
+            for name, widths in counts.value_widths.items()
+        }
+        self._sequence_types = {name: np.dtype(kind) for name, kind in layout["sequences"].items()}
+        self._entry_width = LENGTHS + self.sequences_per_sample
+        for number in range(min(self.units, _OPENED_AT_START)):
+            self._units[number]
+
+    def __len__(self) -> int:
+        return self._counts.totals["samples"]
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        names = ("fingerprint", "warnings", "reused_units", "repaired_units")
+        return self._index.path, self.key, {"places": self._places, **{name: getattr(self, name) for name in names}}
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        path, key, arguments = state
+        if (stored := read_array_file(path)) is None or stored.metadata["key"] != key:
+            raise DataError(
+                f"The cache file {path} was removed while in use, or this machine does not see it. Start again to "
+                "rebuild it, with data.cache_dir set to a folder that all processes share."
+            )
+        CachedSource.__init__(self, Index(path, stored), **arguments)
+
+    def describe(self, indices: np.ndarray) -> Described:
+        """The row, part, lengths and loss tokens of each of these samples."""
+        numbers, own = self._locate(indices)
+        entries = self._entries(numbers, own)
+        rows = entries[:, ROW] + self._index.first_rows[numbers]
+        return Described(rows, entries[:, PART], entries[:, LENGTHS:], entries[:, LOSS_TOKENS])
+
+    def sequences(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """Each column as a new flat array, sample after sample and sequence after sequence, in its stored type."""
+        numbers, own = self._locate(indices)
+        spans = [
+            (unit.columns, slice(unit.starts[sample], unit.starts[sample + 1]))
+            for unit, sample in zip(map(self._units.__getitem__, numbers.tolist()), own.tolist(), strict=True)
+        ]
+        return {
+            name: np.frombuffer(bytearray().join([columns[name][span] for columns, span in spans]), kind)
+            for name, kind in self._sequence_types.items()
+        }
+
+    def values(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """Each column of values with a line for each sample. Raises `ValueError` if a column has several widths."""
+        found = {}
+        for name, kind in self._index.metadata["layout"]["values"].items():
+            (width,) = self.value_widths[name]
+            cells = self._cells(indices, f"values/{name}")
+            found[name] = np.frombuffer(bytearray().join(cells), kind).reshape(len(cells), width)
+        return found
+
+    def documents(self, indices: np.ndarray, name: str) -> list[Any]:
+        """The JSON value of this name for each of these samples, or `{}` where one has none."""
+        if name not in self._index.metadata["documents"]:
+            return [{} for _ in range(len(indices))]
+        cells = self._cells(indices, f"documents/{name}")
+        return json.loads(b"[%b]" % b",".join([cell or b"{}" for cell in cells]))
+
+    def row_starts(self) -> np.ndarray:
+        """Each kept row's first sample, and then the number of samples."""
+        if self.kept_rows == len(self):
+            return np.arange(len(self) + 1)
+        starts = [first_samples_of_rows(unit.entries) + self._index.first_samples[n] for n, unit in self._each_unit()]
+        return np.concatenate([*starts, [len(self)]])
+
+    def row_hashes(self, kind: str) -> np.ndarray:
+        """A uint64 for each kept row: of its "content" or "prompt", or of a kind that `open_source` was asked for."""
+        hashes, start = np.empty(self.kept_rows, np.uint64), 0
+        for _, unit in self._each_unit():
+            own = unit.arrays[f"hashes/{kind}"]
+            hashes[start : start + len(own)] = own
+            start += len(own)
+        return hashes
+
+    def later_prompts(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each part with another prompt than its row's first: the row's place among the kept, and the hash."""
+        places, hashes, start = [], [], 0
+        for _, unit in self._each_unit():
+            places.append(unit.arrays["later_prompts"][:, 0].astype(np.int64) + start)
+            hashes.append(unit.arrays["later_prompts"][:, 1].copy())
+            start += len(unit.arrays["hashes/prompt"])
+        return np.concatenate(places), np.concatenate(hashes)
+
+    def samples_of(self, row_number: int) -> range:
+        """The samples of a row that is numbered among all records. There are none if it was dropped or is not there."""
+        if (found := self._unit_of_row(row_number)) is None:
+            return range(0)
+        number, row = found
+        # numpy's search would first copy the column.
+        rows, first = self._units[number].entries[:, ROW], self._index.first_samples.item(number)
+        return range(first + bisect_left(rows, row), first + bisect_right(rows, row))
+
+    def why_dropped(self, row_number: int) -> tuple[str, str] | None:
+        """The reason and the place, if that row was dropped."""
+        if (found := self._unit_of_row(row_number)) is None:
+            return None
+        number, row = found
+        unit = self._units[number]
+        dropped = unit.arrays["dropped"]
+        for _, line, reason in dropped[dropped[:, 0] == row].tolist():
+            return list(unit.metadata["counts"]["dropped"])[reason], self._where(*self._file_and_line(number, line))
+        return None
+
+    def location(self, index: int) -> tuple[str | None, int]:
+        """A sample's file (None for records in memory), and its line or its record's number."""
+        file, line = self._place_of(index)
+        return self._places[file].name, line
+
+    def where(self, index: int) -> str:
+        """A sample's place, for a message."""
+        return self._where(*self._place_of(index))
+
+    def report(self) -> dict[str, Any]:
+        """What became of every record."""
+        counts = self._counts
+        locations = {
+            reason: [self._where(file, line) + (detail and f": {detail}") for file, line, detail in places]
+            for reason, places in counts.locations.items()
+        }
+        return {
+            **{name: counts.totals.get(name, 0) for name in ("rows", "kept", "cut")},
+            "dropped": {**counts.dropped},
+            "notes": {**counts.notes},
+            "locations": locations,
+            **{name: counts.totals[name] for name in ("samples", "tokens", "loss_tokens")},
+            "dropped_parts": {**counts.dropped_parts},
+            "unused_columns": [*counts.unused_columns],
+        }
+
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's unit, and its place in that unit."""
+        numbers = self._index.first_samples.searchsorted(indices, "right")
+        numbers -= 1
+        return numbers, indices - self._index.first_samples[numbers]
+
+    def _entries(self, numbers: np.ndarray, own: np.ndarray) -> np.ndarray:
+        if len(own) < _SAMPLES_WORTH_A_CALL * self.units:
+            size, units = 8 * self._entry_width, self._units
+            places = zip(numbers.tolist(), (own * size).tolist(), strict=True)
+            joined = bytearray().join([units[number].entry_bytes[start : start + size] for number, start in places])
+            return np.frombuffer(joined, np.int64).reshape(-1, self._entry_width)
+        if not np.count_nonzero(numbers != numbers[0]):
+            return self._units[numbers.item(0)].entries.take(own, axis=0)
+        order = numbers.argsort()
+        edges = np.flatnonzero(np.diff(numbers[order])) + 1
+        entries = np.empty((len(own), self._entry_width), np.int64)
+        for start, stop in pairwise([0, *edges.tolist(), len(own)]):
+            chosen = order[start:stop]
+            entries[chosen] = self._units[numbers.item(chosen[0])].entries.take(own[chosen], axis=0)
+        return entries
+
+    def _cells(self, indices: np.ndarray, column: str) -> list[memoryview | bytes]:
+        numbers, own = self._locate(indices)
+        places = zip(numbers.tolist(), own.tolist(), strict=True)
+        return [self._units[number].cell(column, sample) for number, sample in places]
+
+    def _each_unit(self) -> Iterator[tuple[int, Unit]]:
+        return ((number, self._units.borrow(number)) for number in range(self.units))
+
+    def _unit_of_row(self, row_number: int) -> tuple[int, int] | None:
+        first_rows = self._index.first_rows
+        if not 0 <= row_number < first_rows.item(-1):
+            return None
+        number = int(first_rows.searchsorted(row_number, "right")) - 1
+        return number, row_number - first_rows.item(number)
+
+    def _place_of(self, index: int) -> tuple[int, int]:
+        numbers, own = self._locate(np.array([index]))
+        return self._file_and_line(numbers.item(), self._units[numbers.item()].entries.item(own.item(), LINE))
+
+    def _file_and_line(self, unit: int, line: int) -> tuple[int, int]:
+        return self._index.units.item(unit, FILE), self._index.units.item(unit, LINES_BEFORE) + line
+
+    def _where(self, file: int, line: int) -> str:
+        return f"{self._places[file].prefix}{line}"
