@@ -15,7 +15,10 @@ MAX_DEPTH = 254
 
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels."
-NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
+NOT_UTF8 = (
+    "the text is not UTF-8. Save the file as UTF-8, or set the source's `encoding`, as in "
+    "{path: FILE, encoding: cp1252}. Windows programs often write cp1252 or utf-16."
+)
 
 # Files are decoded with `surrogateescape`, which turns each byte that is not UTF-8 into one of these.
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -23,7 +26,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_row(row: Any) -> None:
-    """Raise `BadRow` if the value is too large or too deep, or holds text that no tokenizer can take."""
+    """Refuse a value that later stages could not handle.
+
+    Args:
+        row: A record, or a part of one.
+
+    Raises:
+        BadRow: If it is too large or too deep, or holds text that no tokenizer can take.
+    """
     try:
         size = len(orjson.dumps(row, default=lambda _: None))
     except TypeError:
@@ -31,6 +41,21 @@ def check_row(row: Any) -> None:
         size = _checked_size(row, depth=1)
     if size > MAX_RECORD_BYTES:
         raise BadRow(TOO_LARGE)
+
+
+def approximate_size(row: Any) -> int:
+    """About how many bytes a record in memory holds.
+
+    Args:
+        row: The record. It may break the limits, which `check_row` reports later.
+    """
+    try:
+        return len(orjson.dumps(row, default=lambda other: " " * getattr(other, "nbytes", 0)))
+    except TypeError:
+        try:
+            return _checked_size(row, depth=1)
+        except BadRow:
+            return 0
 
 
 def _checked_size(value: Any, depth: int) -> int:

@@ -1,189 +1,133 @@
 """Streams JSON records: lines, one array, or objects one after another.
 
-orjson parses ordinary lines. The standard library's decoder takes the rest, since orjson cannot tell where a value
-ends, refuses NaN, and turns an integer of over 64 bits into a float without a word.
+Inside valid JSON, "}" is never followed by a line end and "{": a string holds no line end, and two values need a comma.
+So such a place always lies between two records, even where records span lines. A file is cut there into pieces, and is
+read in small sections that end there too. orjson parses a section's lines, and `json_window` takes over where it fails.
 """
 
-import json
+import io
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
 
 import orjson
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.files.limits import MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, UNDECODED_BYTE
-from aligner_data.files.text_files import open_text
+from aligner_data.files.file_input import FileInput
+from aligner_data.files.json_window import UnreadableJson, json_values
+from aligner_data.files.limits import MAX_RECORD_BYTES
+from aligner_data.files.pieces import CutFile, split_at
+from aligner_data.files.record import Record, as_row
+from aligner_data.files.text_files import cut_text, decoded, text_chunks
 
-_CHUNK_CHARACTERS = 1 << 17
-# Longer than any token but a string, so an error further than this from the window's end is no cut-off token.
-_MARGIN = 16
-# Files that were joined with `cat` have a byte-order mark between records.
-_SPACE = re.compile("[ \t\n\ufeff]*")
-_SPACE_IN_LINE = re.compile("[ \t]*")
-_LIST_ON_A_LINE_BEFORE_AN_OBJECT = re.compile(r"\[[^\n]*\][ \t]*\n\s*\{")
-_NEXT_LINE_OPENS_A_RECORD = re.compile(r"[^\n]*+\s*(\n\{|\Z)")
+_SECTION_BYTES = 1 << 15
+_BETWEEN_RECORDS = re.compile(rb"\}[ \t\r\n]{0,64}[\r\n](?=\{)")
+_OPENS_NO_ARRAY = re.compile(rb"[ \t\r\n\xef\xbb\xbf]*+[^\[]")
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_DIGITS_OF_A_64_BIT_NUMBER = b"0" * 19
-_decode = json.JSONDecoder().raw_decode
+_OTHER_FORMATS = (
+    " The file is read as JSON, since its name tells no format. If it holds something else, set the source's `format`, "
+    "as in {path: FILE, format: lines}: lines makes a row of each line, document a row of each file, "
+    "and csv reads a table."
+)
 
 
-class _Unreadable(Exception):
-    """No value can be read at the position. `line` is where the trouble is."""
+def read_json(given: FileInput) -> Iterator[Record]:
+    """Each record with the line that it starts on. A broken line comes as a `BadRow`.
 
-    def __init__(self, problem: str, line: int) -> None:
-        self.problem, self.line = problem, line
+    Args:
+        given: The file or piece.
+
+    Raises:
+        DataError: At damage that hides where the next record starts.
+    """
+    chunks = text_chunks(given)
+    head = next(chunks, b"")
+    chunks = chain([head], chunks)
+    try:
+        if given.encoding == "utf-8" and _OPENS_NO_ARRAY.match(head):
+            yield from _read_sections(chunks, given)
+        else:
+            yield from _records(json_values(decoded(chunks, given.encoding)), given)
+    except UnreadableJson as error:
+        raise DataError(
+            f"{given.file}:{error.line}: {error.problem} Fix the file: the records after this place cannot be found."
+            + _OTHER_FORMATS * given.format_is_guessed
+        ) from None
 
 
-class _Window:
-    """The part of a file that is in memory, with a position in it and that position's line."""
+def cut_json(given: FileInput, piece_bytes: int) -> CutFile:
+    """Cut a file of JSON records, unless it is one array.
 
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
-        self.text = ""
-        self.position = 0
-        self.line = 1
-        self._may_hold_long_numbers: bool | None = None
+    Args:
+        given: The file.
+        piece_bytes: The least size of each piece but the last.
+    """
+    return cut_text(given, piece_bytes, _BETWEEN_RECORDS, _OPENS_NO_ARRAY)
 
-    def extend(self) -> bool:
-        """Forget what is behind the position and read on. False at the end of the file."""
-        rest = self.text[self.position :]
-        # Doubling keeps the retries on a long record linear.
-        more = self.stream.read(max(_CHUNK_CHARACTERS, min(len(rest), MAX_RECORD_BYTES - len(rest))))
-        self.text, self.position = rest + more, 0
-        self._may_hold_long_numbers = None
-        return bool(more)
 
-    def move_to(self, position: int) -> None:
-        """Go forward within the window."""
-        if self.text.find("\n", self.position, position) >= 0:  # far faster than counting
-            self.line += self.text.count("\n", self.position, position)
-        self.position = position
+def _read_sections(chunks: Iterator[bytes], given: FileInput) -> Iterator[Record]:
+    line = given.lines_before + 1
+    after_piece = given.piece.following.encode("latin-1") if given.piece else b""
+    fragments = split_at(_BETWEEN_RECORDS, chunks, _SECTION_BYTES)
+    held: list[bytes] = []
+    held_bytes = 0
+    for fragment, following in fragments:
+        held.append(fragment)
+        held_bytes += len(fragment)
+        if following:
+            lines = _lines_of(held)
+            yield from _read_lines(lines, line, following, given)
+            line, held_bytes = line + len(lines), 0
+        elif held_bytes > MAX_RECORD_BYTES:
+            rest = decoded(chain(held, (fragment for fragment, _ in fragments)), "utf-8")
+            yield from _records(json_values(rest, line=line, may_be_array=False), given)
+            return
+    yield from _read_lines(_lines_of(held), line, after_piece, given)
 
-    def peek(self, space: re.Pattern[str] = _SPACE) -> str:
-        """Move past white space and give the next character, or "" at the end of the file."""
-        while True:
-            self.move_to(space.match(self.text, self.position).end())  # type: ignore[union-attr]
-            if self.position < len(self.text):
-                return self.text[self.position]
-            if not self.extend():
-                return ""
 
-    def skip_line(self) -> None:
-        """Move to the end of this line, however long it is."""
-        while (end := self.text.find("\n", self.position)) < 0:
-            self.position = len(self.text)
-            if not self.extend():
-                return
-        self.position = end
+def _lines_of(held: list[bytes]) -> list[bytes]:
+    """Empty `held` into lines, each with its line end."""
+    section = b"".join(held)
+    held.clear()
+    # The same lines either way, but `readlines` is much faster.
+    return section.splitlines(keepends=True) if b"\r" in section else io.BytesIO(section).readlines()
 
-    def take_ordinary_lines(self) -> list[tuple[int, Any]]:
-        """Parse the lines from the position on for as long as each is one whole value. This is the fast way."""
-        text, position, line = self.text, self.position, self.line
-        if self._may_hold_long_numbers is None:
-            zeros = text.encode(errors="surrogateescape").translate(_DIGITS_TO_ZEROS)
-            self._may_hold_long_numbers = _DIGITS_OF_A_64_BIT_NUMBER in zeros
-        values = []
-        while not self._may_hold_long_numbers and (end := text.find("\n", position)) >= 0:
+
+def _read_lines(lines: list[bytes], first_line: int, following: bytes, given: FileInput) -> Iterator[Record]:
+    """The records of one section. `following` only lets an error quote the place where the next one starts."""
+    number, new_record, parse = given.number, tuple.__new__, orjson.loads
+    line = first_line
+    if not _may_hold_long_integer(b"".join(lines)):
+        for text in lines:
             try:
-                values.append((line, orjson.loads(text[position:end])))
+                value = parse(text)
             except orjson.JSONDecodeError:
-                break
-            position, line = end + 1, line + 1
-        self.position, self.line = position, line
-        return values
-
-    def take_value(self) -> Any:
-        """Parse the value at the position and move past it, or raise `_Unreadable` and stay."""
-        more_to_read = True
-        while True:
-            try:
-                value, end = _decode(self.text, self.position)
-                if end < len(self.text) - _MARGIN or not more_to_read:
-                    self.move_to(end)
-                    return value
-            except json.JSONDecodeError as error:
-                cut_off = error.pos >= len(self.text) - _MARGIN or error.msg.startswith("Unterminated")
-                if not (cut_off and more_to_read):
-                    raise self._explain(error) from None
-            except RecursionError:
-                raise _Unreadable(TOO_DEEP, self.line) from None
-            except ValueError:
-                raise _Unreadable("a number has too many digits.", self.line) from None
-            if len(self.text) - self.position > MAX_RECORD_BYTES:
-                raise _Unreadable(TOO_LARGE, self.line)
-            more_to_read = self.extend()
-
-    def _explain(self, error: json.JSONDecodeError) -> _Unreadable:
-        line = self.line + self.text.count("\n", self.position, error.pos)
-        if UNDECODED_BYTE.match(self.text, error.pos) or self.text.startswith("\0", error.pos):
-            return _Unreadable(NOT_UTF8, line)
-        if self.text.startswith("\n", error.pos) or error.msg.startswith("Unterminated"):
-            return _Unreadable("the JSON is not valid: a string is still open at the end of the line.", line)
-        if error.pos == len(self.text):
-            return _Unreadable("the JSON is not valid: the file ends before the record does.", line)
-        found = self.text[error.pos : error.pos + 30].partition("\n")[0]
-        reason = error.msg.removesuffix(" at")
-        return _Unreadable(f"the JSON is not valid: {reason[0].lower()}{reason[1:]} at {found!r}.", line)
-
-
-def read_json(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each record with the line that it starts on. A broken line comes as a `BadRow`."""
-    with open_text(path) as stream:
-        window = _Window(stream)
-        try:
-            if window.peek() == "[" and not _LIST_ON_A_LINE_BEFORE_AN_OBJECT.match(window.text, window.position):
-                yield from _array_items(window)
+                if text.strip(b" \t\r\n"):
+                    break
             else:
-                yield from _successive_values(window)
-        except _Unreadable as error:
-            raise DataError(
-                f"{path}:{error.line}: {error.problem} Fix the file: the records after this place cannot be found."
-            ) from None
+                if type(value) is not dict:
+                    break
+                yield new_record(Record, (number, line, value, len(text), ()))
+            line += 1
+        else:
+            return
+    next_line = re.split(b"[\r\n]", following)[0]
+    rest = decoded(iter([b"".join([*lines[line - first_line :], next_line])]), "utf-8")
+    for record in _records(json_values(rest, line=line, may_be_array=False), given):
+        if record.line >= first_line + len(lines):
+            return
+        yield record
 
 
-def _array_items(window: _Window) -> Iterator[tuple[int, Any]]:
-    window.position += 1
-    following = window.peek()
-    while following != "]":
-        yield window.line, window.take_value()
-        following = window.peek()
-        if following == ",":
-            window.position += 1
-            window.peek()
-        elif not following:
-            raise _Unreadable('the file ends before the "]" that closes its array.', window.line)
-        elif following != "]":
-            raise _Unreadable(f"the JSON is not valid: expecting a comma at {following!r}.", window.line)
-    window.position += 1
-    if window.peek():
-        raise _Unreadable(
-            "more follows the array. A file holds either one array of records, or records that are objects.",
-            window.line,
-        )
+def _may_hold_long_integer(section: bytes) -> bool:
+    """Whether 19 digits stand in a row. Every third byte is looked at first, which clears most text."""
+    return b"0" * 6 in section[::3].translate(_DIGITS_TO_ZEROS) and b"0" * 19 in section.translate(_DIGITS_TO_ZEROS)
 
 
-def _successive_values(window: _Window) -> Iterator[tuple[int, Any]]:
-    while window.peek():
-        if values := window.take_ordinary_lines():
-            yield from values
-            continue
-        line = window.line
-        try:
-            value = window.take_value()
-        except _Unreadable as error:
-            if error.line == line:
-                problem = error.problem
-            elif _NEXT_LINE_OPENS_A_RECORD.match(window.text, window.position):
-                problem = "the JSON is not valid: the line ends before the record does."
-            else:
-                raise  # a record of several lines, so the next line is no fresh start
-            yield line, BadRow(problem)
-            window.skip_line()
-            continue
-        following = window.peek(_SPACE_IN_LINE)
-        if following not in ("\n", "", "{", "\ufeff"):
-            value = BadRow(f"the JSON is not valid: {following!r} follows the record on its line.")
-            window.skip_line()
-        yield line, value
+def _records(values: Iterable[tuple[int, Any, int]], given: FileInput) -> Iterator[Record]:
+    for line, value, length in values:
+        row = as_row(value)
+        if given.format_is_guessed and isinstance(row, BadRow):
+            row = BadRow(f"{row}{_OTHER_FORMATS}")
+        yield Record(given.number, line, row, length)

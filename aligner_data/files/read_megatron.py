@@ -3,18 +3,46 @@
 import struct
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from aligner_data.errors import DataError
+from aligner_data.files.file_input import FileInput
+from aligner_data.files.pieces import CutFile, cut_whole, digest_of
+from aligner_data.files.record import Record
 
 
-def read_megatron(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each sequence of the `.bin` file as a record with `input_ids`, with its number from 1."""
-    with warnings.catch_warnings():
-        # Without a GPU the import warns of each missing kernel library.
-        warnings.simplefilter("ignore")
-        from megatron.core.datasets.indexed_dataset import IndexedDataset
+def cut_megatron(given: FileInput, piece_bytes: int) -> CutFile:
+    """Make one piece of a `.bin` file. Its digest covers the `.idx` too, which says where the sequences end.
+
+    Args:
+        given: The `.bin` file.
+        piece_bytes: Not used, as the pair is not cut.
+    """
+    assert given.index_file is not None
+    digest, (piece,) = cut_whole(given.chunks())
+    return CutFile(digest, (piece._replace(digest=digest_of(digest, cut_whole(given.index_file.chunks()).digest)),))
+
+
+def read_megatron(given: FileInput) -> Iterator[Record]:
+    """Each sequence as a record with `input_ids`, with its number from 1.
+
+    Args:
+        given: The `.bin` file.
+
+    Raises:
+        DataError: If the pair is damaged, or megatron-core is not installed.
+    """
+    path = given.file.local_path
+    assert path is not None  # listing refuses a pair that is remote
+    try:
+        with warnings.catch_warnings():
+            # Without a GPU the import warns of each missing kernel library.
+            warnings.simplefilter("ignore")
+            from megatron.core.datasets.indexed_dataset import IndexedDataset
+    except ImportError:
+        raise DataError(
+            f"{path} is Megatron data, and reading it needs megatron-core, which cannot be imported. Run "
+            "`pip install megatron-core` on Linux, or save the sequences as JSON Lines with an input_ids column."
+        ) from None
 
     class Dataset(IndexedDataset):
         def __del__(self) -> None:
@@ -38,4 +66,5 @@ def read_megatron(path: Path) -> Iterator[tuple[int, Any]]:
         )
     for index in range(len(dataset)):
         # A copy, because reading a view of the memory map after the dataset is collected crashes the process.
-        yield index + 1, {"input_ids": dataset[index].copy()}
+        ids = dataset[index].copy()
+        yield Record(given.number, index + 1, {"input_ids": ids}, ids.nbytes)

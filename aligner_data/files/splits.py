@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from aligner_data.errors import ConfigError, suggest
+from aligner_data.files.remote import RemotePath
+
+AnyPath = Path | RemotePath
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +20,16 @@ _FIX = "Name the files to read with a glob or a list, and no `split`."
 
 
 def choose_split(split: str | None, names: Collection[str], place: object) -> str:
-    """`split`, once it is known to be one of the `names` that `place` offers."""
+    """Check a split against those that the data has.
+
+    Args:
+        split: The source's `split`.
+        names: The splits that there are.
+        place: What has them, for an error.
+
+    Raises:
+        ConfigError: If `split` is not one of them.
+    """
     listed = ", ".join(names)
     if split is None:
         raise ConfigError(f"{place} has the splits {listed}. Choose one with the source's `split` key.")
@@ -27,14 +39,32 @@ def choose_split(split: str | None, names: Collection[str], place: object) -> st
 
 
 def refuse_split(split: str | None, place: object) -> None:
-    """Raise if a split is asked of data that has none. As in `datasets`, such data is all `train`."""
+    """Check the split of data that has none. As in `datasets`, such data is all `train`.
+
+    Args:
+        split: The source's `split`.
+        place: The data, for an error.
+
+    Raises:
+        ConfigError: If another split is asked for.
+    """
     if split not in (None, "train"):
         raise ConfigError(f"{place} has no splits, so split={split} cannot be chosen. Remove the source's `split`.")
 
 
-def files_of_split(files: list[Path], root: Path, split: str | None, place: Path) -> list[Path]:
-    """The files whose names below `root` say that they are of the split. Raises if any name leaves that in doubt."""
-    hints = {file: _hints(file.relative_to(root)) for file in files}
+def files_of_split(files: list[AnyPath], root: AnyPath, split: str | None, place: AnyPath) -> list[AnyPath]:
+    """The files whose names say that they are of the split.
+
+    Args:
+        files: The files to choose from.
+        root: The folder below which their names count.
+        split: The source's `split`.
+        place: The path that gave the files, for a message.
+
+    Raises:
+        ConfigError: If any name leaves its split in doubt.
+    """
+    hints = {file: _hints(_below(root, file)) for file in files}
     if not any(hints.values()):
         refuse_split(split, place)
         return files
@@ -54,16 +84,26 @@ def files_of_split(files: list[Path], root: Path, split: str | None, place: Path
     return [file for file in files if splits[file] == chosen]
 
 
-def warn_of_several_splits(files: list[Path], root: Path, pattern: Path) -> None:
-    """A glob is read as it is written, though it may match more than its author had in mind."""
-    if len({_hints(file.relative_to(root)) for file in files}) > 1:
+def warn_of_several_splits(files: list[AnyPath], root: AnyPath, pattern: AnyPath) -> None:
+    """Warn of a glob that may match more than its author had in mind. It is still read as it is written.
+
+    Args:
+        files: The glob's matches.
+        root: The folder below which their names count.
+        pattern: The glob.
+    """
+    if len({_hints(_below(root, file)) for file in files}) > 1:
         logger.warning("%s reads all of %s, whose names point to different splits.", pattern, _listed(files, root))
 
 
-def _hints(relative: Path) -> frozenset[frozenset[str]]:
+def _below(root: AnyPath, file: AnyPath) -> tuple[str, ...]:
+    return file.parts[len(root.parts) :]
+
+
+def _hints(parts: tuple[str, ...]) -> frozenset[frozenset[str]]:
     """The splits that each part of a path mentions: train_test_split/test.jsonl gives {train, test} and {test}."""
     hints = set()
-    for part in relative.parts:
+    for part in parts:
         shard = _HUB_SHARD.match(part)
         if shard and _SPLIT_WORD.match(shard[1]) and not _SPLIT_WORD.fullmatch(shard[1]):
             hints.add(frozenset([shard[1]]))  # the hub's own name for it, such as train_sft
@@ -78,6 +118,6 @@ def _split_shown_by(hints: frozenset[frozenset[str]]) -> str:
     return min(allowed) if len(allowed) == 1 else ""
 
 
-def _listed(files: Iterable[Path], root: Path) -> str:
-    names = [str(file.relative_to(root)) for file in files]
+def _listed(files: Iterable[AnyPath], root: AnyPath) -> str:
+    names = ["/".join(_below(root, file)) for file in files]
     return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

@@ -76,7 +76,7 @@ def test_a_map_column_is_a_dict(tmp_path):
 @pytest.mark.parametrize("way", ["parquet", "arrow", "feather"])
 def test_a_file_that_was_cut_short_is_an_error(tmp_path, way):
     source = stored(way, TEXTS, tmp_path)
-    source.files[0].write_bytes(source.files[0].read_bytes()[:-900])
+    (path := source.files[0].local_path).write_bytes(path.read_bytes()[:-900])
     with pytest.raises(DataError, match=f"rows.{way} cannot be read"):
         values(source)
 
@@ -127,7 +127,7 @@ def test_megatron_tokens_outlive_their_reader(tmp_path, name):
     source = Source(name="train", path=str(tmp_path / name))
     found = examples(source)
     gc.collect()
-    assert source.files == (tmp_path / "a.v1.bin", tmp_path / "a.v1.idx")
+    assert [file.base_name for file in source.files] == ["a.v1.bin", "a.v1.idx"]
     assert [example.sides[0].ids.tolist() for example in found] == [[1, 2, 65535], [4]]
     assert found[0].sides[0].ids.flags.owndata
 

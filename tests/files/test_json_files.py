@@ -9,7 +9,7 @@ import pyarrow
 import pytest
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.files import limits, read_json
+from aligner_data.files import json_window, limits, read_json
 from aligner_data.tasks import TASKS
 from tests.records.reading import examples, json_lines, saved, values
 
@@ -37,7 +37,7 @@ WAYS_TO_SAVE = {
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
 @pytest.mark.parametrize("chunk", [1, 7, 1 << 17])
 def test_a_file_gives_the_clean_rows_however_it_was_saved(tmp_path, monkeypatch, way, chunk):
-    monkeypatch.setattr(read_json, "_CHUNK_CHARACTERS", chunk)
+    monkeypatch.setattr(json_window, "_CHUNK_CHARACTERS", chunk)
     assert values(saved(tmp_path / "rows.txt", WAYS_TO_SAVE[way])) == ROWS
 
 
@@ -76,7 +76,7 @@ def test_a_broken_line_is_one_bad_row_and_costs_no_neighbour(tmp_path, broken, p
 def test_lines_cut_at_random_are_found_wherever_the_chunks_end(tmp_path, monkeypatch):
     generator = random.Random(0)
     for _ in range(200):
-        monkeypatch.setattr(read_json, "_CHUNK_CHARACTERS", generator.randint(1, 200))
+        monkeypatch.setattr(json_window, "_CHUNK_CHARACTERS", generator.randint(1, 200))
         lines, expected = [], []
         for number in range(1, 9):
             row = generator.choice(ROWS)
@@ -85,7 +85,7 @@ def test_lines_cut_at_random_are_found_wherever_the_chunks_end(tmp_path, monkeyp
             lines.append(line[: generator.randrange(1, len(line))] if is_cut else line)
             expected.append((number, None if is_cut else row))
         records = saved(tmp_path / "a.jsonl", "\n".join(lines)).read()
-        assert [(line, None if isinstance(value, BadRow) else value) for _, line, value in records] == expected
+        assert [(line, None if isinstance(value, BadRow) else value) for _, line, value, *_ in records] == expected
 
 
 @pytest.mark.parametrize(
@@ -147,8 +147,8 @@ def test_orjson_still_refuses_what_the_row_check_relies_on():
 
 @pytest.mark.parametrize("length", [1100, 100_000])
 def test_a_line_past_the_size_limit_is_one_bad_row(tmp_path, monkeypatch, length):
-    monkeypatch.setattr(read_json, "_CHUNK_CHARACTERS", 512)
-    for module in (read_json, limits):
+    monkeypatch.setattr(json_window, "_CHUNK_CHARACTERS", 512)
+    for module in (read_json, json_window, limits):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
     large, small = examples(saved(tmp_path / "a.jsonl", json_lines([{"text": "x" * length}, {"text": "y"}])))
     assert "larger than the limit" in str(large)

@@ -1,0 +1,168 @@
+"""One file of a source, wherever it lies."""
+
+import io
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from aligner_data.errors import DataError
+
+CHUNK_BYTES = 1 << 17
+
+
+class DataFile(ABC):
+    """A file as it was when its source was listed. It can be pickled, and holds nothing open."""
+
+    name: str  # the whole path or URL, with no secret in it
+    base_name: str  # the last part of `name`, which tells the format
+    place: str  # differs between any two files, as `name` need not
+    size: int | None  # None if a server does not tell
+    stamp: tuple[Any, ...] | None  # changes with the content; None if a server gives nothing that does
+    local_path: Path | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @abstractmethod
+    def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
+        """Stream a range of the file.
+
+        Args:
+            start: The offset of the first byte.
+            stop: The offset after the last byte, or None for the end of the file.
+
+        Yields:
+            The bytes in order. Only the last chunk is shorter than `CHUNK_BYTES`.
+        """
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """Open the file for a reader that seeks. The caller closes it."""
+
+    @abstractmethod
+    def has_changed(self) -> bool:
+        """Ask the file system or the server whether the file differs from what was listed."""
+
+    @abstractmethod
+    def stamp_settles_at(self) -> float:
+        """The time after which any edit changes the stamp. Until then, a coarse clock may hide one."""
+
+    def can_read_ranges(self) -> bool:
+        """Whether `chunks` can start in the middle of the file."""
+        return True
+
+    def wait_for_stamp(self) -> None:
+        """Wait, for two seconds at most, until the stamp can be trusted to name the bytes that are read next."""
+        time.sleep(min(2.0, max(0.0, self.stamp_settles_at() - time.time())))
+
+    def check_unchanged(self) -> None:
+        """Make sure that what was read belongs to the file that was listed.
+
+        Raises:
+            DataError: If the file has changed since.
+        """
+        if self.has_changed():
+            raise self.changed_error()
+
+    def changed_error(self) -> DataError:
+        """The error for a file that is being written."""
+        return DataError(f"{self} changed while it was read. Run again once it is finished.")
+
+
+class LocalFile(DataFile):
+    """A file on a disk of this machine, or on one that it has mounted.
+
+    Args:
+        path: The absolute path of a file that exists.
+    """
+
+    local_path: Path
+    stamp: tuple[int, ...]
+
+    def __init__(self, path: Path) -> None:
+        self.local_path = path
+        self.name = self.place = str(path)
+        self.base_name = path.name
+        with read_errors_named(self):
+            self.stamp = self._current_stamp()
+        self.size = self.stamp[0]
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
+        with self.open() as stream:
+            stream.seek(start)
+            while chunk := stream.read(CHUNK_BYTES if stop is None else min(CHUNK_BYTES, stop - start)):
+                start += len(chunk)
+                yield chunk
+
+    def open(self, mode: str = "rb") -> BinaryIO:
+        return self.local_path.open("rb")
+
+    def has_changed(self) -> bool:
+        try:
+            return self._current_stamp() != self.stamp
+        except OSError:
+            return True
+
+    def stamp_settles_at(self) -> float:
+        changed_ns = self.stamp[2]
+        return changed_ns / 1e9 + (0.02 if changed_ns % 10**9 else 2.0)
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        status = self.local_path.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+    def stat(self) -> Any:
+        """For the cache, until it uses `stamp`."""
+        return self.local_path.stat()
+
+    @property
+    def suffixes(self) -> list[str]:
+        """For the cache, until it uses pieces."""
+        return self.local_path.suffixes
+
+
+@contextmanager
+def read_errors_named(file: DataFile) -> Iterator[None]:
+    """Turn an `OSError` inside the block into a `DataError`.
+
+    Args:
+        file: The file that the block reads, which the message names.
+    """
+    try:
+        yield
+    except OSError as error:
+        reason = (error.strerror or str(error)).strip().rstrip(".")
+        raise DataError(f"{file} cannot be read: {reason}. Check that the file is whole and readable.") from None
+
+
+def stream_of(chunks: Iterable[bytes]) -> BinaryIO:
+    """Make a file object for a library that wants one.
+
+    Args:
+        chunks: The bytes in order.
+
+    Returns:
+        A buffered stream that cannot seek.
+    """
+    return io.BufferedReader(_ChunkStream(iter(chunks)), CHUNK_BYTES)
+
+
+class _ChunkStream(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count

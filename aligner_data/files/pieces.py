@@ -1,0 +1,143 @@
+"""Pieces: the parts of a file that can be read alone, so that the cache can keep those that did not change."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+# Enough for the 30 characters that an error quotes.
+_FOLLOWING_BYTES = 128
+# More than a boundary and the bytes that follow it, so that the end of a chunk hides neither.
+_OVERLAP_BYTES = 256
+
+
+class Piece(NamedTuple):
+    """Whole records of one file."""
+
+    digest: str  # of its content and of all that decides how it is read, but not of its place
+    size: int  # its bytes before compression, which for gzip and zstd is an estimate
+    lines_before: int = 0  # the file's lines, or records in a format without lines, that come before it
+    start: int = 0  # a byte offset, or a row group of a Parquet file
+    stop: int | None = None  # None in a piece that is the whole file
+    following: str = ""  # the next few bytes as Latin-1, which an error in the last record may quote
+    checksum: str = ""  # of its bytes alone, if they are one range of the file
+
+
+class CutFile(NamedTuple):
+    """What one pass over a file finds."""
+
+    digest: str  # of the whole file's bytes. It goes into data states, so it is a stored format.
+    pieces: tuple[Piece, ...]
+
+    def to_json(self) -> list[Any]:
+        """Plain lists that `from_json` takes back."""
+        return [self.digest, [list(piece) for piece in self.pieces]]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "CutFile":
+        """Rebuild a `CutFile`.
+
+        Args:
+            stored: What `to_json` returned.
+        """
+        digest, pieces = stored
+        return cls(digest, tuple(Piece(*piece) for piece in pieces))
+
+
+def short_digest(sha256: Any) -> str:
+    """The 32 hexadecimal digits that we keep of a hash.
+
+    Args:
+        sha256: A `hashlib.sha256` object.
+    """
+    return sha256.hexdigest()[:32]
+
+
+def digest_of(*values: Any) -> str:
+    """A digest of settings.
+
+    Args:
+        *values: Anything that JSON can hold.
+    """
+    return short_digest(hashlib.sha256(json.dumps(values).encode()))
+
+
+def split_at(boundary: re.Pattern[bytes], chunks: Iterable[bytes], least_bytes: int) -> Iterator[tuple[bytes, bytes]]:
+    """Split a stream into sections, each ending at the first boundary after its `least_bytes`.
+
+    A section's end depends only on the bytes up to it, so appending to the stream moves none but the last.
+
+    Args:
+        boundary: Matches, in under 100 bytes, up to a place where a record starts.
+        chunks: The stream.
+        least_bytes: The size below which no section but the last may be.
+
+    Yields:
+        Fragments of a bounded size. One that ends a section comes with the next few bytes, and all others with none.
+    """
+    buffer, search_from = b"", least_bytes
+    for chunk in chain(filter(None, chunks), [b""]):
+        buffer += chunk
+        start = 0
+        while search_from < len(buffer) and (found := boundary.search(buffer, max(search_from, 0))):
+            following = buffer[found.end() : found.end() + _FOLLOWING_BYTES]
+            if chunk and len(following) < _FOLLOWING_BYTES:
+                break
+            yield buffer[start : found.end()], following
+            start, search_from = found.end(), found.end() + least_bytes
+        end = max(start, len(buffer) - _OVERLAP_BYTES) if chunk else len(buffer)
+        yield buffer[start:end], b""
+        buffer, search_from = buffer[end:], search_from - end
+
+
+def cut_whole(chunks: Iterable[bytes]) -> CutFile:
+    """Make one piece of a file that cannot be cut.
+
+    Args:
+        chunks: The whole file.
+    """
+    whole, size = hashlib.sha256(), 0
+    for chunk in chunks:
+        whole.update(chunk)
+        size += len(chunk)
+    digest = short_digest(whole)
+    return CutFile(digest, (Piece(digest, size, checksum=digest),))
+
+
+def cut_lines(boundary: re.Pattern[bytes], chunks: Iterable[bytes], piece_bytes: int) -> CutFile:
+    """Cut UTF-8 text between lines, without parsing it.
+
+    Args:
+        boundary: As for `split_at`. It must end with a whole line end.
+        chunks: The whole file.
+        piece_bytes: The least size of each piece but the last.
+    """
+    whole = current = hashlib.sha256()  # the first piece needs no hash of its own
+    pieces: list[Piece] = []
+    start = offset = lines_before = lines = 0
+    after_return = False
+
+    def piece(following: bytes) -> Piece:
+        digest = short_digest(current)
+        return Piece(digest, offset - start, lines_before, start, offset, following.decode("latin-1"), digest)
+
+    for fragment, following in split_at(boundary, chunks, piece_bytes):
+        if not fragment:
+            continue
+        whole.update(fragment)
+        if current is not whole:
+            current.update(fragment)
+        offset += len(fragment)
+        lines += _line_ends(fragment) - (after_return and fragment.startswith(b"\n"))
+        after_return = fragment.endswith(b"\r")
+        if following:
+            pieces.append(piece(following))
+            current, start, lines_before = hashlib.sha256(), offset, lines
+    return CutFile(short_digest(whole), (*pieces, piece(b"")))
+
+
+def _line_ends(text: bytes) -> int:
+    lone_returns = text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0
+    return text.count(b"\n") + lone_returns

@@ -1,0 +1,139 @@
+"""Turns what a storage driver raises into an error that is clear and holds no secret.
+
+A driver's own message often quotes the URL or a credential, in any of several encodings. So it is never passed on: the
+cause is told by the exception's type, its HTTP status and its error number.
+"""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from aligner_data.errors import AlignerDataError, ConfigError, DataError
+
+_DRIVERS = {
+    "s3": "s3fs",
+    "s3a": "s3fs",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "az": "adlfs",
+    "abfs": "adlfs",
+    "abfss": "adlfs",
+    "hf": "huggingface_hub",
+    "http": "aiohttp",
+    "https": "aiohttp",
+    "sftp": "paramiko",
+    "ssh": "paramiko",
+}
+_ABOUT_LOGIN = re.compile("Permission|Credential|Authentication|Unauthorized|Forbidden|Gated")
+_UNKNOWN_OPTION = re.compile(r"unexpected keyword argument '(\w+)'")
+
+
+class MissingObject(DataError):
+    """The server answered that there is nothing at the URL."""
+
+
+class _DebugLogsMuted:
+    """Mutes debug logging for as long as any thread is inside the block."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = self._level_before = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._level_before = logging.root.manager.disable
+                logging.disable(max(self._level_before, logging.DEBUG))
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                logging.disable(self._level_before)
+
+
+_NO_DEBUG_LOGS = _DebugLogsMuted()
+
+
+def missing_driver(protocol: str, shown: str) -> ConfigError:
+    """The error for a URL that no installed package opens.
+
+    Args:
+        protocol: The URL's scheme, such as s3.
+        shown: The URL without its secrets.
+    """
+    fix = f"Run `pip install {_DRIVERS[protocol]}`" if protocol in _DRIVERS else "Check the spelling, or install one"
+    return ConfigError(f"{shown} needs an fsspec driver for {protocol}://, and none is installed. {fix}.")
+
+
+@contextmanager
+def driver_call(shown: str, *, has_secrets: bool, is_download: bool = False) -> Iterator[None]:
+    """Guard a call into a driver.
+
+    Args:
+        shown: The URL without its secrets.
+        has_secrets: Whether to mute debug logging meanwhile, in which drivers print URLs and credentials.
+        is_download: Whether the file is known to exist, and its bytes are being fetched.
+
+    Raises:
+        DataError: For whatever the driver raised, or `ConfigError` for an option that it does not know.
+    """
+    try:
+        with _NO_DEBUG_LOGS if has_secrets else nullcontext():
+            yield
+    except (AlignerDataError, MemoryError):
+        raise
+    except Exception as error:
+        raise _explained(error, shown, is_download) from None
+
+
+def broken_download(shown: str, cause: str) -> DataError:
+    """The error for a connection that ended in the middle of a file.
+
+    Args:
+        shown: The URL without its secrets.
+        cause: A few words on what was seen.
+    """
+    return DataError(f"{shown} cannot be read: the connection broke off before the end ({cause}). Run again.")
+
+
+def _explained(error: BaseException, shown: str, is_download: bool) -> AlignerDataError:
+    # fsspec reports every failed HTTP request as a missing file, with the real failure as its cause.
+    causes = [error]
+    while causes[-1].__cause__ is not None and len(causes) < 10:
+        causes.append(causes[-1].__cause__)
+    status = next(filter(None, map(_http_status, causes)), None)
+    names = " ".join(type(each).__name__ for each in causes)
+    deepest = causes[-1]
+    cause = f"HTTP {status}" if status else type(deepest).__name__
+    if not status and type(deepest).__module__ == "builtins" and isinstance(deepest, OSError) and deepest.errno:
+        cause = os.strerror(deepest.errno)
+    if option := isinstance(error, TypeError) and _UNKNOWN_OPTION.search(str(error)):
+        return ConfigError(f"The driver for {shown} has no option {option[1]!r}. Correct the source's storage_options.")
+    if status in (401, 403) or _ABOUT_LOGIN.search(names):
+        return DataError(
+            f"{shown} cannot be read: access was refused ({cause}). Check the credentials in the source's "
+            "storage_options or in the environment, that they may read and list it, and that a signed URL "
+            "is still valid."
+        )
+    if status in (404, 410) or (not status and ("NotFound" in type(deepest).__name__)):
+        return MissingObject(f"{shown} does not exist. Check the URL.")
+    if is_download and not status:
+        return broken_download(shown, cause)
+    return DataError(
+        f"{shown} cannot be reached ({cause}). Check the URL, the source's storage_options and the network, "
+        "and run again."
+    )
+
+
+def _http_status(error: BaseException) -> int | None:
+    """The status as aiohttp, gcsfs, botocore or huggingface_hub keeps it."""
+    response = getattr(error, "response", None)
+    found = [vars(error).get("status"), vars(error).get("code"), getattr(response, "status_code", None)]
+    if isinstance(response, dict):
+        found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return next((status for status in found if isinstance(status, int) and status >= 400), None)
