@@ -51,8 +51,9 @@ class Topology:
         """Find this process's topology from the process groups that exist.
 
         Returns:
-            megatron-core's ranks if its groups exist. Otherwise every process of `torch.distributed` is a
-            data-parallel rank, and without a process group this process stands alone.
+            megatron-core's ranks if its groups exist, with NeMo-Aligner's data-parallel ranks if that is loaded.
+            Otherwise every process of `torch.distributed` is a data-parallel rank, and without a process group this
+            process stands alone.
 
         Raises:
             ConfigError: If `WORLD_SIZE` says that there are several processes, but there is no process group yet.
@@ -60,9 +61,12 @@ class Topology:
         # Importing megatron-core takes seconds, and its groups cannot exist unless someone already has.
         megatron = sys.modules.get("megatron.core.parallel_state")
         if megatron is not None and megatron.model_parallel_is_initialized():
+            # While NeMo-Aligner is resharded for inference, only it knows that there are more data-parallel ranks.
+            # Its context-parallel getters raise.
+            data_parallel = sys.modules.get("nemo_aligner.utils.parallel_state", megatron)
             return cls(
-                dp_rank=megatron.get_data_parallel_rank(),
-                dp_size=megatron.get_data_parallel_world_size(),
+                dp_rank=data_parallel.get_data_parallel_rank(),
+                dp_size=data_parallel.get_data_parallel_world_size(),
                 cp_rank=megatron.get_context_parallel_rank(),
                 cp_size=megatron.get_context_parallel_world_size(),
             )
