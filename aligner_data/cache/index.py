@@ -16,6 +16,8 @@ from aligner_data.cache.unit import unit_path
 FILE, LINES_BEFORE, FIRST_ROW_IN_PIECE, CHECKSUM, SIZE, MODIFIED = range(6)
 # A start looks at no more units than this, so that its time does not grow with the source.
 _CHECKED_AT_START = 256
+# The first units are mapped at once, so that a small source outlives the removal of its cache folder.
+OPENED_AT_START = 8
 
 
 class Index:
@@ -49,7 +51,9 @@ class Index:
         """Whether the units are as they were, by a look at some of them, or with `verify` at every byte of all."""
         if verify:
             return all(self.read_unit(unit, verify=True) for unit in range(len(self)))
-        for unit in range(0, len(self), -(-len(self) // _CHECKED_AT_START)):
+        if not all(map(self.read_unit, range(min(len(self), OPENED_AT_START)))):
+            return False
+        for unit in range(OPENED_AT_START, len(self), -(-len(self) // _CHECKED_AT_START)):
             try:
                 status = self.path_of(unit).stat()
             except FileNotFoundError:

@@ -80,7 +80,7 @@ def open_source(
         DataError: A file or a row cannot be read, or the cache cannot be read or written.
     """
     cache_dir = cache_dir.absolute()
-    content = _content(source, cache_dir, threads=processes, verify=verify)
+    content = _content(source, cache_dir, threads=processes)
     kinds = sorted({*hash_kinds} - {"content", "prompt"})
     versions = (LAYOUT_VERSION, UNIT_BYTES, TRANSFORMED_UNIT_ROWS, RECORDS_VERSION, encoder_module.VERSION)
     reading = digest(RECORDS_VERSION, task.name, source.options(), transform.cache)
@@ -141,12 +141,12 @@ def content_digest(source: Source, cache_dir: Path) -> str:
     Raises:
         DataError: A file cannot be read.
     """
-    return _content(source, cache_dir, threads=1, verify=False).digest
+    return _content(source, cache_dir, threads=1).digest
 
 
-def _content(source: Source, cache_dir: Path, *, threads: int, verify: bool) -> FileContent | MemoryContent:
+def _content(source: Source, cache_dir: Path, *, threads: int) -> FileContent | MemoryContent:
     if source.records is None:
-        return FileContent(Uncut(source, cache_dir), cache_dir, threads=threads, verify=verify)
+        return FileContent(Uncut(source, cache_dir), cache_dir, threads=threads)
     return MemoryContent(Uncut(source, cache_dir))
 
 

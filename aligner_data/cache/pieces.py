@@ -1,15 +1,13 @@
 """A source as pieces that can be read alone, each named by all that decides its samples."""
 
-import json
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from aligner_data.cache.array_file import Arrays
 from aligner_data.cache.fingerprints import DIGITS, digest, digest_of_each, to_json, unsteady_column
@@ -56,27 +54,27 @@ class FileContent:
         warnings: What the user should hear at every start.
     """
 
-    def __init__(self, source: Source, cache_dir: Path, *, threads: int, verify: bool) -> None:
-        self._source, self._cache_dir, self._verify = source, cache_dir, verify
-        self._threads = min(threads, _MOST_THREADS)
-        files = range(len(source.files))
-        jobs = {file: (self._cut_key(file), partial(self._cut, file)) for file in files}
-        self._cuts = self._shared(jobs, self._threads)
-        self.digest = digest_of_each(self._cuts[file].metadata["digest"] for file in files)
-        self.key = digest_of_each(self._cuts[file].metadata["pieces"] for file in files)
+    def __init__(self, source: Source, cache_dir: Path, *, threads: int) -> None:
+        self._source, self._cache_dir, self._threads = source, cache_dir, min(threads, _MOST_THREADS)
+        self._listing = [source.cut_key(file) for file in range(len(source.files))]
+        if None in self._listing:
+            summary = self._summary()
+        else:  # One look, however many files there are. Without patience, so that ranks divide the files.
+            summary = remembered(cache_dir, ["listing", self._listing, PIECE_BYTES], self._summary, patience=0)
+        self.digest: str = summary.metadata["digest"]
+        self.key: str = summary.metadata["key"]
         self.warnings: list[str] = []
 
     def pieces(self, reading: Reading, options: object) -> list[SourcePiece]:
         """All pieces in order. `options` is all that decides what detection finds, beside a file's content."""
-        source = self._source
-        cuts = [CutFile.from_json(json.loads(self._cuts[file].arrays["json"].tobytes())) for file in sorted(self._cuts)]
+        source, cuts = self._source, self._cuts
         # A file of one piece has its head inside that piece.
         jobs = {
-            file: (["detected", self._cuts[file].metadata, options], partial(self._detect, file, reading))
+            file: (["detected", [piece.digest for piece in cut.pieces], options], partial(self._detect, file, reading))
             for file, cut in enumerate(cuts)
             if len(cut.pieces) > 1
         }
-        detected = {file: found.metadata for file, found in self._shared(jobs, 1).items()}
+        detected = self._shared(jobs, threads=1)
         return [
             SourcePiece(
                 file=file,
@@ -90,41 +88,51 @@ class FileContent:
             for piece in cut.pieces
         ]
 
-    def _cut_key(self, file: int) -> object:
-        listed = self._source.cut_key(file)
-        return listed and ["cut", listed, PIECE_BYTES]
+    @cached_property
+    def _cuts(self) -> list[CutFile]:
+        jobs = {
+            file: (listed and ["cut", listed, PIECE_BYTES], partial(self._cut, file))
+            for file, listed in enumerate(self._listing)
+        }
+        return [CutFile.from_json(cut) for cut in self._shared(jobs, threads=self._threads).values()]
 
-    def _cut(self, file: int) -> Arrays:
-        cut = self._source.cut(file, PIECE_BYTES)
-        # The list of pieces is an array, which a warm start never looks at.
-        text = np.frombuffer(json.dumps(cut.to_json()).encode(), np.uint8)
-        return Arrays({"json": text}, {"digest": cut.digest, "pieces": digest([each.digest for each in cut.pieces])})
+    def _summary(self) -> Arrays:
+        key = digest_of_each([piece.digest for piece in cut.pieces] for cut in self._cuts)
+        return Arrays({}, {"digest": digest_of_each(cut.digest for cut in self._cuts), "key": key})
 
-    def _detect(self, file: int, reading: Reading) -> Arrays:
+    def _cut(self, file: int) -> Any:
+        return self._source.cut(file, PIECE_BYTES).to_json()
+
+    def _detect(self, file: int, reading: Reading) -> Any:
         try:
-            return Arrays({}, {"detected": self._source.detected(file, reading)})
+            return [self._source.detected(file, reading)]
         finally:
             self._source.files[file].check_unchanged()
 
-    def _shared(self, jobs: dict[int, tuple[object, Callable[[], Arrays]]], threads: int) -> dict[int, Arrays]:
-        """Each file's remembered result, from its key and its function. Ranks divide the missing ones among them."""
+    def _shared(self, jobs: Mapping[int, tuple[object, Callable[[], Any]]], *, threads: int) -> dict[int, Any]:
+        """Each file's JSON result, remembered under its key if it has one. Ranks divide the missing ones."""
+        found: dict[int, Any] = {}
 
-        def attempt(file: int, *, wait: bool) -> Arrays | None:
+        def get(file: int, patience: float) -> None:
             key, compute = jobs[file]
             if key is None:
-                return compute()
-            patience = PATIENCE_SECONDS + (self._source.files[file].size or 0) / _SLOWEST_BYTES_A_SECOND
-            with claiming(remembered_path(self._cache_dir, key), patience if wait else 0) as ours:
-                return remembered(self._cache_dir, key, compute, verify=self._verify) if ours or wait else None
+                found[file] = compute()
+            else:
+                stored = remembered(self._cache_dir, key, lambda: Arrays({}, {"json": compute()}), patience=patience)
+                found[file] = stored.metadata["json"]
 
-        paths = {file: remembered_path(self._cache_dir, key) for file, (key, _) in jobs.items()}
-        found = {file: recall(path, verify=self._verify) for file, path in paths.items()}
-        for wait in (False, True):
-            missing = [file for file, result in found.items() if result is None]
-            with ThreadPoolExecutor(threads) as pool:  # Hashing and downloading both let go of the interpreter.
-                results = (pool.map if min(threads, len(missing)) > 1 else map)(partial(attempt, wait=wait), missing)
-                found.update(zip(missing, results, strict=True))
-        return {file: result for file, result in found.items() if result is not None}
+        def get_unless_claimed(file: int) -> None:
+            path = remembered_path(self._cache_dir, jobs[file][0])
+            with nullcontext(True) if jobs[file][0] is None or recall(path) else claiming(path) as ours:
+                if ours:
+                    get(file, 0)
+
+        with ThreadPoolExecutor(threads) as pool:  # Hashing and downloading both let go of the interpreter.
+            list((pool.map if min(threads, len(jobs)) > 1 else map)(get_unless_claimed, jobs))
+        for file in jobs:
+            if file not in found:
+                get(file, PATIENCE_SECONDS + (self._source.files[file].size or 0) / _SLOWEST_BYTES_A_SECOND)
+        return {file: found[file] for file in jobs}
 
 
 class MemoryContent:

@@ -67,6 +67,7 @@ class Preparation:
     ) -> None:
         self.pieces, self.keys = pieces, keys
         self._encode, self._unit_rows, self._cache_dir = encode, unit_rows, cache_dir
+        self._whole_paths = [unit_path(cache_dir, key) for key in keys]
         self._working_on = (0, 0)  # a piece and a row
         self.damaged: set[Path] = set()
 
@@ -195,7 +196,9 @@ class Preparation:
         write_array_file(self._path(piece, None if is_last and not row else row), *unit)
 
     def _path(self, piece: int, first_row: int | None = None) -> Path:
-        return unit_path(self._cache_dir, self.keys[piece], first_row)
+        return (
+            self._whole_paths[piece] if first_row is None else unit_path(self._cache_dir, self.keys[piece], first_row)
+        )
 
     def _is_begun(self, piece: int) -> bool:
         return self._path(piece).exists() or self._path(piece, 0).exists()

@@ -6,11 +6,19 @@ from pathlib import Path
 
 from aligner_data.cache.array_file import Arrays, read_array_file, write_array_file
 from aligner_data.cache.fingerprints import digest
+from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 
 __all__ = ["Arrays", "recall", "remembered", "remembered_path"]
 
 
-def remembered(cache_dir: Path, key: object, compute: Callable[[], Arrays], *, verify: bool = False) -> Arrays:
+def remembered(
+    cache_dir: Path,
+    key: object,
+    compute: Callable[[], Arrays],
+    *,
+    verify: bool = False,
+    patience: float = PATIENCE_SECONDS,
+) -> Arrays:
     """What `compute` returns, from the cache if it is there. A cache that cannot be written only costs time.
 
     Args:
@@ -18,6 +26,7 @@ def remembered(cache_dir: Path, key: object, compute: Callable[[], Arrays], *, v
         key: A JSON value that covers all that the result depends on, the version of `compute` included.
         compute: Makes the result.
         verify: Whether to check every byte of a stored result.
+        patience: How many seconds to wait for another process that is computing the same.
 
     Returns:
         The arrays, which may be read-only, and their metadata.
@@ -25,11 +34,14 @@ def remembered(cache_dir: Path, key: object, compute: Callable[[], Arrays], *, v
     path = remembered_path(cache_dir, key)
     if (stored := recall(path, verify=verify)) is not None:
         return stored
-    computed = compute()
-    with suppress(OSError):
-        write_array_file(path, *computed)
+    with claiming(path, patience):
+        if (stored := recall(path, verify=verify)) is not None:
+            return stored
+        computed = compute()
+        with suppress(OSError):
+            write_array_file(path, *computed)
     # A map is shared with the node's other ranks, and the computed arrays are not.
-    return recall(path) or computed
+    return recall(path, verify=verify) or computed
 
 
 def remembered_path(cache_dir: Path, key: object) -> Path:

@@ -10,13 +10,11 @@ import numpy as np
 
 from aligner_data.cache.array_file import read_array_file
 from aligner_data.cache.counts import Counts
-from aligner_data.cache.index import FILE, LINES_BEFORE, Index
+from aligner_data.cache.index import FILE, LINES_BEFORE, OPENED_AT_START, Index
 from aligner_data.cache.open_units import OpenUnits
 from aligner_data.cache.unit import LENGTHS, LINE, LOSS_TOKENS, PART, ROW, Unit, first_samples_of_rows
 from aligner_data.errors import DataError
 
-# These are mapped at once, so that a small source outlives the removal of its cache folder.
-_OPENED_AT_START = 8
 # From so many samples for each unit on, it is faster to go unit by unit than sample by sample.
 _SAMPLES_WORTH_A_CALL = 16
 
@@ -87,7 +85,7 @@ class CachedSource:
         }
         self._sequence_types = {name: np.dtype(kind) for name, kind in layout["sequences"].items()}
         self._entry_width = LENGTHS + self.sequences_per_sample
-        for number in range(min(self.units, _OPENED_AT_START)):
+        for number in range(min(self.units, OPENED_AT_START)):
             self._units[number]
 
     def __len__(self) -> int:
