@@ -1,8 +1,8 @@
 """Examples to token ids and loss masks, for every task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from aligner_data.encoding.pairs import share_prompt
 from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.targets import Targets
+from aligner_data.encoding.templates.frame_sandbox import TracedTemplate
+from aligner_data.encoding.templates.frames import Frames
 from aligner_data.encoding.templates.template import TemplateChoice
-from aligner_data.encoding.tokenizers.fast import FastBackend, FastMismatch
-from aligner_data.encoding.tokenizers.reference import ReferenceBackend
+from aligner_data.encoding.tokenizers.backends import Backends
+from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped
 from aligner_data.records.example import Chat, Example, Plain, Tokens
@@ -65,14 +67,16 @@ class Encoder:
         match_inference: bool = False,
         keep_special_tokens: Sequence[str] | None = None,
         fast: bool = True,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         self._rules, self._wants_fast = rules, fast
         self._lengths = LengthRules(
             rules=rules, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens
         )
-        self._vocabulary = Vocabulary(tokenizer)
+        self._vocabulary = vocabulary or Vocabulary(tokenizer)
         templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
-        self._targets = Targets(
+        self._new_targets = partial(
+            Targets,
             self._vocabulary,
             templates,
             rules=rules,
@@ -80,6 +84,7 @@ class Encoder:
             match_inference=match_inference,
             keep_special_tokens=keep_special_tokens or (),
         )
+        self._targets = self._new_targets()
         self.tokenizer_digest: str = self._vocabulary.digest
         self.template_digest: str = templates.digest
         self.has_template: bool = templates.text is not None
@@ -104,7 +109,7 @@ class Encoder:
         """
         drafts = [self._draft(example) for example in examples]
         passages = [passage for draft in drafts if isinstance(draft, list) for passage in draft]
-        tokenized = iter(self._tokenize(passages))
+        tokenized = iter(self._backends.tokenize(passages) if passages else ())
         results: list[list[Encoded | Dropped] | Dropped | BadRow] = []
         for example, draft in zip(examples, drafts, strict=True):
             if not isinstance(draft, list):
@@ -123,7 +128,7 @@ class Encoder:
         try:
             for side in example.sides:
                 if isinstance(side, Chat):
-                    passages += self._targets.of_chat(side)
+                    passages += self._render(side)
                 elif isinstance(side, Plain):
                     passages.append(self._targets.of_plain(side))
         except (Dropped, BadRow) as verdict:
@@ -131,22 +136,16 @@ class Encoder:
         return passages
 
     @cached_property
-    def _reference(self) -> ReferenceBackend:
-        return ReferenceBackend(self._vocabulary, self._targets.control_tokens)
+    def _render(self) -> Callable[[Chat], list[Passage]]:
+        if not self._wants_fast:
+            return self._targets.of_chat
+        traced = self._new_targets(compile_template=TracedTemplate)
+        traced.control_tokens = self._targets.control_tokens
+        return Frames(self._targets.of_chat, traced.of_chat, self._targets.control_tokens.disguises).passages
 
     @cached_property
-    def _fast(self) -> FastBackend | None:
-        return FastBackend.build(self._vocabulary, self._reference) if self._wants_fast else None
-
-    def _tokenize(self, passages: list[Passage]) -> list[MaskedIds | BadRow]:
-        fast = self._fast.tokenize(passages) if passages and self._fast else [None] * len(passages)
-        results: list[MaskedIds | BadRow] = []
-        for passage, result in zip(passages, fast, strict=True):
-            try:
-                results.append(result or self._reference.tokenize(passage))
-            except BadRow as error:
-                results.append(error)
-        return results
+    def _backends(self) -> Backends:
+        return Backends(self._vocabulary, self._targets.control_tokens, fast=self._wants_fast)
 
     def _parts(
         self, example: Example, passages: list[Passage], tokenized: list[MaskedIds | BadRow]
