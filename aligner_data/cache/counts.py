@@ -18,7 +18,7 @@ class Counts:
             `added_samples` and `added_tokens` that come from splitting.
         dropped: The dropped rows by reason.
         dropped_parts: The dropped parts by reason, of rows that have several.
-        notes: The kept rows by note.
+        notes: The kept rows by note, and what the reader noted of any row.
         locations: For each reason, and for "cut", the file, line and detail of the first few rows.
         unused_columns: The columns of kept rows that the schema did not read.
         longest: The tokens of the longest sample.

@@ -8,7 +8,7 @@ from typing import Any
 from aligner_data.cache.counts import Counts
 from aligner_data.encoding.encoder import Encoded, Encoder, Overlong
 from aligner_data.errors import BadRow, DataError, Dropped
-from aligner_data.files.reader import Record
+from aligner_data.files.record import Record
 from aligner_data.records.example import Example
 from aligner_data.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
 from aligner_data.records.source import Source
@@ -74,6 +74,7 @@ class RowEncoder:
         for first in range(0, len(records), _ROWS_AT_A_TIME):
             self._add_batch(rows, records[first : first + _ROWS_AT_A_TIME], first, lines_before)
         rows.counts.totals.update(rows=len(records), kept=len(rows.hashes["content"]))
+        rows.counts.notes.update([note for record in records for note in record.notes])
         return rows
 
     def _add_batch(self, rows: EncodedRows, records: Sequence[Record], first: int, lines_before: int) -> None:
@@ -92,7 +93,7 @@ class RowEncoder:
                 type(outcome := next(results)) is list
                 and len(outcome) == 1
                 and type(encoded := outcome[0]) is Encoded
-                and not (encoded.cut or encoded.notes or parts[0].notes or record.notes)
+                and not (encoded.cut or encoded.notes or parts[0].notes)
             ):  # Nearly every row is one sample with nothing to count, and takes this short way.
                 samples.append(sample_of(parts[0], encoded))
                 origins += (row, line, 0)
@@ -133,7 +134,7 @@ class RowEncoder:
         if not kept:
             self._drop(rows, parts[0][1], row, record, line)
             return False
-        notes = dict.fromkeys(record.notes, 1)
+        notes: dict[str, int] = {}
         for number, example, encoded in kept:
             rows.samples.append(self.task.sample(example, encoded))
             rows.origins += (row, line, number)

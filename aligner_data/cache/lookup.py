@@ -19,12 +19,11 @@ from aligner_data.cache.pieces import FileContent, MemoryContent, SourcePiece
 from aligner_data.cache.preparation import UNIT_BYTES, Preparation
 from aligner_data.cache.source import CachedSource, FilePlace
 from aligner_data.cache.transforms import TransformDigests
-from aligner_data.cache.uncut import Uncut
 from aligner_data.cache.unit import LAYOUT_VERSION, lay_out
 from aligner_data.encoding import encoder as encoder_module
 from aligner_data.encoding.encoder import Encoder, FastMismatch
 from aligner_data.errors import DataError
-from aligner_data.files.reader import Record
+from aligner_data.files.record import Record
 from aligner_data.records.source import Source
 from aligner_data.tasks.task import Task
 
@@ -146,8 +145,8 @@ def content_digest(source: Source, cache_dir: Path) -> str:
 
 def _content(source: Source, cache_dir: Path, *, threads: int) -> FileContent | MemoryContent:
     if source.records is None:
-        return FileContent(Uncut(source, cache_dir), cache_dir, threads=threads)
-    return MemoryContent(Uncut(source, cache_dir))
+        return FileContent(source, cache_dir, threads=threads)
+    return MemoryContent(source)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,9 @@ from aligner_data.cache.array_file import Arrays
 from aligner_data.cache.fingerprints import DIGITS, digest, digest_of_each, to_json, unsteady_column
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 from aligner_data.cache.remember import recall, remembered, remembered_path
-from aligner_data.cache.uncut import CutFile
 from aligner_data.errors import DataError
-from aligner_data.files.reader import Record
+from aligner_data.files.pieces import CutFile
+from aligner_data.files.record import Record
 from aligner_data.records.reading import Reading
 from aligner_data.records.source import Source
 

@@ -20,7 +20,7 @@ from aligner_data.cache.pieces import SourcePiece
 from aligner_data.cache.processes import children, is_first_on_node
 from aligner_data.cache.unit import unit_path
 from aligner_data.errors import AlignerDataError
-from aligner_data.files.reader import Record
+from aligner_data.files.record import Record
 
 UNIT_BYTES = 2 * 2**20
 
