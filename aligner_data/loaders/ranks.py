@@ -63,13 +63,12 @@ def check_ranks(
 
 
 def _report(state: DataState, topology: Topology, settings: Mapping[str, Any], initial: DataState) -> _Report:
-    values = {**Timeline(initial).description(), **settings}
+    values, digest = {"the state's type": type(state).__name__}, ""
     # A rank that raised here, alone, would leave the others waiting.
-    if not isinstance(state, DataState):
-        return _Report(topology, {"the state's type": type(state).__name__, **values}, "")
-    position = {f"the state's {key}": getattr(state, key) for key in ("step", "validation_runs")}
-    digest = hashlib.sha256(json.dumps(state.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
-    return _Report(topology, {**position, **values}, digest)
+    if isinstance(state, DataState):
+        values |= {f"the state's {key}": getattr(state, key) for key in ("step", "validation_runs")}
+        digest = hashlib.sha256(json.dumps(state.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
+    return _Report(topology, {**values, **Timeline(initial).description(), **settings}, digest)
 
 
 def _disagreements(reports: Sequence[_Report]) -> Iterator[str]:

@@ -191,7 +191,7 @@ class Timeline:
     def description(self) -> dict[str, Any]:
         """The state's rules, under labels for a message, so that the states of several ranks can be compared."""
         described = {"data.seed": self._state.seed, **{f"data.{key}": value for key, value in self.settings.items()}}
-        described["the training sources"] = list(self.sources)
+        described["the list of training sources"] = list(self.sources)
         for source in self._change.mix:
             entry = {**self.sources[source.name], "samples": source.size, "kept rows": source.kept}
             described |= {f"the {key} of source {source.name}": value for key, value in entry.items()}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from aligner_data.order.blend import Blend, Share
+from tests.order.model import index_of, source_of, tree_of
 
 
 def mix_of(sizes, weights):
@@ -64,3 +65,18 @@ def test_a_hundred_sources_far_into_a_run_need_no_table():
     tracemalloc.stop()
     assert len(set(indices.tolist())) == 512
     assert peak < 2**20
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_draws_are_those_of_the_documented_order(seed):
+    rng = random.Random(seed)
+    sizes = [rng.choice([1, 5, 1025, 70_000, 10**12]) for _ in range(rng.randint(1, 6))]
+    mix = mix_of(sizes, [rng.choice([1, 1, 3, 5, 2**45 - 1 if seed % 4 == 0 else 2]) for _ in sizes])
+    tree = tree_of({source.name: source.share for source in mix}, seed)
+    firsts = {source.name: (source.size, sum(sizes[:number])) for number, source in enumerate(mix)}
+    for start, count in [(0, 1), (rng.randrange(99), 30), (rng.randrange(2**61), 70_000)]:
+        indices = Blend(mix, seed=seed, shuffle=True).indices(start, count)
+        for place in rng.sample(range(count), min(count, 150)):
+            name, draw = source_of(tree, start + place)
+            size, first = firsts[name]
+            assert indices[place] == first + index_of(name, size, draw, seed)
