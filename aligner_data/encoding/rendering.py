@@ -52,9 +52,13 @@ class ChatRenderer:
             spans = _replies(trained, turns)
             if trained:
                 notes |= self._mismatches.notes(chat.messages, trained, has_tools=bool(chat.tools))
-        for index in range(len(chat.messages)) if chat.untrained_ranges and self._trains_all else trained:
-            spans = _without_ranges(spans, turns.text, chat, index, turns.spans[index], turns.content_ends.get(index))
-        return self._passage(turns.text, spans, notes)
+        holes = [
+            hole
+            for index in chat.untrained_ranges or ()
+            if self._trains_all or index in trained
+            for hole in _holes(chat, index, turns.text, turns.spans[index], turns.content_ends.get(index))
+        ]
+        return self._passage(turns.text, without(spans, holes), notes)
 
     def _as_at_inference(self, chat: Chat, trained: list[int]) -> list[Passage]:
         if not trained:
@@ -68,17 +72,14 @@ class ChatRenderer:
             )
         passages = []
         for text, replies in samples:
-            spans = [
-                span
-                for reply in replies
-                for span in _without_ranges(reply.spans, text, chat, reply.index, reply.spans, reply.content_end)
-            ]
+            spans = [span for reply in replies for span in reply.spans]
+            holes = [hole for one in replies for hole in _holes(chat, one.index, text, one.spans, one.content_end)]
             notes = {note for reply in replies for note in reply.omission_notes | reply.block_notes}
-            passages.append(self._passage(text, spans, notes))
+            passages.append(self._passage(text, without(spans, holes), notes))
         return passages
 
     def _passage(self, text: str, spans: list[Span], notes: set[str]) -> Passage:
-        return Passage(text, [span for span in spans if span[0] < span[1]], notes=(*sorted(notes), *self._stop_notes))
+        return Passage(text, spans, notes=(*sorted(notes), *self._stop_notes))
 
     @cached_property
     def _stop_notes(self) -> tuple[str, ...]:
@@ -100,22 +101,18 @@ class ChatRenderer:
                 "it to the tokenizer as its EOS token or use a template that ends a reply with EOS",
             )
         return (
-            f"replies are trained to end in the stop token {stop}, which is not the tokenizer's EOS ({eos}). "
+            f"replies are trained to end in the stop token {stop}, which is not the tokenizer's EOS ({eos or 'none'}). "
             f"Generation must stop at {stop}: check that it is among the eos_token_id of the generation config",
         )
 
 
-def _without_ranges(
-    spans: list[Span], text: str, chat: Chat, index: int, own: list[Span], content_end: int | None
-) -> list[Span]:
-    """`spans` less the untrained ranges of message `index`, whose own spans are `own`."""
-    ranges = chat.untrained_ranges.get(index) if chat.untrained_ranges else None
-    if not ranges or not own:
-        return spans
+def _holes(chat: Chat, index: int, text: str, own: list[Span], content_end: int | None) -> list[Span]:
+    """Where the untrained ranges of message `index` lie in `text`. `own` are that message's spans."""
+    ranges = (chat.untrained_ranges or {}).get(index)
+    if not ranges or not own or content_end is None:
+        return []
     content = chat.messages[index]["content"]
-    return without(
-        spans, find_ranges(content, ranges, text, index=index, turn_start=own[0][0], content_end=content_end)
-    )
+    return find_ranges(content, ranges, text, index=index, turn_start=own[0][0], content_end=content_end)
 
 
 def _replies(trained: list[int], turns: Turns) -> list[Span]:

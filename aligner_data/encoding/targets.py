@@ -12,6 +12,7 @@ from aligner_data.encoding.rendering import ChatRenderer
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.templates.quoting import ControlTokens
 from aligner_data.encoding.templates.template import OWN_VARIABLES, ChatTemplate, TemplateChoice
+from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, ConfigError, Dropped, show
 from aligner_data.records.example import Chat, Plain
@@ -20,6 +21,7 @@ BLANK_REPLY = (
     "a blank reply carries loss, which teaches the model to stop without answering. "
     'Give that message "weight": 0, or remove it'
 )
+_BUILTIN_SIZE = 259  # the bytes, and three special tokens
 NO_EOS = "no EOS appended, as the tokenizer has none"
 UNTEMPLATED = (
     "a plain prompt gets no chat template although the tokenizer has one, so the model is trained in a format that "
@@ -50,6 +52,7 @@ class Targets:
         self._train_on = rules.train_on.get(train_on, train_on)
         self._match_inference, self._compile_template = match_inference, compile_template
         self._kept_tokens = _checked_tokens(keep_special_tokens, vocabulary)
+        self._template = lru_cache(maxsize=2)(self._new_template)
         self._renderer = lru_cache(maxsize=64)(self._new_renderer)
 
     def of_plain(self, plain: Plain) -> Passage:
@@ -117,7 +120,17 @@ class Targets:
 
     @cached_property
     def _is_chat_model(self) -> bool:
-        return self._templates.text is not None and not self._templates.is_builtin
+        # The builtin tokenizer has a template so that anything can be tried on it, but belongs to no chat model.
+        templates = self._templates
+        is_builtin = (
+            templates.is_tokenizers_own
+            and templates.text == chatml_template()
+            and self._vocabulary.size == _BUILTIN_SIZE
+        )
+        return templates.text is not None and not is_builtin
+
+    def _new_template(self, text: str) -> ChatTemplate:
+        return self._compile_template(text, self._templates.variables)
 
     def _new_renderer(self, text: str | None, row_variables: str) -> ChatRenderer:
         if text is None:
@@ -125,8 +138,9 @@ class Targets:
                 "The data holds conversations, but the tokenizer has no chat template. "
                 "Set data.chat_template=chatml, or to the path of a Jinja file."
             )
+        template = self._template(text)
         return ChatRenderer(
-            self._compile_template(text, self._templates.variables | json.loads(row_variables)),
+            template if row_variables == "{}" else template.with_variables(json.loads(row_variables)),
             self._vocabulary,
             rules=self._rules,
             trains_all=self._train_on == "all",

@@ -8,11 +8,14 @@ from transformers import PreTrainedTokenizerFast
 
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import load_tokenizer
+from aligner_data.errors import BadRow
 from aligner_data.records.example import Chat, Example
 from aligner_data.tasks import TASKS
 
 shared_tokenizer = cache(load_tokenizer)
 
+END = "<|im_end|>"
+TAGGED = "<{{ m.role }}>{{ m.content }}</s>"
 TOOLS = [
     {
         "type": "function",
@@ -56,18 +59,44 @@ def chat(*contents, **more):
     return Chat([speakers[n % 2](item) if isinstance(item, str) else item for n, item in enumerate(contents)], **more)
 
 
-def encode(*sides, tokenizer=None, task="sft", **settings):
-    """The result for one example, which the fast and the reference backends must agree on."""
-    tokenizer = tokenizer or shared_tokenizer("builtin")
-    fast, reference = (
-        Encoder(rules=TASKS[task].encoding, tokenizer=tokenizer, fast=fast, **settings).encode([Example(sides)])[0]
-        for fast in (True, False)
-    )
+def encode_parts(*sides, tokenizer=None, task="sft", rules=None, **settings):
+    """The parts of one example, or why it has none. The fast and the reference backends must agree on them."""
+    settings |= {"rules": rules or TASKS[task].encoding, "tokenizer": tokenizer or shared_tokenizer("builtin")}
+    fast, reference = (Encoder(fast=fast, **settings).encode_parts([Example(sides)])[0] for fast in (True, False))
     assert comparable(fast) == comparable(reference)
     return fast
 
 
+def encode(*sides, **settings):
+    """The result for an example that is not split."""
+    return only_part(encode_parts(*sides, **settings))
+
+
+def encode_each(encoder, examples):
+    """The result for each of `examples`, none of which is split."""
+    return [only_part(outcome) for outcome in encoder.encode_parts(examples)]
+
+
+def only_part(outcome):
+    (part,) = outcome if isinstance(outcome, list) else [outcome]
+    return part
+
+
+def refusal(*sides, **settings):
+    outcome = encode(*sides, **settings)
+    assert isinstance(outcome, BadRow)
+    return str(outcome)
+
+
+def template(turn, prompt="<assistant>", before=""):
+    """A template that prints `turn` for each message `m`."""
+    loop = "{% for m in messages %}" + turn + "{% endfor %}"
+    return before + loop + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
+
+
 def comparable(outcome):
+    if isinstance(outcome, list):
+        return [comparable(part) for part in outcome]
     if isinstance(outcome, Exception):
         return type(outcome), str(outcome)
     return [(ids.tolist(), mask.tolist()) for ids, mask in outcome.sides], outcome.cut, outcome.notes

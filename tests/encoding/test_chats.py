@@ -8,37 +8,25 @@ from aligner_data.errors import BadRow, ConfigError, Dropped
 from aligner_data.records.example import Example, Plain
 from aligner_data.tasks import TASKS
 from tests.encoding.helpers import (
+    END,
+    TAGGED,
     TOOLS,
     assistant,
     call,
     chat,
     encode,
+    encode_each,
+    refusal,
     result,
     shared_tokenizer,
     small_tokenizer,
     system,
     targets_of,
+    template,
     text_of,
     user,
 )
 from tests.records.reading import side_of
-
-END = "<|im_end|>"
-
-
-def template(turn, prompt="<assistant>", before=""):
-    """A template that prints `turn` for each message `m`."""
-    loop = "{% for m in messages %}" + turn + "{% endfor %}"
-    return before + loop + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
-
-
-TAGGED = "<{{ m.role }}>{{ m.content }}</s>"
-
-
-def refusal(*sides, **settings):
-    outcome = encode(*sides, **settings)
-    assert isinstance(outcome, BadRow)
-    return str(outcome)
 
 
 def test_loss_falls_on_the_reply_and_its_close_but_not_the_header_or_the_last_newline():
@@ -301,18 +289,17 @@ def test_a_missing_or_broken_template_is_a_config_error_only_for_chats(tmp_path)
     for settings, words in [({}, r"data\.chat_template=chatml"), ({"chat_template": "a\n{% if %}"}, "line 2")]:
         encoder = Encoder(rules=TASKS["sft"].encoding, tokenizer=small_tokenizer(), **settings)
         assert encoder.has_template == bool(settings)
-        assert not isinstance(encoder.encode([Example((Plain("a", "b"),))])[0], Exception)
+        assert not isinstance(encode_each(encoder, [Example((Plain("a", "b"),))])[0], Exception)
         with pytest.raises(ConfigError, match=words):
-            encoder.encode([Example((chat("a", "b"),))])
+            encoder.encode_parts([Example((chat("a", "b"),))])
     with pytest.raises(ConfigError, match=r"absent\.jinja cannot be read"):
         encode(chat("a", "b"), chat_template=str(tmp_path / "absent.jinja"))
 
 
 def test_a_bad_row_leaves_its_neighbours_alone():
     sides = [chat("a", "b"), chat("a", "half \ud83d"), chat("a"), chat("é", "ü")]
-    first, broken, dropped, last = Encoder(rules=TASKS["sft"].encoding, tokenizer=shared_tokenizer("builtin")).encode(
-        [Example((s,)) for s in sides]
-    )
+    encoder = Encoder(rules=TASKS["sft"].encoding, tokenizer=shared_tokenizer("builtin"))
+    first, broken, dropped, last = encode_each(encoder, [Example((side,)) for side in sides])
     assert (targets_of(first), targets_of(last)) == ([f"b{END}"], [f"ü{END}"])
     assert "surrogate" in str(broken)
     assert (type(broken), type(dropped)) == (BadRow, Dropped)

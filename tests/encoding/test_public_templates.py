@@ -4,8 +4,6 @@ import re
 from collections import Counter
 from datetime import datetime
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,6 +18,7 @@ from tests.encoding.helpers import (
     assistant,
     call,
     chat,
+    encode_each,
     result,
     shared_tokenizer,
     system,
@@ -27,10 +26,9 @@ from tests.encoding.helpers import (
     text_of,
     user,
 )
+from tests.encoding.public_templates import FOLDER, NAMES, TOKENS, source
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
-TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+pytestmark = pytest.mark.slow
 
 # Words that start with "Say" must carry loss wherever the template prints them, and those with "Hear" never.
 CHATS = {
@@ -44,10 +42,6 @@ CHATS = {
     "talking_call": chat("Hear1", call("Say1", "Say1t"), result("Hear2"), "Say2", tools=TOOLS),
     "opening": chat(assistant("Say1"), user("Hear1"), assistant("Say2")),
 }
-
-
-def source(name):
-    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def has_markers(name):
@@ -64,7 +58,7 @@ def ours(name):
         max_length=10**5,
         fast=False,
     )
-    return dict(zip(CHATS, encoder.encode([Example((side,)) for side in CHATS.values()]), strict=True))
+    return dict(zip(CHATS, encode_each(encoder, [Example((side,)) for side in CHATS.values()]), strict=True))
 
 
 def theirs(name, side):

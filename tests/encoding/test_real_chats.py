@@ -6,7 +6,7 @@ from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.records.source import Source
 from aligner_data.tasks import TASKS
-from tests.encoding.helpers import comparable, shared_tokenizer, targets_of
+from tests.encoding.helpers import comparable, encode_each, shared_tokenizer, targets_of
 from tests.real_data import SMOLLM, real_file
 
 
@@ -39,9 +39,9 @@ def encoder(task, template, *, fast):
 def test_real_chats_get_the_ids_of_apply_chat_template_from_both_backends(name, task, template):
     source = Source(name="train", path=str(real_file(name)))
     examples = [source.example(record, TASKS[task].reading) for record in source.read()]
-    outcomes = encoder(task, template, fast=True).encode(examples)
+    outcomes = encode_each(encoder(task, template, fast=True), examples)
     assert list(map(comparable, outcomes)) == list(
-        map(comparable, encoder(task, template, fast=False).encode(examples))
+        map(comparable, encode_each(encoder(task, template, fast=False), examples))
     )
 
     tokenizer = shared_tokenizer(SMOLLM)

@@ -10,7 +10,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 
 MAX_STEPS = 1_000_000  # passes through a loop's body and calls of a macro, together
-MAX_SECONDS = 10  # of processor time, for steps that are few but slow
+MAX_SECONDS = 5  # of processor time, for steps that are few but slow
 BUDGET = "<budget>"  # the variable that holds it, under a name that no template can spell
 _STEPS_BETWEEN_CLOCKS = 100
 

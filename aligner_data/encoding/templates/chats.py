@@ -68,6 +68,11 @@ class ChatReader:
             except BadRow:
                 raise refusal from None
 
+    def whole_text(self, messages: list[Message], tools: Tools) -> str:
+        """The text that `read` gives, without the work of finding anything in it."""
+        messages, text = self.render(messages, tools)
+        return text + self.missing_stop(messages, tools, text) if messages[-1]["role"] == "assistant" else text
+
     def missing_stop(self, messages: list[Message], tools: Tools, text: str) -> str:
         """On a template that closes no turn, the tag that would open the turn after `text`. On others, nothing."""
         if not self.style.stop or not messages[-1].get("tool_calls"):

@@ -18,8 +18,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from aligner_data.encoding.passage import Span
-from aligner_data.encoding.templates.anchors import CONTENT, REASONING, Anchor, Anchored, anchor_messages, no_mask
+from aligner_data.encoding.templates.anchors import (
+    CONTENT,
+    REASONING,
+    Anchor,
+    Anchored,
+    TaggedChat,
+    anchor_messages,
+    no_mask,
+)
 from aligner_data.encoding.templates.chats import ChatReader
+from aligner_data.encoding.templates.frame_trace import observe_comparison
 from aligner_data.encoding.templates.omissions import Omissions
 from aligner_data.encoding.templates.reasoning import (
     THINK_END,
@@ -52,6 +61,7 @@ class NoMatchError(BadRow):
 
 def continues(text: str, prefix: str) -> bool:
     """Whether one rendered text starts with another. All that decides a split is asked through this."""
+    observe_comparison(text, prefix)
     return text.startswith(prefix)
 
 
@@ -70,6 +80,19 @@ class MatchedReply:
     def is_in(self, text: str) -> bool:
         """Whether `text` has this reply, after this prompt."""
         return continues(text, self.text[: self.end])
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """Where the last message lies in a rendered conversation."""
+
+    index: int
+    previous: Anchor | None  # the last anchor of an earlier message
+    start: int  # that anchor's offset
+    first: int  # the first offset that is known to belong to the message
+    last: int  # and the last
+    content_end: int | None
+    has_reasoning: bool  # whether the template printed its `reasoning_content`
 
 
 class InferenceMatcher:
@@ -94,7 +117,7 @@ class InferenceMatcher:
         if samples and trained[-1] < len(messages) - 1:
             # A conversation that matches as it stands keeps its last messages, as it does without `match_inference`.
             with suppress(BadRow):
-                whole = self._reader.render(messages, tools)[1]
+                whole = self._reader.whole_text(messages, tools)
                 if samples[0][1][-1].is_in(whole):
                     samples[0] = (whole, samples[0][1])
         return samples[::-1]
@@ -145,47 +168,29 @@ class InferenceMatcher:
         chat, found = anchor_messages(reader.template, messages, tools, finished, generation_prompt=False)
         omissions = Omissions(chat, found, generation_prompt=False)
         omission_notes = omissions.of_message(index)
-        own = [offset for anchor, offset in found.offsets.items() if anchor.message == index]
-        if not own:
-            raise no_mask(f"message {index + 1} is an empty reply that leaves no trace in the text")
-        content = content_span(chat, found, index)
-        first = min(own[0], content[0][0]) if content else own[0]
-        earlier = [
-            anchor for anchor, offset in found.offsets.items() if 0 <= anchor.message < index and offset <= first
-        ]
-        turn_start = found.offsets[earlier[-1]] if earlier else 0
-
+        turn = _last_turn(chat, found)
         if continues(finished, prompt):
-            start = len(prompt)
             omissions.check_messages(range(index))
+            start = len(prompt)
         else:
-            # The template may write the history, too, in another way once the reply is there.
-            before, prompted = anchor_messages(reader.template, messages[:-1], tools, prompt, generation_prompt=True)
-            Omissions(before, prompted, generation_prompt=True).check_messages(range(index))
-            prompt_end = prompted.after(earlier[-1] if earlier else None)
-            if prompt_end is None:
-                raise _no_match(index, prompt[-60:], finished[turn_start:first])
-            start = turn_start + self._reply_start(prompt_end, found, index, turn_start, first)
+            start = turn.start + self._prompted_length(self._prompt_end(chat, prompt, turn), finished, turn)
 
         stop = reader.missing_stop(messages, tools, finished)
-        end = len(finished + stop) if stop else own[-1] + len(reader.style.without_trailer(finished[own[-1] :]))
+        end = len(finished + stop) if stop else turn.last + len(reader.style.without_trailer(finished[turn.last :]))
+        if end <= start:
+            raise _no_match(index, prompt, finished[turn.start :])
         spans = [(start, end)]
         if reader.template.has_markers:
             spans = _within(marked_spans(chat, found)[index], finished, start, end)
-        if end <= start:
-            raise _no_match(index, prompt[-60:], finished[turn_start:first])
-        block_notes = set()
-        if content and content[0][0] == first:
-            block_notes = self._notes_on_blocks(messages[-1], found, index, turn_start, start, first)
         shift = len(prompt) - start
         return MatchedReply(
             index=index,
             text=prompt + finished[start:] + stop,
             end=end + shift,
             spans=[(left + shift, right + shift) for left, right in spans if left < right],
-            content_end=found.offsets[Anchor(CONTENT, index, 0)] + shift if content else None,
+            content_end=None if turn.content_end is None else turn.content_end + shift,
             omission_notes=omission_notes,
-            block_notes=block_notes,
+            block_notes=self._block_notes(messages[-1], finished, turn, start),
         )
 
     def _prompt(self, messages: list[Message], tools: Tools) -> str:
@@ -197,33 +202,59 @@ class InferenceMatcher:
                 f'there. {refusal} Give that message "weight": 0, or set data.chat_template to another template.'
             ) from None
 
-    def _reply_start(self, prompt_end: str, found: Anchored, index: int, turn_start: int, first: int) -> int:
-        """How much of the finished turn the prompt stands for, where the one does not simply start with the other."""
-        tags, turn, lead = self._reader.tags, found.text[turn_start:], found.text[turn_start:first]
-        if continues(turn, prompt_end):
+    def _prompt_end(self, chat: TaggedChat, prompt: str, turn: _Turn) -> str:
+        """The prompt after the last earlier message. Before it, the finished conversation may have another history."""
+        before, found = anchor_messages(chat.template, chat.messages[:-1], chat.tools, prompt, generation_prompt=True)
+        Omissions(before, found, generation_prompt=True).check_messages()
+        prompt_end = found.after(turn.previous)
+        if prompt_end is None:
+            raise no_mask(f"the prompt for message {turn.index + 1} lacks what the finished turn follows")
+        return prompt_end
+
+    def _prompted_length(self, prompt_end: str, finished: str, turn: _Turn) -> int:
+        """How much of the finished turn the end of the prompt takes the place of."""
+        tags, written, lead = self._reader.tags, finished[turn.start :], finished[turn.start : turn.first]
+        if continues(written, prompt_end):
             return len(prompt_end)
         in_prompt, in_lead = tags.shared(prompt_end, lead)
         added = prompt_end[in_prompt:]
         if closer := closing_tag(added, tags):
             # The prompt ends the reasoning, so the turn must have none.
-            fits = closer not in turn[in_lead:] and Anchor(REASONING, index, 0) not in found.offsets
+            fits = closer not in written[in_lead:] and not turn.has_reasoning
         else:
             fits = not lead[in_lead:].strip() and not leaves_block_open(added, tags)
         if not fits:
-            raise _no_match(index, prompt_end, turn[: len(lead) + 20])
+            raise _no_match(turn.index, prompt_end, written[: len(lead) + 20])
         return in_lead + shared_space(lead[in_lead:], added)
 
-    def _notes_on_blocks(
-        self, reply: Message, found: Anchored, index: int, turn_start: int, start: int, content_start: int
-    ) -> set[str]:
+    def _block_notes(self, reply: Message, finished: str, turn: _Turn, start: int) -> set[str]:
         """Notes on a reasoning block that stands before a reply's content and holds nothing of the data."""
-        if split_inline(reply):
-            # A template that takes the block apart leaves only the content's end to be found.
-            is_verbatim = content_start < found.offsets[Anchor(CONTENT, index, 0)]
-            return {SECOND_BLOCK} if is_verbatim and THINK_END in found.text[turn_start:content_start] else set()
-        if THINK_END in reply["content"] or "reasoning_content" in reply:
+        if turn.content_end is None or "reasoning_content" in reply:
             return set()
-        return {EMPTY_BLOCK} if closing_tag(found.text[start:content_start], self._reader.tags) else set()
+        if split_inline(reply):
+            is_doubled = finished.count(THINK_END, turn.start) > reply["content"].count(THINK_END)
+            return {SECOND_BLOCK} if is_doubled else set()
+        if THINK_END in reply["content"]:
+            return set()
+        return {EMPTY_BLOCK} if closing_tag(finished[start : turn.first], self._reader.tags) else set()
+
+
+def _last_turn(chat: TaggedChat, found: Anchored) -> _Turn:
+    index = len(chat.messages) - 1
+    own = [offset for anchor, offset in found.offsets.items() if anchor.message == index]
+    if not own:
+        raise no_mask(f"message {index + 1} is an empty reply that leaves no trace in the text")
+    first = min([own[0], *(start for start, _ in content_span(chat, found, index))])
+    earlier = [anchor for anchor, offset in found.offsets.items() if 0 <= anchor.message < index and offset <= first]
+    return _Turn(
+        index=index,
+        previous=earlier[-1] if earlier else None,
+        start=found.offsets[earlier[-1]] if earlier else 0,
+        first=first,
+        last=own[-1],
+        content_end=found.offsets.get(Anchor(CONTENT, index, 0)),
+        has_reasoning=Anchor(REASONING, index, 0) in found.offsets,
+    )
 
 
 def _within(marked: list[Span], finished: str, start: int, end: int) -> list[Span]:

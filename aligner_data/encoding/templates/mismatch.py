@@ -56,6 +56,8 @@ class MismatchFinder:
         kinds = [_kind(message, index in prompted) for index, message in enumerate(messages)]
         head, *exchanges = _runs(kinds, "user")
         *earlier, last = [_shortened(exchange) for exchange in exchanges] or [()]
+        if earlier and all(kind.role != "assistant" for kind in last):
+            last = earlier.pop() + last  # Templates treat the last reply in a way of its own, whatever follows it.
         notes: set[str] = set()
         for exchange in set(earlier) or {()}:
             notes |= self._notes_of((*_shortened(head), *exchange, *last), has_tools)
@@ -65,9 +67,7 @@ class MismatchFinder:
         messages, tools = [_message(kind) for kind in kinds], PROBE_TOOLS if has_tools else None
         trained = [index for index, kind in enumerate(kinds) if kind.is_trained]
         try:
-            taken, whole = self._reader.render(messages, tools)
-            if kinds[-1].role == "assistant":
-                whole += self._reader.missing_stop(taken, tools, whole)
+            whole = self._reader.whole_text(messages, tools)
             replies = list(self._matcher.replies(messages, tools, trained))
         except NoMatchError:
             return frozenset({CANNOT_MATCH})

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aligner_data.encoding.templates.anchors import CALL, CONTENT, REASONING, Anchor, Anchored, TaggedChat
+from aligner_data.encoding.templates.frame_trace import observe
 from aligner_data.errors import BadRow
 
 EARLIER_REASONING = "earlier reasoning stripped by the template"
@@ -21,6 +22,10 @@ def _dropped(what: str) -> BadRow:
         f"The chat template drops {what}, so the model would learn from a conversation with a hole in it. "
         "Set data.chat_template to one that renders it, such as chatml."
     )
+
+
+def _lacks_words(content: str, printed: str) -> bool:
+    return not set(_WORD.findall(content)) <= set(_WORD.findall(printed))
 
 
 class Omissions:
@@ -69,7 +74,7 @@ class Omissions:
         text = self._found.text
         if text.endswith(content, 0, end):
             return False
-        return not set(_WORD.findall(content)) <= set(_WORD.findall(text, self._before(end), end))
+        return observe(_lacks_words, content, text[self._before(end) : end])
 
     def _shows_arguments(self, arguments: Any, name_end: int) -> bool:
         """Whether any word of the arguments is between the anchors on either side of the call's name."""

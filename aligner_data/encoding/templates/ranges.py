@@ -11,11 +11,9 @@ _AT_THINK_TAGS = re.compile(f"({THINK_START}|{THINK_END})")
 
 
 def find_ranges(
-    content: str, ranges: Iterable[Span], text: str, *, index: int, turn_start: int, content_end: int | None
+    content: str, ranges: Iterable[Span], text: str, *, index: int, turn_start: int, content_end: int
 ) -> list[Span]:
     """Where `ranges` of message `index` lie in the rendered `text`. What the template left out lies nowhere."""
-    if content_end is None:
-        return []
     pieces = _place_pieces(content, text, turn_start, content_end)
     if pieces is None:
         raise BadRow(
@@ -58,7 +56,7 @@ def _place_pieces(content: str, text: str, floor: int, ceiling: int) -> list[tup
 
 
 def without(spans: list[Span], holes: list[Span]) -> list[Span]:
-    """What is left of `spans`, which are in order, outside all of `holes`."""
+    """What is left of `spans`, which are in order, outside all of `holes`. No span that it gives is empty."""
     holes, kept, passed = sorted(holes), [], 0
     for start, end in spans:
         while passed < len(holes) and holes[passed][0] < end:

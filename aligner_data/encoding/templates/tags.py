@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from aligner_data.encoding.templates.frame_trace import observe_comparison
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow
 
@@ -37,6 +38,7 @@ class Tags:
 
     def shared(self, one: str, other: str) -> tuple[int, int]:
         """Where the pieces that both texts start with end, in each. White space does not count."""
+        observe_comparison(one, other)
         ends = (0, 0)
         for left, right in zip(self._piece.finditer(one), self._piece.finditer(other), strict=False):
             if left[0] != right[0]:

@@ -1,11 +1,12 @@
 """Find a chat template, and render it as transformers does."""
 
+import copy
 import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 from jinja2 import nodes
@@ -21,7 +22,6 @@ Tools = list[dict[str, Any]] | None
 
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _SHORT_CONVERSATION = 100  # messages; a template that cannot finish so few is at fault, not the row
-_BUILTIN_SIZE = 259  # the bytes, and three special tokens
 
 
 class TemplateChoice:
@@ -29,6 +29,7 @@ class TemplateChoice:
 
     def __init__(self, tokenizer: Any, chat_template: str | None, kwargs: Mapping[str, Any] | None) -> None:
         chosen = getattr(tokenizer, "chat_template", None) if chat_template is None else _read(chat_template)
+        self.is_tokenizers_own = chat_template is None
         named = chosen if isinstance(chosen, dict) else {"default": chosen}
         self.text: str | None = named.get("default") or None
         self.text_for_tools: str | None = named.get("tool_use") or self.text
@@ -43,8 +44,6 @@ class TemplateChoice:
         self.variables: dict[str, Any] = tokens | arguments
         content = json.dumps([self.text, self.text_for_tools, sorted(self.variables.items())])
         self.digest = hashlib.sha256(content.encode()).hexdigest()
-        # The builtin tokenizer has a template so that anything can be tried on it, but belongs to no chat model.
-        self.is_builtin = chat_template is None and self.text == chatml_template() and len(tokenizer) == _BUILTIN_SIZE
 
 
 def _read(chat_template: str) -> str:
@@ -113,6 +112,12 @@ class ChatTemplate:
                 "Fix it, or set data.chat_template to another Jinja file or to chatml."
             ) from error
         self._variables = {**sandbox.globals, "documents": None, **variables}
+
+    def with_variables(self, variables: dict[str, Any]) -> Self:
+        """This template with further variables, which win over its own. Nothing is compiled again."""
+        other = copy.copy(self)
+        other._variables = self._variables | variables
+        return other
 
     def _compile(self, sandbox: Sandbox, tree: nodes.Template) -> jinja2.Template:
         budget.add_budget(tree)

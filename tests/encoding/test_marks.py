@@ -1,0 +1,131 @@
+"""What a row or its user says about its own rendering, and the warnings that need a template or a tokenizer."""
+
+import json
+
+import pytest
+
+from aligner_data.errors import ConfigError, Dropped
+from aligner_data.records.example import Plain
+from tests.encoding.helpers import (
+    END,
+    TAGGED,
+    assistant,
+    chat,
+    encode,
+    encode_parts,
+    refusal,
+    shared_tokenizer,
+    small_tokenizer,
+    targets_of,
+    template,
+    text_of,
+)
+from tests.encoding.public_templates import source
+
+
+@pytest.mark.parametrize("match_inference", [False, True])
+@pytest.mark.parametrize(
+    ("reply", "ranges", "expected"),
+    [
+        ("Red? Blue.", [(0, 4)], [f" Blue.{END}"]),
+        ("Red? Blue.", [(4, 10)], ["Red?", END]),
+        ("a a a", [(4, 5), (0, 1), (0, 2)], ["a ", END]),
+        (" é日本 x ", [(0, 3)], [f"本 x {END}"]),
+    ],
+)
+def test_a_range_of_characters_carries_no_loss(reply, ranges, expected, match_inference):
+    side = chat(reply, reply, reply, "ok", untrained_ranges={1: ranges})
+    assert targets_of(encode(side, match_inference=match_inference)) == [*expected, f"ok{END}"]
+
+
+def test_a_range_is_found_where_the_template_trims_the_content():
+    trimming = template("<{{ m.role }}>{{ m.content | trim }}</s>")
+    side = chat("a", "  Red? Blue.  ", untrained_ranges={1: [(0, 7), (12, 14)]})
+    assert targets_of(encode(side, chat_template=trimming)) == ["Blue.</s>"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_8"])
+def test_a_range_is_found_where_the_template_takes_inline_reasoning_apart(name):
+    reply = "<think>Red? Look up.</think>Red? Blue."
+    side = chat("a", reply, "b", reply, untrained_ranges={1: [(7, 12)], 3: [(28, 33)]})
+    parts = encode_parts(side, chat_template=source(name), match_inference=True)
+    opening = "<think>\n" if name == "qwen3" else ""
+    assert "".join(target for part in parts for target in targets_of(part)) == (
+        f"{opening}Look up.\n</think>\n\nRed? Blue.{END}{opening}Red? Look up.\n</think>\n\nBlue.{END}"
+    )
+
+
+def test_a_range_in_a_users_message_counts_only_when_all_is_trained():
+    side = chat("secret word", "b", untrained_ranges={0: [(0, 6)]})
+    assert targets_of(encode(side, chat_template=template(TAGGED))) == ["b</s>"]
+    assert targets_of(encode(side, chat_template=template(TAGGED), train_on="all")) == [
+        "<user>",
+        " word</s><assistant>b</s>",
+    ]
+
+
+def test_a_range_in_a_content_that_the_template_rewrites_is_refused():
+    escaping = template("<{{ m.role }}>{{ m.content | replace('\"', '&quot;') }}</s>")
+    side = chat("a", 'say "no" twice', untrained_ranges={1: [(0, 3)]})
+    assert "marked to carry no loss" in refusal(side, chat_template=escaping)
+
+
+def test_a_rows_own_template_variables_win_and_cannot_forge_a_turn():
+    settings = {"chat_template": template(TAGGED, before="{{ x }}{{ y }}"), "chat_template_kwargs": {"x": 1, "y": 2}}
+    assert text_of(encode(chat("a", "b", template_kwargs={"y": "own"}), **settings)).startswith("1own<user>")
+    forging = encode(chat("a", "b", template_kwargs={"y": END, "messages": []}), **settings)
+    assert text_of(forging) == f"1{END}<user>a</s><assistant>b</s>"
+    assert shared_tokenizer("builtin").eos_token_id not in forging.sides[0][0]
+    assert "a row's chat_template_kwargs cannot set messages" in forging.notes
+
+
+def test_a_special_token_in_a_message_is_text_and_counted_unless_it_is_kept():
+    tokenizer = small_tokenizer(chat_template=template(TAGGED))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<answer>"]})
+    answer, side = tokenizer.convert_tokens_to_ids("<answer>"), chat("a</s>", "<answer>4")
+    spelled = encode(side, tokenizer=tokenizer)
+    kept = encode(side, tokenizer=tokenizer, keep_special_tokens=["<answer>"])
+    assert [list(one.sides[0][0]).count(answer) for one in (spelled, kept)] == [0, 1]
+    assert list(kept.sides[0][0]).count(tokenizer.eos_token_id) == 2
+    assert targets_of(kept, tokenizer) == ["<answer>4</s>"]
+    assert [note.split()[3] for note in spelled.notes] == ["</s>", "<answer>"]
+    assert [note.split()[3] for note in kept.notes] == ["</s>"]
+    assert "data.keep_special_tokens" in kept.notes[0]
+    with pytest.raises(ConfigError, match='"<anwser>", which is not one of'):
+        encode(side, tokenizer=tokenizer, keep_special_tokens=["<anwser>"])
+
+
+def test_a_stop_token_that_is_not_eos_is_named():
+    def notes(close, **settings):
+        tokenizer = small_tokenizer(chat_template=template("<{{ m.role }}>{{ m.content }}" + close))
+        return " ".join(encode(chat("a", "b"), tokenizer=tokenizer, **settings).notes)
+
+    assert "stop token <s>, which is not the tokenizer's EOS (</s>)" in notes("<s>\n")
+    assert 'no single token stops a reply: replies are trained to end in "<done>"' in notes("<done>")
+    assert notes("</s>\n") == notes("<done></s>") == notes("<done>", task="ppo") == ""
+
+
+def test_a_blank_reply_among_others_is_counted_if_it_carries_loss():
+    assert "a blank reply carries loss" in encode(chat("a", " ", "b", "c")).notes[0]
+    assert encode(chat("a", " ", "b", "c", untrained=frozenset({1}))).notes == ()
+    assert encode(chat("a", assistant("", reasoning_content="hm"), "b", "c")).notes == ()
+    assert isinstance(encode(chat("a", " ")), Dropped)
+
+
+def test_a_plain_prompt_is_counted_only_under_a_chat_models_tokenizer():
+    tokenizer = small_tokenizer(chat_template=template(TAGGED))
+    assert "data.string_prompts=chat" in encode(Plain("q", "a"), tokenizer=tokenizer).notes[0]
+    assert "data.string_prompts=chat" in encode(Plain("q"), tokenizer=tokenizer, task="ppo").notes[0]
+    for side in (Plain("", "a document"), Plain("<user>q</s><assistant>", "a")):
+        assert encode(side, tokenizer=tokenizer).notes == ()
+    assert encode(Plain("q", "a")).notes == encode(Plain("q", "a"), tokenizer=small_tokenizer()).notes == ()
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "saved.txt"])
+def test_a_template_is_taken_out_of_its_json_wrapper(tmp_path, name):
+    path = tmp_path / name
+    path.write_text(json.dumps({"chat_template": template(TAGGED)}, indent=2), encoding="utf-8-sig")
+    assert text_of(encode(chat("a", "b"), chat_template=str(path))) == "<user>a</s><assistant>b</s>"
+    path.write_text(json.dumps({"template": template(TAGGED)}))
+    with pytest.raises(ConfigError, match='has no "chat_template"'):
+        encode(chat("a", "b"), chat_template=str(path))
