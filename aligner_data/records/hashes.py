@@ -15,11 +15,17 @@ from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
 Parts = Sequence[Example | Dropped]
 
 
-def _listed_or_text(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def listed_or_text(value: Any) -> Any:
+    """What stands in JSON for a value that it lacks. A set is sorted if each process would order it differently."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not isinstance(value, set | frozenset) or all(isinstance(item, int | float) for item in value):
+        return str(value)
+    items = "{" + ", ".join(sorted(map(repr, value))) + "}"
+    return items if type(value) is set else f"{type(value).__name__}({items})"
 
 
-_to_json = json.JSONEncoder(default=_listed_or_text).encode
+to_json = json.JSONEncoder(default=listed_or_text).encode
 
 
 def content_hash(parts: Parts) -> int:
@@ -33,7 +39,7 @@ def content_hash(parts: Parts) -> int:
                 for message in side.messages:
                     texts += (message["role"], message["content"])
                     if "tool_calls" in message:
-                        texts += [_to_json(call["function"]) for call in message["tool_calls"]]
+                        texts += [to_json(call["function"]) for call in message["tool_calls"]]
             elif isinstance(side, Plain):
                 # As the turns that they could be, so that string_prompts moves no row across the hold-out.
                 for role, text in (("user", side.prompt), ("assistant", side.completion)):
@@ -58,7 +64,7 @@ def details_hash(parts: Parts) -> int:
             elif isinstance(side, Tokens):
                 details.append(side.loss_mask)
         details += [each for each in (example.values, part.group) if each]
-    return int(sha256(_to_json(details).encode() + b"\n").hexdigest()[:16], 16)
+    return int(sha256(to_json(details).encode() + b"\n").hexdigest()[:16], 16)
 
 
 def prompt_hash(parts: Parts) -> int:

@@ -5,9 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
+import orjson
 
 from aligner_data.errors import BadRow, show
 from aligner_data.files.limits import TOO_DEEP, check_row
+
+_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_SIZED = (str, list, tuple, dict, numpy.ndarray)
 
 
 def is_null(value: Any) -> bool:
@@ -17,7 +21,12 @@ def is_null(value: Any) -> bool:
 
 def is_empty(value: Any) -> bool:
     """Whether the value is missing, or is an empty string or container."""
-    return is_null(value) or (isinstance(value, str | list | tuple | dict | numpy.ndarray) and len(value) == 0)
+    return is_null(value) or (isinstance(value, _SIZED) and len(value) == 0)
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or False for 1, 0, true and false, as values or as text. None for anything else."""
+    return _FLAGS.get(str(value).lower())
 
 
 def as_text(value: Any, what: str) -> str:
@@ -69,3 +78,11 @@ def parse_json(text: str, what: str) -> Any:
         raise BadRow(f"{what} must be JSON, but is {show(text)} ({error}).{hint}") from None
     check_row(value)
     return value
+
+
+def is_plain_json(value: Any) -> bool:
+    """Whether the value is made of JSON's types only. It answers False for the rare ones that orjson cannot keep."""
+    try:
+        return bool(orjson.loads(orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)) == value)
+    except (TypeError, ValueError):
+        return False

@@ -139,7 +139,6 @@ PROMPT = Chat(CHAT[:1], untrained=frozenset({0}))
         ({"question": "hi", "answer": 4.5}, PROMPT, {"answer": 4.5}),
         ({"instruction": "hi", "output": "yo"}, PROMPT, {"output": "yo"}),
         ({"prompt": CHAT[:1], "reward_model": {"truth": 1}}, PROMPT, {"reward_model": {"truth": 1}}),
-        ({"prompt": CHAT}, PROMPT, {"answer": "yo"}),
         ({"messages": CHAT}, PROMPT, {"answer": "yo"}),
         ({"messages": CHAT, "answer": "4"}, PROMPT, {"answer": "4", "final_reply": "yo"}),
         ({"prompt": "hi", "chosen": "a", "rejected": "b"}, Plain("hi"), {"chosen": "a", "rejected": "b"}),

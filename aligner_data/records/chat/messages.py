@@ -1,62 +1,99 @@
 """Brings a conversation, in any of its usual spellings, into the form that `Chat` describes."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from aligner_data.errors import BadRow, show
+from aligner_data.records.chat.common import ROLES, common_messages
 from aligner_data.records.chat.tools import as_json_text, read_tool_calls, read_tools
 from aligner_data.records.example import Chat
-from aligner_data.records.values import as_list, as_object, as_text, by_lower_case_keys, is_empty
+from aligner_data.records.values import as_flag, as_list, as_object, as_text, by_lower_case_keys, is_empty
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "ai"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
-}
 # ShareGPT's turns whose whole content is a call.
-_CALL_ROLES = ("function_call", "tool_call")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training", "masked")
-_MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
-_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+CALL_ROLES = ("function_call", "tool_call")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training", "masked")
+MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 _TRANSCRIPT_START = re.compile(r"\s*Human:")
 # The tags stand after a blank line. Only a transcript without any such tag is split at single line breaks.
 _TRANSCRIPT_TAGS = [re.compile(rf"(?:\A\s*|(?:\r?\n){{{breaks}}})(Human|Assistant): ?") for breaks in (2, 1)]
 
 
-def read_messages(value: Any, what: str) -> Chat:
-    """A list of messages, or a single one, as a chat in which those of weight 0 are `untrained`."""
-    messages: list[dict[str, Any]] = []
-    untrained: set[int] = set()
-    for number, entry in enumerate(as_list(value, what), 1):
-        # Nearly every message is a role and a text, and this runs for each of them.
-        if type(entry) is dict and len(entry) == 2:
-            speaker, content = entry.get("role") or entry.get("from"), entry.get("content") or entry.get("value")
-            if type(speaker) is str and type(content) is str and (role := _ROLES.get(speaker)):
-                messages.append({"role": role, "content": content})
-                continue
+@dataclass(slots=True)
+class Turn:
+    """A message as it was read, before it is joined to its neighbours.
+
+    Attributes:
+        message: The message in the form that `Chat` describes.
+        trained: Whether it may carry loss.
+        piece: Some formats give a reply's calls or its reasoning an entry of their own. Calls join the reply before
+            them, and reasoning joins the reply after it.
+        untrained_ranges: The ranges of its content that carry no loss.
+    """
+
+    message: dict[str, Any]
+    trained: bool = True
+    piece: Literal["calls", "reasoning"] | None = None
+    untrained_ranges: list[tuple[int, int]] | None = None
+
+
+def read_turn(fields: dict[str, Any], where: str) -> Turn:
+    """One message in any of the usual spellings. `fields` has its keys in lower case, and `where` is for errors."""
+    message, is_call_turn = _message(fields, where)
+    return Turn(message, _is_trained(fields, where), "calls" if is_call_turn and len(message) == 3 else None)
+
+
+def read_messages(value: Any, what: str, read_turns: Callable[[dict[str, Any], str], list[Turn]] | None = None) -> Chat:
+    """A list of messages, or a single one, as a chat in which those of weight 0 are `untrained`.
+
+    Args:
+        value: The messages, perhaps as JSON in a string. A `Chat` is returned as it is.
+        what: What the value is, for errors.
+        read_turns: Reads one entry in place of `read_turn`, and may give any number of turns for it.
+
+    Raises:
+        BadRow: A message is malformed, or there is none.
+    """
+    if isinstance(value, Chat):
+        return value
+    entries = as_list(value, what)
+    if messages := common_messages(entries):
+        return Chat(messages)
+    turns: list[Turn] = []
+    for number, entry in enumerate(entries, 1):
+        if messages := common_messages([entry]):
+            _add(Turn(messages[0]), turns)
+            continue
         where = f"message {number}" if what == "the conversation" else f"message {number} of {what}"
         if isinstance(entry, str) and not entry.lstrip().startswith("{"):
             raise BadRow(f'{where} is {show(entry)}, but must be an object with "role" and "content".')
         fields = by_lower_case_keys(as_object(entry, where))
-        message, is_call_turn = _message(fields, where)
-        trained = _is_trained(fields, where)
-        follows_reply = bool(messages) and messages[-1]["role"] == "assistant"
-        if is_call_turn and follows_reply and trained == (len(messages) - 1 not in untrained) and len(message) == 3:
-            # ShareGPT needs a turn for each call, where the model writes its text and its calls in one.
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
-            continue
-        if not trained:
-            untrained.add(len(messages))
-        messages.append(message)
-    if not messages:
+        for turn in read_turns(fields, where) if read_turns else [read_turn(fields, where)]:
+            _add(turn, turns)
+    if not turns:
         raise BadRow(f"{what} has no message.")
-    weightless = frozenset(untrained)
-    return Chat(messages, None, weightless, weightless)
+    weightless = frozenset([index for index, turn in enumerate(turns) if not turn.trained])
+    ranges = {index: turn.untrained_ranges for index, turn in enumerate(turns) if turn.untrained_ranges}
+    return Chat([turn.message for turn in turns], None, weightless, weightless, ranges or None)
+
+
+def _add(turn: Turn, turns: list[Turn]) -> None:
+    """Appends the turn, or joins it to the last one if both are pieces of what a model writes in one go."""
+    if turns and turns[-1].message["role"] == turn.message["role"] == "assistant":
+        last = turns[-1]
+        if last.piece == "reasoning":
+            thoughts = [each.message.get("reasoning_content") for each in (last, turn)]
+            if reasoning := "\n\n".join(filter(None, thoughts)):
+                turn.message["reasoning_content"] = reasoning
+            turns.pop()
+        elif turn.piece == "calls" and turn.trained == last.trained:
+            last.message.setdefault("tool_calls", []).extend(turn.message["tool_calls"])
+            return
+    turns.append(turn)
 
 
 def read_transcript(text: str) -> Chat | None:
@@ -67,41 +104,22 @@ def read_transcript(text: str) -> Chat | None:
         _, *pieces = tags.split(text)
         if "Assistant" in pieces[::2]:
             turns = zip(pieces[::2], pieces[1::2], strict=True)
-            return Chat([{"role": _ROLES[speaker.lower()], "content": content} for speaker, content in turns])
+            return Chat([{"role": ROLES[speaker.lower()], "content": content} for speaker, content in turns])
     return None
-
-
-def one_turn(role: str, content: str) -> Chat:
-    """A chat of one message."""
-    return Chat([{"role": role, "content": content}])
-
-
-def inserted(chat: Chat, at: int, other: Chat) -> Chat:
-    """The chat with another's messages before its message `at`, each as trained as it was."""
-
-    def merged(own: frozenset[int], others: frozenset[int]) -> frozenset[int]:
-        if not own and not others:
-            return own
-        return frozenset([n if n < at else n + len(other.messages) for n in own] + [n + at for n in others])
-
-    return Chat(
-        chat.messages[:at] + other.messages + chat.messages[at:],
-        untrained=merged(chat.untrained, other.untrained),
-        weightless=merged(chat.weightless, other.weightless),
-    )
-
-
-def with_prompt_of(count: int, chat: Chat) -> Chat:
-    """The chat with its first `count` messages as a given prompt."""
-    return Chat(chat.messages, chat.tools, chat.untrained.union(range(count)), chat.weightless)
 
 
 def role_named(speaker: Any, what: str) -> str:
     """The role that a speaker's name stands for."""
-    role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
+    role = ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
     if role is None:
         raise BadRow(f"{what} has the role {show(speaker)}. Known roles: system, user, assistant, tool.")
     return role
+
+
+def kind_and_value(part: dict[str, Any]) -> tuple[str, Any]:
+    """A content part's type, and what it holds or None. `part` has its keys in lower case."""
+    kind = str(part.get("type", "text")).lower()
+    return kind, next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
 
 
 def _message(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], bool]:
@@ -109,15 +127,15 @@ def _message(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], bool]:
     speaker, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     if speaker is None:
         raise BadRow(f'{where} has no "role". Its keys are {show(list(fields))}.')
-    for key in _MEDIA_KEYS:
+    for key in MEDIA_KEYS:
         if key in fields and not is_empty(fields[key]):
             raise BadRow(f'{where} has "{key}". Only text can be read, and the replies may make no sense without it.')
     if read_tools(fields.get("tools")) or read_tools(fields.get("functions")):
         raise BadRow(f'{where} has a list of tools. Move it to the row\'s "tools" column, as data.transform can.')
     calls = read_tool_calls(fields.get("tool_calls"), where) or read_tool_calls(fields.get("function_call"), where)
-    reasoning = next((fields[key] for key in _REASONING_KEYS if not is_empty(fields.get(key))), "")
+    reasoning = next((fields[key] for key in REASONING_KEYS if not is_empty(fields.get(key))), "")
     reasoning = as_text(reasoning, f"the reasoning of {where}")
-    is_call_turn = isinstance(speaker, str) and speaker.strip().lower() in _CALL_ROLES
+    is_call_turn = isinstance(speaker, str) and speaker.strip().lower() in CALL_ROLES
     if is_call_turn:
         calls, content = calls or read_tool_calls(content, where), ""
         if not calls:
@@ -133,7 +151,7 @@ def _message(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], bool]:
     elif isinstance(content, str | int | float | bytes):
         content = as_text(content, f"the content of {where}")
     else:
-        content, reasoning_in_parts, calls_in_parts = _content_parts(content, where)
+        content, reasoning_in_parts, calls_in_parts = content_parts(content, where)
         reasoning, calls = reasoning or reasoning_in_parts, calls + calls_in_parts
 
     if role != "assistant" and (calls or reasoning):
@@ -155,10 +173,10 @@ def _is_list_of_parts(content: Any) -> bool:
     if isinstance(content, Mapping) or not hasattr(content, "__iter__"):
         return False
     kinds = [part.get("type") if isinstance(part, Mapping) else None for part in content]
-    return bool(kinds) and all(kind in _TEXT_PARTS or _MEDIA_PARTS.fullmatch(str(kind)) for kind in kinds)
+    return bool(kinds) and all(kind in TEXT_PARTS or _MEDIA_PARTS.fullmatch(str(kind)) for kind in kinds)
 
 
-def _content_parts(content: Any, where: str) -> tuple[str, str, list[dict[str, Any]]]:
+def content_parts(content: Any, where: str) -> tuple[str, str, list[dict[str, Any]]]:
     """The text, the reasoning and the tool calls in a list of typed parts."""
     text, reasoning, calls = "", "", []
     what = f"a content part of {where}"
@@ -166,13 +184,12 @@ def _content_parts(content: Any, where: str) -> tuple[str, str, list[dict[str, A
         if not isinstance(entry, Mapping):
             raise BadRow(f'{what} is {show(entry)}, but must be an object with "type" and "text".')
         part = by_lower_case_keys(entry)
-        kind = str(part.get("type", "text")).lower()
-        value = next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
-        if kind in _TEXT_PARTS:
+        kind, value = kind_and_value(part)
+        if kind in TEXT_PARTS:
             text += as_text(value, f"the text in {what}")
-        elif kind in _REASONING_KEYS:
+        elif kind in REASONING_KEYS:
             reasoning += as_text(value, f"the reasoning in {what}")
-        elif kind in (*_CALL_ROLES, "tool_use"):
+        elif kind in (*CALL_ROLES, "tool_use"):
             calls += read_tool_calls(part if value is None else value, where)
         else:
             raise BadRow(f"{what} has the type {show(kind)}. Only text, reasoning and tool_call parts can be read.")
@@ -181,9 +198,9 @@ def _content_parts(content: Any, where: str) -> tuple[str, str, list[dict[str, A
 
 def _is_trained(fields: dict[str, Any], where: str) -> bool:
     trained = True
-    for key in _WEIGHT_KEYS:
+    for key in WEIGHT_KEYS:
         if key in fields:
-            flag = _FLAGS.get(str(fields[key]).lower())
+            flag = as_flag(fields[key])
             if flag is None:
                 raise BadRow(f"{where} has the {key} {show(fields[key])}. A message is trained on or not: use 1 or 0.")
             trained = trained and flag != (key == "masked")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy
 
 from aligner_data.errors import BadRow, show
+from aligner_data.records.chat.common import common_tools
 from aligner_data.records.values import as_list, as_object, by_lower_case_keys, is_empty, parse_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -16,7 +17,8 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     """Each tool as `{"type": "function", "function": {...}}`, or None if there is none."""
     if is_empty(value):
         return None
-    return [_tool(tool, f"tool {number}") for number, tool in enumerate(as_list(value, "the tools"), 1)] or None
+    tools = as_list(value, "the tools")
+    return common_tools(tools) or [_tool(tool, f"tool {number}") for number, tool in enumerate(tools, 1)] or None
 
 
 def read_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:
@@ -29,11 +31,11 @@ def read_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:
 
 def as_json_text(value: Any, what: str) -> str:
     """The value written as JSON, the way that chat templates write it."""
-    return json.dumps(_plain(value, what), ensure_ascii=False)
+    return json.dumps(plain_json(value, what), ensure_ascii=False)
 
 
 def _tool(value: Any, what: str) -> dict[str, Any]:
-    tool = _plain(as_object(value, what), what)
+    tool = plain_json(as_object(value, what), what)
     kind = tool.get("type")
     if kind not in (None, "function") and "name" not in tool:
         return tool  # built into the model, such as {"type": "code_interpreter"}
@@ -61,21 +63,21 @@ def _tool_call(value: Any, what: str) -> dict[str, Any]:
     what = f"the arguments in {what}"
     if isinstance(arguments, str) and arguments.startswith('"'):
         arguments = parse_json(arguments, what)  # a converter encoded what was JSON already
-    arguments = {} if is_empty(arguments) else _plain(as_object(arguments, what), what)
+    arguments = {} if is_empty(arguments) else plain_json(as_object(arguments, what), what)
     result: dict[str, Any] = {"type": "function", "function": {"name": name, "arguments": arguments}}
     if (identifier := call.get("call_id", call.get("id", ""))) != "":
         result["id"] = str(identifier)
     return result
 
 
-def _plain(value: Any, what: str) -> Any:
+def plain_json(value: Any, what: str) -> Any:
     """A copy made of JSON's types only, which a template can write."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, Mapping):
-        return {key: _plain(item, what) for key, item in value.items()}
+        return {key: plain_json(item, what) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, what) for item in value]
+        return [plain_json(item, what) for item in value]
     if isinstance(value, numpy.ndarray | numpy.number | numpy.bool_):
-        return _plain(value.tolist(), what)
+        return plain_json(value.tolist(), what)
     raise BadRow(f"{what}: JSON cannot hold {show(value)}. Store it as a string.")

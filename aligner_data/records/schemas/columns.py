@@ -1,46 +1,63 @@
-"""Works out which schema a file has, and which of its columns plays which part."""
+"""Works out which schema a file has, and where its fields are in each record."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, DataError, show, suggest
+from aligner_data.records.labels import LABELS
+from aligner_data.records.lookup import DottedName, folded, holders_of_paths, key_for, printable
 from aligner_data.records.reading import Reading
-from aligner_data.records.schemas.fields import NAMES, PROMPT_FIELDS, SCHEMAS, names_read_by
-from aligner_data.records.values import is_empty, is_null
+from aligner_data.records.schemas.advice import why_no_label, why_nothing_fits
+from aligner_data.records.schemas.fields import COLUMN_NAMES, NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS
+from aligner_data.records.schemas.finder import Ambiguous, Column, ColumnFinder, Fit, listed
+from aligner_data.records.schemas.unused import suspects
+from aligner_data.records.values import by_lower_case_keys, is_empty, is_null
+from aligner_data.records.vendors import VENDOR_SCHEMAS, bedrock
+from aligner_data.records.vendors.interface import VendorSchema
 
-COLUMN_NAMES = frozenset(name for names in NAMES.values() for name in names)
-# A reply may make no sense without these, so it is worth a note if the schema leaves one out.
-_LIKELY_PART_OF_THE_PROMPT = (
-    *("input", "context", "documents", "history", "system", "tools", "chat_template_kwargs"),
-    *("image", "images", "audios", "videos"),
-)
+__all__ = ["COLUMN_NAMES", "Binding", "FileSchema", "vendor_fields"]
+
 _LIKELY_A_REPLY = (*NAMES["completion"], "reply", "target")
+# These are read where a record is a chat, and still reach the extras.
+_CHAT_SETTINGS = (bedrock.TOOLS_COLUMN, "enable_thinking", "chat_template_kwargs")
 _RECORDS_THAT_VOTE = 100
 _RECORDS_TO_DETECT_FROM = 1000
 _KEY_SETS_TO_REMEMBER = 256
 
 
-class Column(NamedTuple):
-    """A file's column: the name that we know it by, and its key in the record."""
-
-    name: str
-    key: str
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Binding:
-    """Where each field is in the records that have one set of keys."""
+    """Where each field is in the records that have one set of keys.
+
+    Attributes:
+        required: By field, the column that must hold a value.
+        optional: Each other field that is there, with its key.
+        extra_keys: The columns that go to the extras.
+        unused_columns: Those of them that nothing reads.
+        settings: By their own names, the keys of a chat's further settings, such as its template's arguments.
+        label_key: The column of the label.
+        preference_key: The column in which NeMo-Aligner says whether a reply is chosen or rejected.
+        suspects: The unused columns that the model may need, each with the phrase of its note.
+        reply_keys: The extras that are named like a reply.
+        rivals: The vendors' schemas that might read these records differently.
+        is_ambiguous_if_full: The keys can be read in several ways, unless some of their values are null.
+        is_plain_chat: There is a conversation, perhaps tools and metadata, and nothing else to look at.
+    """
 
     required: dict[str, Column]
-    optional: list[tuple[str, str]]  # a field and a key
+    optional: list[tuple[str, str]]
     extra_keys: list[str]
+    unused_columns: tuple[str, ...]
+    settings: dict[str, str]
     label_key: str | None
-    unread_keys: list[str]
-    reply_keys: list[str]  # extras that are named like a reply
+    preference_key: str | None
+    suspects: list[tuple[str, str]]
+    reply_keys: list[str]
+    rivals: list[VendorSchema]
     is_ambiguous_if_full: bool = False
+    is_plain_chat: bool = False
 
     def fields_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The record's values by field, without the optional ones that are empty."""
@@ -57,15 +74,21 @@ class Binding:
         return fields
 
 
-_Fit = tuple[str, dict[str, Column]]  # a schema, and the column of each field that it requires
-
-
-class _Ambiguous(Exception):
-    """Several columns could be one field. The argument gives the overrides that choose."""
-
-
 class FileSchema:
-    """The schema of one file for one task, fixed by most of its first records."""
+    """The schema of one file for one task, fixed by most of its first records.
+
+    A vendor's schema is detected only if none of those records fits a usual one.
+
+    Args:
+        rows: The file's usable records from its start, each after its place.
+        reading: What the task takes.
+        schema: The schema that the user chose, if any.
+        columns: The user's own column for some of our names.
+
+    Raises:
+        ConfigError: The chosen schema does not hold what the task needs.
+        DataError: No schema fits, or several do, or a named column is missing.
+    """
 
     def __init__(
         self,
@@ -75,42 +98,22 @@ class FileSchema:
         schema: str | None,
         columns: Mapping[str, str],
     ) -> None:
-        """`rows` are the file's usable records from its start, each with its place."""
-        self._reading, self._chosen, self._columns = reading, schema, columns
+        _check_choice(schema, reading)
+        self._takes = reading.takes
+        self._finder = ColumnFinder(reading, schema, columns)
         self._bindings: dict[tuple[str, ...], Binding] = {}
-        self._fits: dict[tuple[str, ...], _Fit | None] = {}
-        detected = list(reading.detected)
-        self._candidates = [schema] if schema else detected
-        if schema and schema not in detected and schema not in reading.choosable:
-            usable = ", ".join(detected)
-            raise ConfigError(
-                f"data.schema={schema} does not hold what data.task={reading.task} needs. Use one of: {usable}."
-            )
-        first_place, first_keys, unseen = "", [], dict(columns)
-        fits: list[_Fit] = []
-        labels: set[str] = set()
-        for number, (place, row) in enumerate(rows, 1):
-            if number == 1:
-                first_place, first_keys = place, list(row)
-            unseen = {name: key for name, key in unseen.items() if _key_for(key, row) is None}
-            labels |= {_folded(row[key]) for _, key in self._find("label", row) if not is_empty(row[key])}
-            try:
-                if fit := self._fit(row):
-                    fits.append(fit)
-            except DataError as error:
-                raise DataError(f"{place}: {error}") from None
-            if (fits and not unseen and number >= _RECORDS_THAT_VOTE) or number == _RECORDS_TO_DETECT_FROM:
-                break
-        for name, key in unseen.items():
-            raise DataError(
-                f"{first_place}: data.columns.{name}={key} names no column. The columns are {_listed(first_keys)}. "
-                f"{suggest(key, map(_printable, first_keys))}"
-            )
-        if not fits:
-            raise DataError(f"{first_place}: {self._why_nothing_fits(first_keys)}")
-        # A line of metadata at the top may fit a schema too, and must not make all the other rows bad.
-        self.name = Counter(name for name, _ in fits).most_common(1)[0][0]
-        self._required = next(required for name, required in fits if name == self.name)
+        self._fits: dict[tuple[str, ...], Fit | None] = {}
+        takes = "reply" if reading.takes in LABELS else reading.takes
+        self._vendors = [each for each in VENDOR_SCHEMAS.values() if not schema and takes in each.takes]
+        self.vendor = VENDOR_SCHEMAS.get(schema or "")
+        fits, vendors, labels = self._votes(rows)
+        if fits:
+            # A line of metadata at the top may fit a schema too, and must not make all the other rows bad.
+            self.name = Counter(fit.schema for fit in fits).most_common(1)[0][0]
+            self._required = next(fit.required for fit in fits if fit.schema == self.name)
+        else:
+            self.name, self._required = vendors.most_common(1)[0][0], {}
+            self.vendor = VENDOR_SCHEMAS[self.name]
         # Beside a document, or among other numbers, 0 is a class or a score.
         zero_is_false = self.name not in ("text", "tokens") and labels <= {"0", "1", "0.0", "1.0", "false", "true"}
         self.false_labels = ("false", "0", "0.0") if zero_is_false else ("false",)
@@ -128,144 +131,156 @@ class FileSchema:
             if len(self._bindings) == _KEY_SETS_TO_REMEMBER:
                 self._bindings.clear()
             binding = self._bindings[keys] = self._bind(keys)
-            try:
-                self._detect(keys)
-            except DataError:
-                binding.is_ambiguous_if_full = True
         if binding.is_ambiguous_if_full:
             self._fit(row)  # Nulls in the first records may have hidden a second way to read the file.
         return binding
 
-    def _fit(self, row: Mapping[str, Any]) -> _Fit | None:
+    def _votes(self, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> tuple[list[Fit], Counter[str], set[str]]:
+        """The usual schemas and the vendors' that the first records fit, of which there is one, and their labels."""
+        finder, chosen = self._finder, self.vendor
+        first: Mapping[str, Any] = {}
+        place, unseen = "", dict(finder.columns)
+        fits: list[Fit] = []
+        vendors: Counter[str] = Counter()
+        labels: set[str] = set()
+        label_keys: dict[tuple[str, ...], list[str]] = {}
+        has_label = self._takes not in LABELS
+        for number, (where, row) in enumerate(rows, 1):
+            if number == 1:
+                place, first = where, row
+            unseen = {name: key for name, key in unseen.items() if key_for(key, row) is None}
+            if (keys := tuple(row)) not in label_keys:
+                label_keys[keys] = [key for _, key in finder.find("label", keys)]
+                has_label = has_label or finder.label_key(keys) is not None
+            labels |= {folded(row[key]) for key in label_keys[keys] if not is_empty(row[key])}
+            try:
+                fit = None if chosen else self._fit(row)
+            except DataError as error:
+                raise DataError(f"{where}: {error}") from None
+            if not fit or _is_a_request(row, fit):
+                fields = by_lower_case_keys(row)
+                if name := next(
+                    (each.name for each in ([chosen] if chosen else self._vendors) if each.fits(fields)), ""
+                ):
+                    fit, vendors[name] = None, vendors[name] + 1
+            fits += [fit] if fit else []
+            is_decided = (fits or (chosen and vendors)) and not unseen and has_label
+            if (is_decided and number >= _RECORDS_THAT_VOTE) or number == _RECORDS_TO_DETECT_FROM:
+                break
+        for name, key in unseen.items():
+            raise DataError(
+                f"{place}: data.columns.{name}={key} names no column. The columns are {listed(first)}. "
+                f"{suggest(key, map(printable, first))}"
+            )
+        if chosen and not vendors:
+            raise DataError(f"{place}: {_misfit(first, chosen)}")
+        if not fits and not vendors:
+            raise DataError(f"{place}: {why_nothing_fits(first, finder)}")
+        if not has_label:
+            raise DataError(f"{place}: {why_no_label(first, finder)}")
+        return fits, vendors, labels
+
+    def _fit(self, row: Mapping[str, Any]) -> Fit | None:
         """The schema of the columns that are not null. Raises `DataError` if they can be read in several ways."""
         keys = tuple(key for key, value in row.items() if not is_null(value))
         if keys not in self._fits:
             if len(self._fits) == _KEY_SETS_TO_REMEMBER:
                 self._fits.clear()
-            self._fits[keys] = self._detect(keys)
+            self._fits[keys] = self._finder.detect(keys)
         return self._fits[keys]
 
     def _bind(self, keys: tuple[str, ...]) -> Binding:
+        finder, vendor = self._finder, self.vendor
+        required = self._required_columns(keys)
+        fields = {*(("system", "tools") if vendor else SCHEMAS[self.name].optional), *NAMED_ONLY}
+        fields |= {"input"} if "instruction" in required else set()
+        optional = [(field, column.key) for field in sorted(fields) for column in finder.find(field, keys)]
+        used = {column.key for column in required.values()} | {key for _, key in optional}
+        if self.name == "preference" and self._takes != "pair":
+            used -= {required["rejected"].key, required["chosen"].key if self._takes == "prompt" else ""}
+        read_too = holders_of_paths(keys)
+        if vendor:
+            read_too |= {key for key in keys if folded(key) in vendor.columns}
+            answers = vendor.answers if self._takes == "prompt" else ()
+            used |= {key for key in keys if folded(key) in vendor.columns and folded(key) not in answers}
+        label_key = finder.label_key(keys)
+        if self._takes in LABELS:
+            if label_key is None:
+                raise BadRow(f"the row has no label, unlike others in its file. It has {listed(keys)}.")
+            used.add(label_key)
+        extra_keys = [key for key in keys if key not in used]
+        settings = {name: key for name in _CHAT_SETTINGS if (key := key_for(name, extra_keys)) is not None}
+        unread = [key for key in extra_keys if key not in read_too]
+        unread_names = {folded(key) for key in unread}
+        binding = Binding(
+            required=required,
+            optional=optional,
+            extra_keys=[str(key) if isinstance(key, DottedName) else key for key in extra_keys],
+            unused_columns=tuple(str(key) for key in unread),
+            settings=settings,
+            label_key=label_key,
+            preference_key=key_for("preference", extra_keys),
+            suspects=suspects(unread, self.name, self._takes),
+            reply_keys=[key for key in unread if folded(key) in _LIKELY_A_REPLY],
+            rivals=[
+                each for each in self._vendors if not vendor and (finder.columns or unread_names & {*each.columns})
+            ],
+        )
+        try:
+            vendor or finder.detect(keys)
+        except DataError:
+            binding.is_ambiguous_if_full = True
+        binding.is_plain_chat = (
+            self._takes == "reply"
+            and self.name in ("messages", "sharegpt")
+            and [field for field, _ in optional] in ([], ["tools"])
+            and not any(
+                (settings, label_key, binding.preference_key, binding.suspects, binding.reply_keys, binding.rivals)
+            )
+        )
+        return binding
+
+    def _required_columns(self, keys: tuple[str, ...]) -> dict[str, Column]:
         required = {}
         for field, (name, wanted) in self._required.items():
-            if (key := _key_for(wanted, keys)) is None:
-                raise BadRow(f"the row has no {show(wanted)}, unlike others in its file. It has {_listed(keys)}.")
+            if (key := key_for(wanted, keys)) is None:
+                raise BadRow(f"the row has no {show(str(wanted))}, unlike others in its file. It has {listed(keys)}.")
             required[field] = Column(name, key)
         # The file's first record may itself lack a column, which must not hide that column in the others.
         if self.name == "preference" and not required.keys() & set(PROMPT_FIELDS):
             try:
-                required |= self._prompts_of_pair(keys)
-            except _Ambiguous as error:
+                required |= self._finder.prompts_of_pair(keys)
+            except Ambiguous as error:
                 raise BadRow(f"the row has several prompts. Choose with {error}.") from None
-        elif "prompt" in required and required["prompt"].name == "input" and not self._find("prompt", keys):
+        elif "prompt" in required and required["prompt"].name == "input" and not self._finder.find("prompt", keys):
             raise BadRow('the row has an "instruction", unlike the first in its file. Set data.schema=alpaca.')
-        optional_fields = {*SCHEMAS[self.name].optional, *(["input"] if "instruction" in required else [])}
-        optional = [(field, column.key) for field in sorted(optional_fields) for column in self._find(field, keys)]
-        used = {column.key for column in required.values()} | {key for _, key in optional}
-        if self.name == "preference" and self._reading.takes != "pair":
-            used -= {required["rejected"].key, required["chosen"].key if self._reading.takes == "prompt" else ""}
-        extra_keys = [key for key in keys if key not in used]
-        label = self._find("label", keys)
-        unread = [key for key in extra_keys if _folded(key) in _LIKELY_PART_OF_THE_PROMPT]
-        replies = [key for key in extra_keys if _folded(key) in _LIKELY_A_REPLY]
-        return Binding(required, optional, extra_keys, label[0].key if label else None, unread, replies)
+        return required
 
-    def _find(self, field: str, keys: Iterable[str]) -> list[Column]:
-        """The columns that could be the field. One that the user named shuts out the rest."""
-        named = [name for name in NAMES[field] if name in self._columns]
-        if named:
-            found = [Column(name, key) for name in named if (key := _key_for(self._columns[name], keys)) is not None]
-        else:
-            taken = {_key_for(key, keys) for key in self._columns.values()}
-            free = [key for key in keys if key not in taken]
-            found = [Column(name, key) for name in NAMES[field] if (key := _key_for(name, free)) is not None]
-        if field == "prompt" and self._find("instruction", keys):
-            return [column for column in found if column.name != "input"]  # Alpaca's, which is not a whole prompt
-        if field == "completion" and found and found[0].name == "completion":
-            return found[:1]  # an `answer` beside it is a reference, not another reply
-        return found
 
-    def _one(self, field: str, keys: Iterable[str]) -> Column | None:
-        found = self._find(field, keys)
-        if len(found) > 1:
-            raise _Ambiguous(_overrides(found))
-        return found[0] if found else None
+def vendor_fields(row: Mapping[str, Any], vendor: VendorSchema, found: list[str]) -> dict[str, Any]:
+    """The fields that a vendor's record means, with any notes added to `found`. Raises `BadRow` if it is not one."""
+    columns = by_lower_case_keys(row)
+    if not vendor.fits(columns):
+        raise BadRow(_misfit(columns, vendor))
+    fields = vendor.read(columns, found)
+    return {field: value for field, value in fields.items() if field not in ("system", "tools") or not is_empty(value)}
 
-    def _is_pair(self, keys: Iterable[str]) -> bool:
-        return bool(self._find("chosen", keys) and self._find("rejected", keys))
 
-    def _prompts_of_pair(self, keys: Iterable[str]) -> dict[str, Column]:
-        found = {field: column for field in PROMPT_FIELDS if (column := self._one(field, keys))}
-        found = {field: column for field, column in found.items() if column.name in self._columns} or found
-        # UltraFeedback and its kin have a `prompt`, and the chosen side once more as `messages`.
-        if len(found) > 1 and found.keys() != {"prompt", "messages"}:
-            raise _Ambiguous(_overrides(found.values()))
-        return found
+def _misfit(row: Mapping[str, Any], vendor: VendorSchema) -> str:
+    return f"the columns {listed(row)} do not hold what data.schema={vendor.name} reads: {listed(vendor.columns)}."
 
-    def _required_fields(self, schema: str) -> list[str]:
-        # For PPO a completion is left among the extras, so no path leads from it into the prompt.
-        return [field for field in SCHEMAS[schema].required if field != "completion" or self._reading.takes != "prompt"]
 
-    def _detect(self, keys: tuple[str, ...]) -> _Fit | None:
-        chosen, names = self._chosen, self._candidates
-        fitting = [name for name in names if all(self._find(field, keys) for field in self._required_fields(name))]
-        if not chosen:
-            fitting = [name for name in fitting if self._columns.keys() <= names_read_by(name)]
-        if fitting and not chosen and self._reading.takes == "reply" and self._is_pair(keys):
-            fitting.append("preference")  # a conversation beside a pair may be its prompt, with no reply to learn
-        elif "preference" in fitting:
-            fitting = [name for name in fitting if SCHEMAS[name].required[0] not in PROMPT_FIELDS]
-        if not fitting:
-            return None
-        try:
-            if len(fitting) > 1:
-                raise _Ambiguous(" or ".join(f"data.schema={name}" for name in fitting))
-            required = {
-                field: column for field in self._required_fields(fitting[0]) if (column := self._one(field, keys))
-            }
-            return fitting[0], required | (self._prompts_of_pair(keys) if fitting[0] == "preference" else {})
-        except _Ambiguous as error:
-            raise DataError(
-                f"the columns {_listed(keys)} can be read in more than one way. Choose with {error}."
-            ) from None
+def _is_a_request(row: Mapping[str, Any], fit: Fit) -> bool:
+    """Whether the prompt's column holds a whole request to an API, which no usual schema can read."""
+    prompt = row[fit.required["prompt"].key] if "prompt" in fit.required else None
+    return isinstance(prompt, Mapping) and "messages" in prompt and "role" not in prompt
 
-    def _why_nothing_fits(self, keys: list[str]) -> str:
-        chosen, names = self._chosen, self._candidates
-        needs = "; ".join(" and ".join(self._required_fields(name)) for name in names)
-        target = f"data.schema={chosen}" if chosen else f"data.task={self._reading.task}"
-        problem = (
-            f"the columns {_listed(keys)} do not fit {target}, which needs{'' if len(names) == 1 else ' one of'}: "
+
+def _check_choice(schema: str | None, reading: Reading) -> None:
+    takes = "reply" if reading.takes in LABELS else reading.takes
+    vendors = [name for name, each in VENDOR_SCHEMAS.items() if takes in each.takes or reading.takes in each.choosable]
+    if schema and schema not in (*reading.detected, *reading.choosable, *vendors):
+        raise ConfigError(
+            f"data.schema={schema} does not hold what data.task={reading.task} needs. "
+            f"Use one of: {', '.join([*reading.detected, *vendors])}."
         )
-        if not chosen and self._reading.takes == "reply" and self._is_pair(keys):
-            return f"{problem}{needs}. Set data.task=dpo, or data.schema=preference to train on the chosen side."
-        nearest = chosen or self._reading.nearest
-        missing = [field for field in self._required_fields(nearest) if not self._find(field, keys)]
-        overrides = " ".join(f"data.columns.{field}=COLUMN" for field in missing or ["NAME"])
-        fix = f"Name your columns, as in {overrides}, or reshape the records with data.transform."
-        if self._reading.takes == "reply" and missing == ["completion"]:
-            fix += " For prompts alone, set data.task=ppo."
-        return f"{problem}{needs}. {fix}"
-
-
-def _folded(key: object) -> str:
-    return str(key).strip().lower()
-
-
-def _key_for(wanted: str, keys: Iterable[str]) -> str | None:
-    """The key that is `wanted`, or else the first that differs only in letter case or surrounding space."""
-    if wanted in keys:
-        return wanted
-    return next((key for key in keys if _folded(key) == _folded(wanted)), None)
-
-
-def _printable(key: object) -> str:
-    return str(key) if re.fullmatch(r"[\w.-]{1,60}", str(key)) else show(key)
-
-
-def _listed(keys: Iterable[str]) -> str:
-    names = [_printable(key) for key in keys]
-    return ", ".join(names[:40] + ["..."] * (len(names) > 40)) or "(none)"
-
-
-def _overrides(columns: Iterable[Column]) -> str:
-    return " or ".join(f"data.columns.{name}={_printable(key)}" for name, key in columns)

@@ -27,7 +27,14 @@ NAMES = {
     "assistant_masks": ("assistant_masks", "assistant_mask"),
     "attention_mask": ("attention_mask",),
     "seq_lengths": ("seq_lengths", "seq_start_id"),
+    "passage": ("passage",),
+    "reasoning": ("reasoning",),
 }
+# A column's name does not prove that it is one of these, so they are read only where `data.columns` names them.
+NAMED_ONLY = ("passage", "reasoning")
+COLUMN_NAMES = frozenset(name for names in NAMES.values() for name in names)
+# The names by which a table's header is told from a title above it.
+HEADER_NAMES = COLUMN_NAMES.difference(NAMED_ONLY)
 PROMPT_FIELDS = ("prompt", "instruction", "messages", "conversations")
 _CHAT_FIELDS = ("system", "tools", "history")
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "mask")
@@ -54,6 +61,8 @@ SCHEMAS = {
 def names_read_by(schema: str) -> set[str]:
     """The keys of `data.columns` that make sense with the schema. The others rule it out."""
     fields = {*SCHEMAS[schema].required, *SCHEMAS[schema].optional, "label"}
+    if schema not in ("text", "tokens"):
+        fields |= {*NAMED_ONLY}
     if schema == "preference":
         fields |= {*PROMPT_FIELDS, "input"}
     elif schema == "prompt":

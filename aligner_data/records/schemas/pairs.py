@@ -5,7 +5,9 @@ import re
 from typing import Any, NamedTuple
 
 from aligner_data.errors import BadRow
-from aligner_data.records.chat.messages import read_transcript, with_prompt_of
+from aligner_data.records import notes
+from aligner_data.records.chat.joining import with_prompt_of
+from aligner_data.records.chat.messages import read_transcript
 from aligner_data.records.example import Chat, Plain
 from aligner_data.records.schemas.prompts import as_turns, continued, read_prompt, text_or_chat, with_context
 
@@ -33,9 +35,7 @@ def read_pair(fields: dict[str, Any], strings_are_turns: bool, string_prompts: s
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, Chat):
         if prompt is not None:
             repeated = chosen.startswith(prompt) and rejected.startswith(prompt)
-            return _plain_pair(
-                prompt, chosen, rejected, ("both sides repeat the prompt",) * (repeated and prompt != "")
-            )
+            return _plain_pair(prompt, chosen, rejected, (notes.PROMPT_REPEATED,) * (repeated and prompt != ""))
         if string_prompts == "chat":
             raise BadRow(_NO_PROMPT)
         transcripts = [transcript for side in (chosen, rejected) if (transcript := read_transcript(side))]
@@ -101,11 +101,11 @@ def _split_strings(chosen: str, rejected: str) -> Pair:
     found = tagged or _UP_TO_THE_LAST_SPACE.match(shared)
     if not found:
         raise BadRow(_NO_PROMPT)
-    notes = () if tagged else ("no prompt column, so the words that both sides start with are the prompt",)
-    return _plain_pair(found[0], chosen[found.end() :], rejected[found.end() :], notes)
+    guessed = () if tagged else (notes.PROMPT_GUESSED,)
+    return _plain_pair(found[0], chosen[found.end() :], rejected[found.end() :], guessed)
 
 
-def _plain_pair(prompt: str, chosen: str, rejected: str, notes: tuple[str, ...]) -> Pair:
+def _plain_pair(prompt: str, chosen: str, rejected: str, found: tuple[str, ...]) -> Pair:
     if not prompt:
         raise BadRow("the prompt is empty.")
-    return Pair(Plain(prompt), Plain(prompt, chosen), Plain(prompt, rejected), notes)
+    return Pair(Plain(prompt), Plain(prompt, chosen), Plain(prompt, rejected), found)

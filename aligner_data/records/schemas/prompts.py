@@ -3,16 +3,20 @@
 from typing import Any
 
 from aligner_data.errors import BadRow, show
-from aligner_data.records.chat.messages import inserted, one_turn, read_messages, read_transcript, with_prompt_of
+from aligner_data.records.chat.joining import inserted, one_turn, with_prompt_of, with_system
+from aligner_data.records.chat.messages import read_messages, read_transcript
 from aligner_data.records.example import Chat
 from aligner_data.records.values import as_list, as_text
 
 
 def text_or_chat(value: Any, what: str) -> str | Chat:
     """A value that may be a string, one message or a list of messages."""
-    if isinstance(value, str | int | float | bytes) or not hasattr(value, "__len__"):
-        return as_text(value, what)
-    return read_messages(value, what)
+    return read_messages(value, what) if is_messages(value) else as_text(value, what)
+
+
+def is_messages(value: Any) -> bool:
+    """Whether a value that may be text or messages is the latter."""
+    return isinstance(value, Chat) or (hasattr(value, "__len__") and not isinstance(value, (str, bytes)))
 
 
 def read_prompt(fields: dict[str, Any], strings_are_turns: bool) -> str | Chat | None:
@@ -47,9 +51,11 @@ def continued(prompt: Chat, reply: str | Chat, what: str) -> Chat:
     """The prompt, which is `untrained`, and then the reply. A reply may repeat the prompt's messages."""
     count = len(prompt.messages)
     if isinstance(reply, str):
-        whole = Chat([*prompt.messages, {"role": "assistant", "content": reply}], weightless=prompt.weightless)
+        messages = [*prompt.messages, {"role": "assistant", "content": reply}]
+        whole = Chat(messages, weightless=prompt.weightless, untrained_ranges=prompt.untrained_ranges)
     elif reply.messages[:count] == prompt.messages:
-        whole = Chat(reply.messages, None, reply.untrained, reply.weightless | prompt.weightless)
+        ranges = (prompt.untrained_ranges or {}) | (reply.untrained_ranges or {})
+        whole = Chat(reply.messages, None, reply.untrained, reply.weightless | prompt.weightless, ranges or None)
     elif prompt.messages[-1]["role"] == "user" and reply.messages[0]["role"] in ("system", "user"):
         # Such a reply is a whole conversation, which may add a system message to the prompt, or earlier turns.
         count = _end_of(prompt.messages, reply.messages, what)
@@ -71,15 +77,15 @@ def with_context(chat: Chat, fields: dict[str, Any]) -> Chat:
         return chat
     system = as_text(fields["system"], "the system prompt")
     if chat.messages[0]["role"] != "system":
-        opening = one_turn("system", system)
-        opening.untrained = chat.untrained & {0}
-        return inserted(chat, 0, opening)
+        return with_system(system, chat)
     if chat.messages[0]["content"].strip() != system.strip():
         raise BadRow("the row has two different system prompts: a column, and its first message.")
     return chat
 
 
 def _history(value: Any) -> Chat:
+    if isinstance(value, Chat):
+        return value
     entries = as_list(value, "the history")
     if entries and isinstance(entries[0], dict):
         return read_messages(entries, "the history")
