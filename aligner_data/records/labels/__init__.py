@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from aligner_data.records.example import Side
-from aligner_data.records.labels import judgement
+from aligner_data.records.labels import judgement, scores
 
 
 class LabelKind(NamedTuple):
@@ -24,4 +24,5 @@ class LabelKind(NamedTuple):
 # By `Reading.takes`.
 LABELS = {
     "judged_reply": LabelKind(judgement.read, "true or false", judgement.OTHER_COLUMNS),
+    "scored_text": LabelKind(scores.read, "a number or a list of numbers"),
 }
