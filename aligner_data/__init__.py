@@ -9,7 +9,9 @@ from aligner_data.errors import AlignerDataError, ConfigError, DataError, Resume
 
 if TYPE_CHECKING:
     from aligner_data.batching.batch import Batch, SampleId
+    from aligner_data.batching.rollouts import pack
     from aligner_data.distributed_loader import distribute
+    from aligner_data.loaders.cursor import Cursor
     from aligner_data.module import DataModule
     from aligner_data.nemo_aligner import build_dataloader
     from aligner_data.order.state import DataState
@@ -25,6 +27,7 @@ __all__ = [
     "AlignerDataError",
     "Batch",
     "ConfigError",
+    "Cursor",
     "DataConfig",
     "DataError",
     "DataModule",
@@ -38,12 +41,15 @@ __all__ = [
     "Topology",
     "build_dataloader",
     "distribute",
+    "pack",
 ]
 
 # These load on first use, so that `aligner-data --help` does not wait for torch.
 _MODULES = {
     "Batch": "batching.batch",
     "SampleId": "batching.batch",
+    "pack": "batching.rollouts",
+    "Cursor": "loaders.cursor",
     "DataModule": "module",
     "DataState": "order.state",
     "Topology": "topology",

@@ -1,88 +1,115 @@
 """What a step holds, and which steps hold a row. Both come from the order's arithmetic, with no replay."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from aligner_data.cache.rows import CachedRows, find_in
-from aligner_data.cache.shards import FILE, LINE
+import numpy as np
+
 from aligner_data.config.check import check_config
 from aligner_data.dataset.corpus import Corpus
-from aligner_data.dataset.division import divide
+from aligner_data.dataset.filters import filter_rows
+from aligner_data.dataset.opened import Indices
+from aligner_data.dataset.selection import Samples
+from aligner_data.dataset.split import hold_outs_of
 from aligner_data.errors import ConfigError, ResumeError
-from aligner_data.loaders.pool import Samples
-from aligner_data.module import DataModule
-from aligner_data.order.blend import Blend
-from aligner_data.order.resume import differences
-from aligner_data.order.state import DataState, read_state
-from aligner_data.order.steps import steps_holding
-from aligner_data.topology import Topology
+from aligner_data.order.state import DataState
+from aligner_data.order.stored import read_state
+from aligner_data.order.timeline import Timeline
+from aligner_data.run import Run
 
-_SIDE_NAMES = {"sft": ["sample"], "dpo": ["chosen", "rejected"], "ppo": ["prompt"]}
+_CONTEXT_TOKENS = 8  # more than the bytes of a character
 
 
-def recorded_state(data: DataModule, saved: Mapping[str, Any]) -> DataState:
-    """A run's state, if `data` is still exactly what the run read. Unlike a resume, this accepts no change."""
+def recorded_state(run: Run, saved: Mapping[str, Any]) -> DataState:
+    """A run's state, if the data is still exactly what the run read. Unlike a resume, this accepts no change."""
     state = read_state(saved)
-    if found := differences(state, data._division_of(state).start):
-        raise _changed_since("; ".join(difference.text for difference in found))
+    if found := run.differences(state):
+        raise _changed_since("; ".join(found))
     return state
 
 
-def describe_step(data: DataModule, state: DataState) -> list[dict[str, Any]]:
+def describe_step(run: Run, state: DataState) -> list[dict[str, Any]]:
     """The samples of the state's next step, in stream order, each with its rank."""
-    steps, rows = data._steps_from(state)
-    samples = rows.describe((step := next(steps)).indices)
-    hands = data._planner.deal(step, samples)
-    ranks = {place: rank for rank, hand in enumerate(hands) for micro_batch in hand for place in micro_batch}
-    return [{**describe_sample(data, samples, place), "rank": ranks[place]} for place in range(len(samples.ids))]
+    step = next(Timeline(state).steps())
+    samples = run.split_of(state).training.describe(step.indices)
+    ranks = run.planner.ranks_of(step, samples)
+    return [{**describe_sample(run, samples, place), "rank": rank} for place, rank in enumerate(ranks)]
 
 
-def describe_sample(data: DataModule, samples: Samples, place: int) -> dict[str, Any]:
+def describe_sample(run: Run, samples: Samples, place: int) -> dict[str, Any]:
     """A sample's id, where it is in its file, and its text, whole and in spans with and without loss."""
-    (name, row), entry = samples.ids[place], samples.entries[place]
-    rows, sample = data._corpus.rows[name], {"source": name, "row": row, "file": None, "line": None}
-    if not isinstance(rows, CachedRows):
-        text = repr(rows.fetch(entry))
-        return {**sample, "text": text, "spans": {"item": [{"text": text, "loss": False}]}}
-    sides = zip(_SIDE_NAMES[data.config.task], rows.fetch(entry), strict=True)
-    spans = {side: _spans(data.tokenizer, ids.tolist(), mask.tolist()) for side, (ids, mask) in sides}
-    text = "\n".join("".join(span["text"] for span in side) for side in spans.values())
-    where = {"file": str(rows.source.files[entry[FILE]]), "line": entry[LINE]} if rows.source.files else {}
-    return {**sample, **where, "text": text, "spans": spans}
+    number, index = int(samples.sources[place]), int(samples.indices[place])
+    name = run.pool.names[number]
+    file, line = run.corpus.sources[name].location(index)
+    sequences, values = run.pool.collators[number].text(number, index)
+    spans = {
+        label: [{"text": each, "loss": False}] if isinstance(each, str) else _spans(run.corpus.tokenizer, *each)
+        for label, each in sequences.items()
+    }
+    return {
+        "source": name,
+        "row": int(samples.rows[place]),
+        "part": int(samples.parts[place]),
+        "parts": len(run.corpus.sources[name].samples_of(int(samples.rows[place]))),
+        "file": file,
+        "line": line if file else None,
+        "text": "\n".join("".join(span["text"] for span in each) for each in spans.values()),
+        "spans": spans,
+        **({"values": values} if values else {}),
+    }
 
 
 def find_row(
     config: Mapping[str, Any], saved: Mapping[str, Any], name: str, row: int, last_step: int
-) -> list[int] | str:
-    """The steps after the state `saved`, up to `last_step`, that hold a row; or why the row is not trained on.
+) -> dict[int, list[int]] | str:
+    """By part, the steps after the state `saved` and up to `last_step` that hold a row; or why it is not trained on.
 
-    Only the row's own source is opened, so the others may have changed or gone.
+    Only the sources that decide the row's fate are opened, so the others may have changed or gone.
     """
     state = read_state(saved)
-    corpus = Corpus(check_config({**config, "blend": {name: config["blend"][name]}}), Topology(), None)
-    rows, split, change = corpus.rows[name], divide(corpus, state._sources).splits[name], state._changes[-1]
-    recorded = {**state._sources[name], "kept": next(share.kept for share in change.mix if share.name == name)}
-    today = {**rows.fingerprint, "kept": split.trained_digest}
-    if any(recorded.get(key, value) != value for key, value in today.items()):
+    timeline = Timeline(state)
+    names = [each for each in timeline.drawn_sources if each == name or (config.get("deduplicate") and each < name)]
+    corpus = Corpus(check_config(_with_sources(config, names)))
+    source, trained = corpus.sources[name], filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)[name]
+    recorded = {**timeline.sources[name], "kept": timeline.kept(name)}
+    if any(recorded.get(key, value) != value for key, value in {**source.fingerprint, "kept": trained.digest}.items()):
         raise _changed_since(f"source {name} is not what it was at step {state.step + 1}")
 
-    if (index := rows.index_of(row)) is None:
-        if isinstance(rows, CachedRows) and (dropped := rows.why_dropped(row)):
+    if not (indices := source.samples_of(row) if row >= 0 else range(0)):
+        if dropped := source.why_dropped(row):
             return f"{dropped[1]} was dropped before training: {dropped[0]}."
-        total = rows.report()["rows"]
+        total = source.report()["rows"]
         raise ConfigError(f"row={row} is out of range: source {name} has {total} rows. Use 0 to {total - 1}.")
-    if (index := find_in(split.trained, index)) is None:
+    if (first := _place_in(trained.samples, indices[0])) is None:
+        kept_row = bisect_left(source.row_starts(), indices[0])
+        for reason, rows in trained.dropped.items():
+            if _place_in(rows, kept_row) is not None:
+                return f"{source.where(indices[0])} was dropped before training: {reason}."
         return f"Row {row} of source {name} is held out for validation."
-    blend = Blend(change.mix, seed=state.seed, shuffle=state._settings["shuffle"])
-    since = replace(change, at=state._progress, draw=change.draw_at(state._progress))
-    return list(steps_holding(since, blend, name, index, last_step))
+    parts = source.describe(np.array(indices)).parts.tolist()
+    return {part: timeline.steps_holding(name, index, last_step) for index, part in enumerate(parts, first)}
 
 
 def drawn_sources(saved: Mapping[str, Any]) -> list[str]:
     """The sources that a saved state draws from."""
-    return [source.name for source in read_state(saved)._changes[-1].mix if source.share]
+    return Timeline(read_state(saved)).drawn_sources
+
+
+def _with_sources(config: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """A blend of only these sources. The state has the weights, so the config needs none."""
+    blend = {name: {**config["blend"][name], "weight": 1} for name in names}
+    return {**config, "weight_schedule": None, "blend": {name: _without_passes(node) for name, node in blend.items()}}
+
+
+def _without_passes(node: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key != "passes"}
+
+
+def _place_in(ascending: Indices, value: int) -> int | None:
+    place = bisect_left(ascending, value)
+    return place if place < len(ascending) and ascending[place] == value else None
 
 
 def _changed_since(what: str) -> ResumeError:
@@ -93,14 +120,12 @@ def _changed_since(what: str) -> ResumeError:
 
 
 def _spans(tokenizer: Any, ids: list[int], mask: list[bool]) -> list[dict[str, Any]]:
-    def decode(stop: int) -> str:
-        return str(tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False))
-
-    # Cut from the whole text, because a span decoded alone can lose its leading space or half a character.
-    text, spans, start, stop = decode(len(ids)), [], 0, 0
+    # Cut from the whole text, because a span decoded alone can lose its leading space or half a character. To find its
+    # length it is decoded after a few tokens, not after all, so that a chat of thousands of turns takes linear time.
+    text, spans, start, stop, context = tokenizer.decode(ids), [], 0, 0, 0
     for loss, run in groupby(mask):
-        stop += len(list(run))
-        end = len(decode(stop))
-        spans.append({"text": text[start:end], "loss": loss})
-        start = end
+        first, stop = stop, stop + len(list(run))
+        end = start + len(tokenizer.decode(ids[context:stop])) - len(tokenizer.decode(ids[context:first]))
+        spans.append({"text": text[start : end if stop < len(ids) else None], "loss": loss})
+        start, context = end, max(0, stop - _CONTEXT_TOKENS)
     return spans

@@ -4,6 +4,7 @@ import pytest
 
 # Tests run side by side on few cores, where a thread pool in each process only gets in the way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL's trainers would report each construction
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,6 +22,9 @@ def rows_for(task, count, tag=""):
     prompts = [{"prompt": f"{tag}{row}" + "?" * (row * 5 % 11)} for row in range(count)]
     if task == "ppo":
         return [{**prompt, "answer": str(row)} for row, prompt in enumerate(prompts)]
+    if task in ("kto", "regression"):
+        labels = [row % 3 == 0 if task == "kto" else [row, None] for row in range(count)]
+        return [{**prompts[row], "completion": "c" * (1 + row % 9), "label": labels[row]} for row in range(count)]
     return [
         {**prompt, "chosen": "y" * (1 + row % 9), "rejected": "n" * (1 + row % 4)} for row, prompt in enumerate(prompts)
     ]
@@ -72,7 +75,9 @@ def plain(value):
         return [plain(item) for item in value]
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
-    return plain(vars(value)) if hasattr(value, "micro_batches") or dataclasses.is_dataclass(value) else value
+    if hasattr(value, "micro_batches"):
+        return plain({**vars(value), "global_sample_ids": value.global_sample_ids})
+    return plain(vars(value)) if dataclasses.is_dataclass(value) else value
 
 
 def check_resume_at_every_step(build, steps):
@@ -91,3 +96,11 @@ def check_resume_at_every_step(build, steps):
         assert rest[-1][1] == states[-1]
         for name, loader in data.validation_dataloaders(state).items():
             assert plain(list(resumed.validation_dataloaders(restored)[name])) == plain(list(loader))
+
+
+def sides_of(data):
+    """The ids of the rows that are trained on, and of those that are validated on."""
+    state, samples = data.initial_state(), sum(each["samples"] for each in data.report().values())
+    steps, _ = train(data, 3 * -(-samples // data.config.global_batch_size))
+    batches = [batch for loader in data.validation_dataloaders(state).values() for batch in loader]
+    return {each for ids in steps for each in ids}, {each for batch in batches for each in batch.global_sample_ids}

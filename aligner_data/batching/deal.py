@@ -4,61 +4,72 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
+import numpy as np
+
 # A micro-batch is a list of places in the step. A place past the step's last real sample is filler.
 MicroBatch = list[int]
 
 
-def deal_in_order(*, size: int, ranks: int, micro_batch_size: int) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches: number j of the step goes to rank j mod `ranks`."""
-    micro_batches = _cut(range(size), micro_batch_size)
-    return [micro_batches[rank::ranks] for rank in range(ranks)]
+def deal_in_order(*, size: int, ranks: int, micro_batch_size: int) -> np.ndarray:
+    """The places, as [rank, micro-batch, sample]. Micro-batch j of the step goes to rank j mod `ranks`."""
+    return np.arange(size).reshape(-1, ranks, micro_batch_size).swapaxes(0, 1)
 
 
-def deal_by_length(lengths: Sequence[int], *, size: int, ranks: int, micro_batch_size: int) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches, which hold samples of like length and cost the ranks about the same."""
-    lengths = [*lengths, *[0] * (size - len(lengths))]
-    # With one micro-batch a rank, the longest sample sets the step's time whoever is beside it. So single samples
-    # are dealt, which evens the ranks' tokens. Otherwise whole micro-batches are, which leaves the least padding.
-    bundles = _cut(_longest_first(lengths), micro_batch_size if size > ranks * micro_batch_size else 1)
-    hands = _share_out([lengths[bundle[0]] for bundle in bundles], ranks, most=len(bundles) // ranks)
-    places = ([place for number in hand for place in bundles[number]] for hand in hands)
-    return [[sorted(micro_batch) for micro_batch in _cut(each, micro_batch_size)] for each in places]
+def deal_by_length(lengths: np.ndarray, *, size: int, ranks: int, micro_batch_size: int) -> np.ndarray:
+    """The places, as [rank, micro-batch, sample]. Like lengths share a micro-batch, and ranks cost about the same."""
+    costs = np.zeros(size, np.int64)
+    costs[: len(lengths)] = lengths
+    places = _longest_first(costs)
+    if ranks > 1:
+        # With one micro-batch a rank, the longest sample sets the step's time whoever is beside it. So single samples
+        # are dealt, which evens the ranks' tokens. Otherwise whole micro-batches are, which leaves the least padding.
+        bundles = places.reshape(-1, micro_batch_size if size > ranks * micro_batch_size else 1)
+        owners = _share_out(costs[bundles[:, 0]].tolist(), ranks, most=len(bundles) // ranks)
+        places = bundles[_stable_order(np.array(owners))]
+    return np.sort(places.reshape(ranks, -1, micro_batch_size))
 
 
-def deal_packed(lengths: Sequence[int], *, ranks: int, capacity: int, balance: bool) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches of at most `capacity` tokens. All ranks get the same number of them."""
-    order = _longest_first(lengths) if balance else list(range(len(lengths)))
-    if balance:
-        hands = _share_out([lengths[place] for place in order], ranks, most=len(order))
-    else:
-        hands = [order[rank::ranks] for rank in range(ranks)]
-    packs = [_best_fit([order[number] for number in hand], lengths, capacity) for hand in hands]
-    most = max(map(len, packs))
+def deal_packed(
+    lengths: np.ndarray, *, ranks: int, capacity: int, balance: bool, multiple_of: int = 1
+) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches of at most `capacity` tokens. All get as many, a multiple of `multiple_of`."""
+    costs, order = lengths.tolist(), _longest_first(lengths) if balance else np.arange(len(lengths))
+    owners = _share_out(lengths[order].tolist(), ranks, most=len(costs)) if balance else (order % ranks).tolist()
+    rank_samples: list[list[int]] = [[] for _ in range(ranks)]
+    for place, rank in zip(order.tolist(), owners, strict=True):
+        rank_samples[rank].append(place)
+    packs = [_best_fit(places, costs, capacity) for places in rank_samples]
+    most = -(-max(map(len, packs)) // multiple_of) * multiple_of
     for own in packs:
         while len(own) < most:
             fullest = max(own, key=len, default=[])
-            own.append([fullest.pop()] if len(fullest) > 1 else [len(lengths)])
+            own.append([fullest.pop()] if len(fullest) > 1 else [len(costs)])
     return [[sorted(micro_batch) for micro_batch in own] for own in packs]
 
 
-def _cut(places: Sequence[int], size: int) -> list[MicroBatch]:
-    return [list(places[first : first + size]) for first in range(0, len(places), size)]
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    return _stable_order(lengths.max() - lengths)
 
 
-def _longest_first(lengths: Sequence[int]) -> list[int]:
-    return sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+def _stable_order(counts: np.ndarray) -> np.ndarray:
+    # numpy sorts 16-bit integers by radix, several times as fast as wider ones.
+    narrow = len(counts) > 256 and counts.max() < 2**16
+    return (counts.astype(np.uint16) if narrow else counts).argsort(kind="stable")
 
 
-def _share_out(costs: Sequence[int], ranks: int, *, most: int) -> list[list[int]]:
-    """Give each item, dearest first, to the rank with the least so far that holds fewer than `most`."""
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for number, cost in enumerate(costs):
-        load, rank = heapq.heappop(loads)
-        hands[rank].append(number)
-        if len(hands[rank]) < most:
-            heapq.heappush(loads, (load + cost, rank))
-    return hands
+def _share_out(costs: Sequence[int], ranks: int, *, most: int) -> list[int]:
+    """The rank of each item. Each, costliest first, goes to the least loaded rank that holds fewer than `most`."""
+    owners, room = [], [most] * ranks
+    loads = list(range(ranks))  # a heap of load * ranks + rank, which compares faster than a pair
+    for cost in costs:
+        rank = loads[0] % ranks
+        owners.append(rank)
+        room[rank] -= 1
+        if room[rank]:
+            heapq.heapreplace(loads, loads[0] + cost * ranks)
+        else:
+            heapq.heappop(loads)
+    return owners
 
 
 def _best_fit(places: Sequence[int], lengths: Sequence[int], capacity: int) -> list[MicroBatch]:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from aligner_data.batching.layout import Layout, Side, joined, padded, spans_of
+from aligner_data.batching.grid import Grid, positions
+from aligner_data.batching.layout import Layout, split_by
+from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences
 
 _IGNORED = -100
 
@@ -14,42 +15,53 @@ _IGNORED = -100
 class HuggingFaceLayout(Layout):
     """Context-parallel peers get the same whole micro-batch: these models shard a sequence themselves."""
 
-    def _padded(self, sides: Sequence[Side]) -> dict[str, Any]:
-        ids, mask, lengths = joined(sides)
-        spans, width = spans_of(lengths), self._width(max(lengths))
-        return {
-            "input_ids": padded(ids, spans, width, self.pad_id),
-            "attention_mask": _attended(lengths, width),
-            "labels": padded(np.where(mask, ids, _IGNORED), spans, width, _IGNORED),
-        }
+    def micro_batches(self, sequences: Sequences, counts: Sequence[int]) -> list[dict[str, Any]]:
+        # A prompt is padded on the left, because generation goes on from the last column.
+        grid = self._grid(sequences.lengths, counts, pad_left=self.use == "generate")
+        cells = {"input_ids": grid.spread(sequences.columns[INPUT_IDS], self.pad_id, np.int64)}
+        if not self.pack_to:
+            cells["attention_mask"] = grid.occupied.astype(np.int64)
+            if self.cp_size > 1 and self.use != "generate":
+                cells["position_ids"] = positions(grid.slots)
+        if self.use == "predict":
+            cells |= self._targets(sequences, grid, cells["input_ids"])
+        for name in sorted(sequences.columns.keys() - {INPUT_IDS, LOSS_MASK}):
+            cells[name] = grid.spread(sequences.columns[name])
+        micro_batches = grid.tensors(cells)
+        if self.pack_to:
+            for micro_batch, lengths in zip(micro_batches, split_by(sequences.lengths, counts), strict=True):
+                micro_batch |= self._boundaries(lengths.tolist(), micro_batch["input_ids"].shape[1])
+        return micro_batches
 
-    def _packed(self, sides: Sequence[Side]) -> dict[str, Any]:
-        ids, mask, lengths = joined(sides)
-        labels, whole, width = np.where(mask, ids, _IGNORED), [(0, len(ids))], self._width(len(ids))
-        # Or each sample's last token would learn to predict the next one's first.
-        labels[[start for start, _ in spans_of(lengths)]] = _IGNORED
+    def loss_scale(self, global_loss_tokens: int) -> dict[str, Any]:
+        from torch import from_numpy
+
+        return {"num_items_in_batch": from_numpy(np.array(global_loss_tokens))}
+
+    def _targets(self, sequences: Sequences, grid: Grid, input_ids: np.ndarray) -> dict[str, np.ndarray]:
+        mask = grid.spread(sequences.columns[LOSS_MASK])
+        if self.pack_to:
+            mask[grid.slots.cumsum() - grid.slots] = 0  # or a sequence's last token would predict the next one's first
+        labels = np.full(len(mask), _IGNORED)
+        np.copyto(labels, input_ids, where=mask.astype(bool, copy=False))
+        cells = {"labels": labels}
+        if mask.dtype.kind == "f":  # weights, which the labels cannot hold
+            cells[LOSS_MASK] = mask
+        if self.cp_size > 1:  # once a sequence is cut, the model cannot shift across the cut
+            cells["shift_labels"] = np.roll(labels, -1)
+            cells["shift_labels"][grid.slots.cumsum() - 1] = _IGNORED
+        return cells
+
+    def _boundaries(self, lengths: list[int], width: int) -> dict[str, Any]:
+        """The keys that keep the sequences of a pack apart, in each of the forms that a kind of layer reads."""
+        from torch import from_numpy
+
         # Padding makes sequences of its own, short enough for a model's table of positions.
-        lengths += [min(self.max_length, width - start) for start in range(len(ids), width, self.max_length)]
-        offsets = np.cumsum([0, *lengths], dtype=np.int32)
+        lengths += [min(self.max_length, width - start) for start in range(sum(lengths), width, self.max_length)]
         return {
-            "input_ids": padded(ids, whole, width, self.pad_id),
-            "labels": padded(labels, whole, width, _IGNORED),
-            "position_ids": torch.from_numpy(np.arange(width) - offsets[:-1].repeat(lengths))[None],
-            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(offsets)),
+            "position_ids": from_numpy(positions(np.array(lengths))[None]),
+            "seq_idx": from_numpy(np.arange(len(lengths), dtype=np.int32).repeat(lengths)[None]),
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), from_numpy(np.cumsum([0, *lengths], dtype=np.int32))),
             **dict.fromkeys(("max_length_q", "max_length_k"), max(lengths)),
             "use_cache": False,  # with a cache or an attention_mask, transformers lets the samples attend to each other
         }
-
-    def _prompts(self, sides: Sequence[Side]) -> dict[str, Any]:
-        ids, _, lengths = joined(sides)
-        width = self._width(max(lengths))
-        # On the left, because generation goes on from the last column.
-        input_ids = padded(ids, spans_of(lengths), width, self.pad_id, left=True)
-        return {"input_ids": input_ids, "attention_mask": _attended(lengths, width, left=True)}
-
-    def _loss_scale(self, global_loss_tokens: int) -> dict[str, Any]:
-        return {"num_items_in_batch": torch.from_numpy(np.array(global_loss_tokens))} if self.task == "sft" else {}
-
-
-def _attended(lengths: list[int], width: int, *, left: bool = False) -> Any:
-    return padded(np.ones(width, np.int64), [(0, length) for length in lengths], width, 0, left=left)

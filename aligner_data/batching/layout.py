@@ -1,23 +1,26 @@
-"""What the tensor layouts share: the rules of a micro-batch's shape, the order of its rows, and padding."""
+"""What the tensor layouts share: the rules of a micro-batch's shape."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate
+from typing import Any, Literal
 
 import numpy as np
-import torch
 
-Side = tuple[np.ndarray, np.ndarray]  # int32 ids, and whether each is a target
-Sample = Sequence[Side]  # one side, or chosen and rejected
+from aligner_data.batching.grid import Grid
+from aligner_data.batching.sequences import Sequences
+from aligner_data.errors import ConfigError
+
+# What a model does with the sequences: predicts their tokens, scores each as a whole, or generates from them.
+Use = Literal["predict", "score", "generate"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(ABC):
-    """Turns a micro-batch's samples into what a model takes."""
+    """Turns sequences into what a model takes. A column that it does not know is aligned as the labels are."""
 
-    task: str
+    use: Use
     pad_id: int
     max_length: int
     pad_to_multiple_of: int = 1
@@ -25,6 +28,13 @@ class Layout(ABC):
     pack_fixed_shape: bool = False
     cp_rank: int = 0
     cp_size: int = 1
+
+    def __post_init__(self) -> None:
+        if self.pack_to and self.capacity != self.pack_to and (self.pack_fixed_shape or not self.capacity):
+            raise ConfigError(
+                f"data.pack_to={self.pack_to} is not a multiple of {self.multiple}, which pad_to_multiple_of and "
+                f"the context-parallel size ask for. Use {round_up(self.pack_to, self.multiple)}."
+            )
 
     @property
     def multiple(self) -> int:
@@ -37,36 +47,42 @@ class Layout(ABC):
         return self.pack_to and self.pack_to - self.pack_to % self.multiple
 
     def packed_length(self, length: Any) -> Any:
-        """The room that a side of `length` tokens takes in a pack. It works on arrays too."""
+        """The room that a sequence of `length` tokens takes in a pack. It works on arrays too."""
         return length
 
-    def collate(self, samples: Sequence[Sample | None], global_loss_tokens: int) -> dict[str, Any]:
-        """One micro-batch. None is filler: two attended tokens with no target, which cannot give a NaN."""
-        real = [sample or self._filler() for sample in samples]
-        if self.pack_to:
-            micro_batch = self._packed([side for sample in real for side in sample])
-        else:
-            chosen_first = [side for sides in zip(*real, strict=True) for side in sides]
-            micro_batch = self._prompts(chosen_first) if self.task == "ppo" else self._padded(chosen_first)
-        return {**micro_batch, **self._loss_scale(global_loss_tokens)}
-
     @abstractmethod
-    def _padded(self, sides: Sequence[Side]) -> dict[str, Any]: ...
+    def micro_batches(self, sequences: Sequences, counts: Sequence[int]) -> list[dict[str, Any]]:
+        """The micro-batches of one rank. The first takes the first `counts[0]` sequences, and so on."""
 
-    @abstractmethod
-    def _packed(self, sides: Sequence[Side]) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _prompts(self, sides: Sequence[Side]) -> dict[str, Any]: ...
-
-    def _filler(self) -> Sample:
-        return [(np.full(2, self.pad_id, np.int32), np.zeros(2, bool))] * (2 if self.task == "dpo" else 1)
-
-    def _loss_scale(self, global_loss_tokens: int) -> dict[str, Any]:
+    def loss_scale(self, global_loss_tokens: int) -> dict[str, Any]:
+        """The keys with which a model takes the mean over the whole step's targets by itself."""
         return {}
 
-    def _width(self, tokens: int) -> int:
-        return self.pack_to if self.pack_to and self.pack_fixed_shape else round_up(tokens, self.multiple)
+    def own_share(self, micro_batch: Any) -> Any:
+        """What this context-parallel rank gets of a micro-batch that a user's Dataset made."""
+        return micro_batch
+
+    def import_dependencies(self) -> None:  # noqa: B027 (most layouts have none)
+        """Load what `micro_batches` needs, so that a missing package is reported at the start and not by a worker."""
+
+    def _grid(self, lengths: np.ndarray, counts: Sequence[int], *, pad_left: bool = False) -> Grid:
+        """A row for each sequence or, with packing, for each micro-batch."""
+        firsts = list(accumulate(counts[:-1], initial=0))
+        if not self.pack_to:
+            widths = np.maximum.reduceat(lengths, firsts)
+            widths = widths if self.multiple == 1 else round_up(widths, self.multiple)
+            shapes = list(zip(counts, widths.tolist(), strict=True))
+            return Grid(lengths, widths.repeat(counts), shapes, pad_left=pad_left)
+        slots = round_up(lengths, self._sequence_multiple)
+        used = np.add.reduceat(slots, firsts)
+        widths = np.full(len(counts), self.pack_to) if self.pack_fixed_shape else round_up(used, self.multiple)
+        slots[np.cumsum(counts) - 1] += widths - used
+        return Grid(lengths, slots, [(1, width) for width in widths.tolist()])
+
+    @property
+    def _sequence_multiple(self) -> int:
+        """What the room of each sequence in a pack is a multiple of."""
+        return 1
 
 
 def round_up(value: Any, multiple: int) -> Any:
@@ -74,24 +90,6 @@ def round_up(value: Any, multiple: int) -> Any:
     return -(-value // multiple) * multiple
 
 
-def joined(sides: Sequence[Side]) -> tuple[np.ndarray, np.ndarray, list[int]]:
-    """All ids one after another, the same for the masks, and each side's length."""
-    ids, masks = zip(*sides, strict=True)
-    all_ids = np.frombuffer(b"".join(ids), np.int32).astype(np.int64)
-    return all_ids, np.frombuffer(b"".join(masks), bool), [*map(len, ids)]
-
-
-def padded(values: np.ndarray, spans: Iterable[tuple[int, int]], width: int, fill: int, *, left: bool = False) -> Any:
-    """A tensor with a row for each (start, stop) of `values`."""
-    # Joining bytes writes each cell once, and takes two thirds of the time of filling an array and copying into it.
-    cells, padding = values.data, np.full(width, fill, values.dtype).data
-    pieces: list[memoryview] = []
-    for start, stop in spans:
-        row, rest = cells[start:stop], padding[stop - start :]
-        pieces += (rest, row) if left else (row, rest)
-    return torch.from_numpy(np.frombuffer(bytearray().join(pieces), values.dtype).reshape(-1, width))
-
-
-def spans_of(lengths: Iterable[int]) -> list[tuple[int, int]]:
-    """Where each side is among the joined ones."""
-    return list(pairwise(accumulate(lengths, initial=0)))
+def split_by(values: np.ndarray, counts: Sequence[int]) -> list[np.ndarray]:
+    """`values` in pieces of these sizes."""
+    return [values[stop - count : stop] for count, stop in zip(counts, accumulate(counts), strict=True)]

@@ -18,7 +18,7 @@ def main() -> None:
 
 
 def _find(config: DictConfig) -> None:
-    # These load torch, which `--cfg job` and a misspelt key should not wait for.
+    # `--cfg job` and a misspelt key should not wait for these.
     from aligner_data.cli.launches import is_skipped, launches_of, required, steps_so_far
     from aligner_data.inspection import drawn_sources, find_row
 
@@ -31,7 +31,7 @@ def _find(config: DictConfig) -> None:
     if source not in known:
         raise ConfigError(f"source={source} is not a source that the run trains on. {suggest(source, known)}")
 
-    steps: set[int] = set()
+    by_part: dict[int, set[int]] = {}
     reason, refusals, answered = None, {}, False
     for launch in launches:
         if source not in drawn_sources(launch.state):
@@ -46,18 +46,23 @@ def _find(config: DictConfig) -> None:
         if isinstance(found, str):
             reason = found
         else:
-            steps.update(step for step in found if not is_skipped(launch, step))
+            for part, own in found.items():
+                by_part.setdefault(part, set()).update(step for step in own if not is_skipped(launch, step))
     if not answered:
         raise list(refusals.values())[-1]
     for first, last in refusals:
         logger.warning("Steps %d to %d are left out: they read another version of source %s.", first, last, source)
 
+    steps = set().union(*by_part.values())
+    parts = {part: sorted(own) for part, own in sorted(by_part.items())} if by_part.keys() - {0} else {}
     if config.format == "json":
-        remarks = {"reason": reason, "steps_not_searched": list(refusals)}
+        remarks = {"parts": parts, "reason": reason, "steps_not_searched": list(refusals)}
         print(json.dumps({"steps": sorted(steps), **{key: value for key, value in remarks.items() if value}}))
         return
     last = launches[-1].last_step if trained is None else trained
     listed = ", ".join(map(str, sorted(steps))) or "none"
     print(printable(f"Steps up to {last} that hold row {config.row} of source {source}: {listed}."))
+    for part, own_steps in parts.items():
+        print(f"  Part {part}: {', '.join(map(str, own_steps)) or 'none'}.")
     if reason:
         print(printable(reason))

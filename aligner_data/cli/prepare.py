@@ -1,15 +1,18 @@
 """`aligner-data prepare`: fill the cache, and say what training will see."""
 
 import json
+import logging
 import os
 import warnings
 
 from omegaconf import DictConfig
 
-import aligner_data
 from aligner_data.cli import app
 from aligner_data.cli.terminal import new_console
 from aligner_data.errors import NoStepFitsError
+from aligner_data.topology import Topology
+
+logger = logging.getLogger("aligner_data")
 
 
 def main() -> None:
@@ -18,21 +21,27 @@ def main() -> None:
 
 
 def _prepare(config: DictConfig) -> None:
-    # These load torch, which `--cfg job` and a misspelt key should not wait for.
-    from aligner_data.cli.summary import print_summary, warn_of_overlap
-    from aligner_data.training.loop import last_step_of
+    # `--cfg job` and a misspelt key should not wait for these.
+    from aligner_data.cli.summary import describe_preparation, print_summary, warn_of_overlap
+    from aligner_data.config.check import check_config
+    from aligner_data.dataset.corpus import Corpus
+    from aligner_data.run import Run
+    from aligner_data.training.last_step import last_step_of
 
     # Ranks share the work through the cache folder, so they need no process group.
+    data = check_config(config.data)
+    corpus = Corpus(data, verify=config.verify)
     try:
-        data = aligner_data.DataModule.from_config(config.data, topology=aligner_data.Topology())
+        run = Run(data, Topology(), corpus=corpus)
     except NoStepFitsError as error:
         warnings.warn(f"Training will not start: {error}", stacklevel=1)
-        config.data.last_batch = "pad"
-        data = aligner_data.DataModule.from_config(config.data, topology=aligner_data.Topology())
+        data.last_batch = "pad"
+        run = Run(data, Topology(), corpus=corpus)
     if os.environ.get("RANK", "0") != "0":
         return
     if config.format == "json":
-        print(json.dumps(data.report()))
+        print(json.dumps(run.report()))
+        logger.info("%s", "\n".join(describe_preparation(run)))
     else:
-        print_summary(new_console(), data, last_step_of(data, data.initial_state(), config.trainer))
-    warn_of_overlap(data)
+        print_summary(new_console(), run, last_step_of(run, run.start, config.trainer))
+    warn_of_overlap(run)

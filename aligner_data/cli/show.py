@@ -19,9 +19,12 @@ def main() -> None:
 
 
 def _show(config: DictConfig) -> None:
-    # These load torch, which `--cfg job` and a misspelt key should not wait for.
+    # `--cfg job` and a misspelt key should not wait for these.
     from aligner_data.cli.launches import is_skipped, launches_of, required, steps_so_far
+    from aligner_data.config.check import check_config
     from aligner_data.inspection import describe_step, recorded_state
+    from aligner_data.order.timeline import Timeline
+    from aligner_data.run import Run
 
     required(config, "step", "1")
     step, launches = config.step, launches_of(config)
@@ -33,11 +36,10 @@ def _show(config: DictConfig) -> None:
             f"{launches[-1].last_step}. For a later step, leave out run= and give the data's config."
         )
     launch = [launch for launch in launches if launch.state["step"] < step][-1]
-    topology = aligner_data.Topology(dp_size=launch.dp_size)
-    data = aligner_data.DataModule.from_config(launch.data, topology=topology)
-    state = recorded_state(data, launch.state)
-    state = data.skip(state, step - 1 - state.step)
-    samples = describe_step(data, state)
+    run = Run(check_config(launch.data), aligner_data.Topology(dp_size=launch.dp_size))
+    state = recorded_state(run, launch.state)
+    state = Timeline(state).skip(step - 1 - state.step)
+    samples = describe_step(run, state)
 
     if is_skipped(launch, step):
         logger.warning("Step %d is in trainer.skip_steps: these samples were passed over.", step)

@@ -1,65 +1,78 @@
 """What `prepare` tells of the prepared data. Unlike a start of training, it reads every row's length and hash."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
-from aligner_data.cache.rows import CachedRows
 from aligner_data.cli.terminal import legend, print_sample, printable
+from aligner_data.dataset.leaks import shared_with_training
+from aligner_data.dataset.opened import described_in_blocks, first_sample
 from aligner_data.inspection import describe_sample
-from aligner_data.module import DataModule
+from aligner_data.order.timeline import Timeline
+from aligner_data.run import Run
 
 _BAR_WIDTH = 40
 
 
-def print_summary(console: Console, data: DataModule, steps: int) -> None:
-    """The fate of each source's rows, their shares in a run of `steps` steps, the lengths, and one sample."""
-    report, tokenized = data.report(), _tokenized(data)
-    table = _table("source", "rows", "kept", "of which cut", "held out", "dropped", "tokens", "with loss")
-    for name, counts in report.items():
-        numbers = [counts[key] for key in ("rows", "kept", "cut", "held_out")] + [sum(counts["dropped"].values())]
-        cells = [f"{number:,}" for number in numbers]
-        if name in tokenized:
-            tokens, targets = len(tokenized[name].tokens), tokenized[name].targets().sum()
-            cells += [f"{tokens:,}", f"{targets / tokens:.1%}"]
-        table.add_row(printable(name), *cells)
-    console.print(table, soft_wrap=False)
-    for name, counts in report.items():
-        for reason, locations in counts["locations"].items():
-            outcome = (
-                f"{counts['cut']:,} cut" if reason == "cut" else f"{counts['dropped'][reason]:,} dropped as {reason}"
-            )
-            console.print(printable("\n  ".join([f"{name}: {outcome}, first at", *locations])))
-
-    console.print()
-    console.print(_shares(data, steps), soft_wrap=False)
-    if tokenized:
+def print_summary(console: Console, run: Run, steps: int) -> None:
+    """The fate of each source's rows, the mix in a run of `steps` steps, the lengths, and one sample."""
+    report = run.report()
+    console.print(_rows(report), soft_wrap=False)
+    for line in (*_details(report), *describe_preparation(run)):
+        console.print(printable(line))
+    for heading, table in _planned_mix(run, steps):
+        console.print(f"\n{heading}")
+        console.print(table, soft_wrap=False)
+    if run.corpus.tokenized:
         console.print()
-        console.print(_histogram(rows.lengths().max(axis=1) for rows in tokenized.values()), soft_wrap=False)
+        console.print(_histogram(run), soft_wrap=False)
     console.print()
     console.print("One training sample.", legend(console))
-    print_sample(console, describe_sample(data, data._division_of(None).training.describe(np.array([0])), 0))
+    print_sample(console, describe_sample(run, run.split_of(None).training.describe(np.array([0])), 0))
 
 
-def warn_of_overlap(data: DataModule) -> None:
+def describe_preparation(run: Run) -> Iterator[str]:
+    """Sentences on the tokenizer, on what splitting and `decontaminate` did, and on the cache."""
+    corpus, config = run.corpus, run.config
+    if config.tokenizer == "builtin" and corpus.tokenized:
+        yield (
+            "The builtin tokenizer is in use, so lengths are counted in bytes. For your model's tokens and chat "
+            "template, set data.tokenizer to its name or folder."
+        )
+    for name, source in corpus.tokenized.items():
+        if config.match_inference or config.overlong == "split":
+            yield f"{name}: splitting adds {source.added_samples:,} samples and {source.added_tokens:,} tokens."
+    if corpus.banned_prompts:
+        matched = sum(len(rows.dropped.get("contaminated", ())) for rows in run.split_of(None).trained.values())
+        prompts = len(corpus.banned_prompts.hashes)
+        yield f"decontaminate gave {prompts:,} prompts, and {matched:,} training rows matched."
+    if sources := corpus.tokenized.values():
+        units, reused = sum(each.units for each in sources), sum(each.reused_units for each in sources)
+        size, repaired = sum(each.size_in_bytes for each in sources), sum(each.repaired_units for each in sources)
+        verified = f" Every byte was checked, and {repaired:,} damaged units were rebuilt." if corpus.verify else ""
+        yield f"The cache has {decimal(size)} for this data, in {config.cache_dir}."
+        yield f"Reused {reused:,} of {units:,} units.{verified}"
+
+
+def warn_of_overlap(run: Run) -> None:
     """Warn of each validation source with rows that are also trained on. A hold-out never has any."""
-    tokenized, splits = _tokenized(data), data._division_of(None).splits
-    trained = [tokenized[name].hashes()[split.trained] for name, split in splits.items() if name in tokenized]
-    all_trained = np.concatenate(trained or [np.empty(0, np.uint64)])
-    for name, rows in tokenized.items():
-        if name not in splits and len(shared := np.flatnonzero(np.isin(rows.hashes(), all_trained))):
+    corpus, trained = run.corpus, {name: rows.rows for name, rows in run.split_of(None).trained.items()}
+    for name, source in corpus.tokenized.items():
+        if name in trained or not corpus.trains_on_text:
+            continue
+        shared = shared_with_training(corpus, "content", {name: range(source.kept_rows)}, trained)[name]
+        if shared.any():
             warnings.warn(
-                f"{len(shared)} of the {len(rows)} validation rows of source {name} are also in training, first "
-                f"{rows.where(int(shared[0]))}. Their loss will look too good: remove them from one side.",
+                f"{shared.sum()} of the {source.kept_rows} validation rows of source {name} are also in training, "
+                f"first {source.where(first_sample(source, int(shared.argmax())))}. Their loss will look too good: "
+                "remove them from one side.",
                 stacklevel=1,
             )
-
-
-def _tokenized(data: DataModule) -> dict[str, CachedRows]:
-    return {name: rows for name, rows in data._corpus.rows.items() if isinstance(rows, CachedRows)}
 
 
 def _table(first: str, *numeric: str) -> Table:
@@ -69,28 +82,65 @@ def _table(first: str, *numeric: str) -> Table:
     return table
 
 
-def _shares(data: DataModule, steps: int) -> Table:
-    division, tokenized, state = data._division_of(None), _tokenized(data), data.initial_state()
-    start = state._changes[0]
-    targets = {
-        source.name: float(source.share * tokenized[source.name].targets()[division.splits[source.name].trained].mean())
-        for source in start.mix
-        if source.name in tokenized
-    }
-    draws = start.pace.samples_per_epoch, data.skip(state, steps).consumed_samples
-    table = _table("training source", "samples", "loss tokens", "times seen an epoch", f"in {steps:,} steps")
-    for source in start.mix:
-        loss_share = f"{targets[source.name] / sum(targets.values()):.1%}" if any(targets.values()) else ""
-        times = (f"{float(source.share * count / source.size):,.2f}" for count in draws)
-        table.add_row(printable(source.name), f"{float(source.share):.1%}", loss_share, *times)
+def _rows(report: Mapping[str, Any]) -> Table:
+    table = _table("source", "rows", "kept", "cut", "held out", "dropped", "samples", "tokens", "with loss")
+    for name, counts in report.items():
+        numbers = [counts[key] for key in ("rows", "kept", "cut", "held_out")]
+        cells = [f"{number:,}" for number in (*numbers, sum(counts["dropped"].values()), counts["samples"])]
+        if counts["tokens"]:
+            cells += [f"{counts['tokens']:,}", f"{counts['loss_tokens'] / counts['tokens']:.1%}"]
+        table.add_row(printable(name), *cells)
     return table
 
 
-def _histogram(lengths: Iterable[np.ndarray]) -> Table:
-    """Rows by their longest side, in bins that double."""
-    bits = np.ceil(np.log2(np.concatenate(list(lengths)))).astype(int)
-    counts = np.bincount(bits)
-    table = _table("tokens up to", "rows")
-    for bit in range(bits.min(), len(counts)):
+def _details(report: Mapping[str, Any]) -> Iterator[str]:
+    for name, counts in report.items():
+        for reason, locations in counts["locations"].items():
+            if reason == "cut" or reason in counts["dropped"]:
+                outcome = (
+                    f"{counts['cut']:,} cut"
+                    if reason == "cut"
+                    else f"{counts['dropped'][reason]:,} dropped as {reason}"
+                )
+                yield "\n  ".join([f"{name}: {outcome}, first at", *locations])
+        for reason, count in counts["dropped_parts"].items():
+            yield f"{name}: {count:,} parts of rows dropped as {reason}."
+        if unused := counts["unused_columns"]:
+            yield f"{name}: unused columns, which are only passed on in extras: {', '.join(unused)}."
+
+
+def _planned_mix(run: Run, steps: int) -> Iterator[tuple[str, Table]]:
+    """For each phase, a heading and what each source gives. Tokens are expected values, from its mean lengths."""
+    timeline, totals = Timeline(run.start), {name: rows.totals for name, rows in run.split_of(None).trained.items()}
+    end, epoch = timeline.skip(steps).consumed_samples, timeline.schedule.samples_per_epoch
+    phases = timeline.phases
+    for number, (start, shares) in enumerate(phases, 1):
+        draws = max(0, min(phases[number].start if number < len(phases) else end, end) - start)
+        heading = f"The mix in {steps:,} steps, with {epoch:,} samples an epoch"
+        if len(phases) > 1:
+            heading += f": phase {number}, from {start:,} samples on" + ("" if draws else ", which they do not reach")
+        passes = {name: share / totals[name]["samples"] for name, share in shares.items()}  # for one draw
+        per_draw = {
+            key: {name: passes[name] * (totals[name][key] or 0) for name in shares}
+            for key in ("samples", "tokens", "loss_tokens")
+        }
+        table = _table("source", "samples", "tokens", "loss tokens", "passes", "an epoch")
+        for name in shares:
+            amounts = (
+                f"{round(own[name] * draws):,} ({float(own[name] / total):.1%})" if (total := sum(own.values())) else ""
+                for own in per_draw.values()
+            )
+            table.add_row(printable(name), *amounts, *(f"{float(passes[name] * each):,.2f}" for each in (draws, epoch)))
+        yield f"{heading}:", table
+
+
+def _histogram(run: Run) -> Table:
+    """Samples by their longest sequence, in bins that double."""
+    counts = np.zeros(64, np.int64)
+    for source in run.corpus.tokenized.values():
+        for described in described_in_blocks(source, range(len(source))):
+            counts += np.bincount(np.ceil(np.log2(described.lengths.max(axis=1))).astype(int), minlength=len(counts))
+    table, used = _table("tokens up to", "samples"), np.flatnonzero(counts)
+    for bit in range(used[0], used[-1] + 1):
         table.add_row(f"{2**bit:,}", f"{counts[bit]:,}", "█" * -(-_BAR_WIDTH * counts[bit] // counts.max()))
     return table

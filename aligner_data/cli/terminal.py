@@ -1,5 +1,6 @@
 """Printing a sample with its loss mask. A user's text stays text: it is never markup, and drives no terminal."""
 
+import json
 from typing import Any
 
 from rich.console import Console
@@ -22,8 +23,10 @@ def new_console() -> Console:
 def print_sample(console: Console, sample: dict[str, Any]) -> None:
     """A heading, then the text. The tokens that carry loss are green or, without colour, in brackets."""
     heading = [f"{sample['source']} row {sample['row']}"]
+    heading += [f"part {sample['part']}"] if sample["parts"] > 1 or sample["part"] else []
     heading += [f"{sample['file']}:{sample['line']}"] if sample["file"] else []
     heading += [f"rank {sample['rank']}"] if "rank" in sample else []
+    heading += [f"{name} {json.dumps(value)}" for name, value in sample.get("values", {}).items()]
     console.print(Text(printable("── " + ", ".join(heading)), "cyan"))
     for side, spans in sample["spans"].items():
         text = Text.assemble((f"{side}: ", "cyan")) if len(sample["spans"]) > 1 else Text()

@@ -10,7 +10,15 @@ from aligner_data.records.schemas.columns import COLUMN_NAMES
 
 @dataclass(kw_only=True)
 class DataConfig:
-    """The typed schema of the `data` node, registered with Hydra as `data/aligner_data_schema`."""
+    """The typed schema of the `data` node, registered with Hydra as `data/aligner_data_schema`.
+
+    Each field is a config key, and docs/config.md explains them all. `DataModule.from_config` takes one of these, a
+    `DictConfig` or a plain dict with the same keys, and checks the values.
+
+    Example:
+        >>> DataConfig(train="chats.jsonl", tokenizer="builtin", global_batch_size=16).to_dict()["task"]
+        'sft'
+    """
 
     _target_: str = "aligner_data.DataModule"
     _recursive_: bool = False
@@ -23,8 +31,13 @@ class DataConfig:
     train: Any = None
     blend: Any = None
     samples_per_epoch: int | None = None
+    weight_by: str = "samples"
+    weight_schedule: Any = None
     validation: Any = None
     validation_sets: Any = None
+    hold_out_by: str = "row"
+    deduplicate: str | None = None
+    decontaminate: Any = None
     schema: str | None = None
     # Every name is listed, so that `data.columns.prompt=q` needs no plus.
     columns: Any = field(default_factory=lambda: dict.fromkeys(sorted(COLUMN_NAMES)))
@@ -32,10 +45,13 @@ class DataConfig:
     string_prompts: str = "auto"
 
     tokenizer: Any = None
+    tokenizer_kwargs: Any = None
     fast_tokenizer: bool = True
     chat_template: Any = None
     chat_template_kwargs: Any = None
     train_on: str = "assistant"
+    match_inference: bool = False
+    keep_special_tokens: Any = None
     max_length: int = 2048
     overlong: str = "drop"
     bad_rows: str = "error"
@@ -52,11 +68,13 @@ class DataConfig:
     validation_global_batch_size: int | None = None
     validation_micro_batch_size: int | None = None
     validation_shuffle: str = "fresh"
+    validation_by_source: bool = False
     limit_val_batches: int | float = 1.0
 
     layout: str = "huggingface"
     pack_to: int | None = None
     pack_fixed_shape: bool = False
+    micro_batches_multiple_of: int = 1
     balance: bool = True
     pad_to_multiple_of: int | None = None
 
@@ -66,7 +84,11 @@ class DataConfig:
     prepare_processes: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys as a plain dict that `DataModule.from_config` takes. Values are not copied."""
+        """Give the keys as a plain dict, which `DataModule.from_config` takes too.
+
+        Returns:
+            Every key with its value. The values are not copied.
+        """
         return {each.name: getattr(self, each.name) for each in fields(self) if not each.name.startswith("_")}
 
 

@@ -1,167 +1,144 @@
 """The sources that a config names, opened: their rows, tokenized and checked."""
 
 import functools
-import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from aligner_data.batching.huggingface import HuggingFaceLayout
-from aligner_data.batching.layout import Layout, round_up
-from aligner_data.batching.megatron import MegatronLayout
-from aligner_data.cache.build import old_objects_frozen, usable_cores
-from aligner_data.cache.lookup import cached_rows
-from aligner_data.cache.rows import CachedRows, OpaqueRows, Rows
+from aligner_data.cache.lookup import open_source
+from aligner_data.cache.processes import old_objects_frozen, usable_cores
+from aligner_data.cache.remember import Arrays, remembered
+from aligner_data.cache.source import CachedSource
+from aligner_data.cache.tokenizer import LazyTokenizer
 from aligner_data.cache.transforms import transform_digests
 from aligner_data.config import DataConfig
-from aligner_data.config.sources import SourceSpec, hold_out, training_sources, validation_sources
+from aligner_data.config.combinations import check_sources
+from aligner_data.config.sources import SourceSpec, decontamination_source, training_sources, validation_sources
+from aligner_data.dataset.announcements import announce
+from aligner_data.dataset.decontamination import read_prompts
+from aligner_data.dataset.opened import OpenedSource, TorchSource
+from aligner_data.dataset.settings import encoding_settings
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.encoding.tokenizers.loading import load_tokenizer
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.loaders.pool import Pool
 from aligner_data.records.source import Source
 from aligner_data.tasks import TASKS
-from aligner_data.topology import Topology
 
-logger = logging.getLogger("aligner_data")
+_DERIVED_VERSION = 1  # part of the key of all that this package keeps in the cache
+_ENCODER_KEYS = ("chat_template", "max_length", "overlong", "max_new_tokens", "match_inference", "keep_special_tokens")
 
 
 class Corpus:
-    """Building one tokenizes whatever the cache lacks, and raises for anything that would stop training later."""
+    """Building one tokenizes whatever the cache lacks, and raises for anything that would stop training later.
 
-    def __init__(self, config: DataConfig, topology: Topology, collate_fn: Callable[..., Any] | None) -> None:
-        self.config = config
+    Attributes:
+        training: The sources to train on, in the order of their names.
+        validation: The sources that are only validated on, by the name of their loader.
+        sources: All of them opened, by name.
+        tokenized: Those of `sources` that are not a user's torch Dataset.
+        readers: The records behind each of `tokenized`.
+        banned_prompts: The prompts of `data.decontaminate`, if it is set.
+    """
+
+    def __init__(self, config: DataConfig, *, verify: bool = False) -> None:
+        self.config, self.task, self.cache_dir = config, TASKS[config.task], Path(config.cache_dir)
+        self.verify = verify
         self.training = training_sources(config)
         taken = {spec.name for spec in self.training}
-        # By the name of its loader. A source's name identifies its samples, so no two may share one.
+        # A source's name identifies its samples, so no two may share one.
         self.validation = {
             spec.name: replace(spec, name=f"validation/{spec.name}") if spec.name in taken else spec
             for spec in validation_sources(config)
         }
+        check_sources(config, self.training, list(self.validation.values()))
         specs = [*self.training, *self.validation.values()]
-        self._check_datasets(specs, collate_fn)
         # Before the slow work, so that a missing file is reported at once.
-        sources = {spec.name: self._source(spec) for spec in specs if spec.dataset is None}
-        if sources and config.tokenizer is None:
+        self.readers = {spec.name: self._reader(spec) for spec in specs if spec.dataset is None}
+        if self.readers and config.tokenizer is None:
             raise ConfigError("data.tokenizer is not set. Use a Hugging Face name or folder, or builtin.")
+        benchmark = decontamination_source(config)
+        self.banned_prompts = benchmark and read_prompts(benchmark, self.cache_dir, self.remember)
         transforms = {id(spec.transform): spec.transform for spec in specs}
-        self._transform_digests = {key: transform_digests(transform) for key, transform in transforms.items()}
-        self.tokenizer = None if config.tokenizer is None else load_tokenizer(config.tokenizer)
-        self._encoder = functools.cache(self._new_encoder)
-        self.rows: dict[str, Rows] = {}
+        digests = {key: transform_digests(transform) for key, transform in transforms.items()}
+        self.tokenizer: Any = None
+        if config.tokenizer is not None:
+            options = {"tokenizer_kwargs": config.tokenizer_kwargs, "cache_dir": self.cache_dir}
+            self.tokenizer = LazyTokenizer(config.tokenizer, **options)
+        self.sources: dict[str, OpenedSource] = {}
+        self.tokenized: dict[str, CachedSource] = {}
+        encoders: dict[tuple[str, bool], Encoder] = {}
         with old_objects_frozen():
-            self.settings = self._settings(encoded=self.training[0].dataset is None)
-            layout = self._layout(topology, self._encoder(config.fast_tokenizer).pad_id if sources else 0)
             for spec in specs:
-                self.rows[spec.name] = rows = self._open(spec, sources.get(spec.name))
-                _announce(spec, rows)
-                if isinstance(rows, CachedRows):
-                    _check_fit(rows, layout)
-        self.pool = Pool(self.rows, layout, collate_fn)
+                if spec.dataset is None:
+                    opened = self._tokenize(spec, digests[id(spec.transform)], encoders)
+                    self.sources[spec.name] = self.tokenized[spec.name] = opened
+                else:
+                    self.sources[spec.name] = TorchSource(spec.name, spec.dataset)
+                announce(spec, self.sources[spec.name])
+        self._check_value_widths()
 
-    def _check_datasets(self, specs: list[SourceSpec], collate_fn: object) -> None:
-        opaque = [spec for spec in specs if spec.dataset is not None]
-        if len({spec.dataset is None for spec in self.training}) > 1:
-            raise ConfigError(
-                f"{opaque[0].key} is a torch Dataset, whose samples cannot share a micro-batch with tokenized rows. "
-                "Blend only Datasets, or pass this one as records."
-            )
-        if collate_fn is not None and not opaque:
-            raise ConfigError("collate_fn applies to a torch Dataset, and no source is one. Use data.layout instead.")
+    @property
+    def pad_id(self) -> int:
+        """The token that pads tokenized rows."""
+        return self.tokenizer.summary(self.config.chat_template).pad_id if self.tokenized else 0
 
-    def _source(self, spec: SourceSpec) -> Source:
-        options = {key: getattr(spec, key) for key in ("path", "records", "split", "schema", "columns", "transform")}
-        return Source(name=spec.name, string_prompts=self.config.string_prompts, **options)
+    @property
+    def trains_on_text(self) -> bool:
+        """False if the sources to train on are torch Datasets, whose content is not known."""
+        return self.training[0].name in self.tokenized
 
-    def _new_encoder(self, fast: bool) -> Encoder:
-        keys = ("chat_template", "chat_template_kwargs", "train_on", "max_length", "overlong", "max_new_tokens")
-        return Encoder(
-            rules=TASKS[self.config.task].encoding,
-            tokenizer=self.tokenizer,
-            fast=fast,
-            **{key: getattr(self.config, key) for key in keys},
-        )
+    def remember(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        """Something derived from the rows, kept in the cache so that a warm start does not read every row's hash."""
+        return remembered(self.cache_dir, [_DERIVED_VERSION, key], compute, verify=self.verify)
 
-    def _encoding(self) -> dict[str, Any]:
-        """All that decides a record's tokens, by config key."""
-        config, encoder = self.config, self._encoder(self.config.fast_tokenizer)
-        keys = ["task", "string_prompts", "max_length", "overlong"]
-        keys.append("max_new_tokens" if config.task == "ppo" else "train_on")
-        digests = {"tokenizer": encoder.tokenizer_digest, "chat_template": encoder.template_digest}
-        return {**digests, **{key: getattr(config, key) for key in keys}}
+    def _reader(self, spec: SourceSpec) -> Source:
+        hold_out_by = self.config.hold_out_by if self._is_trained(spec) else None
+        options = {"string_prompts": self.config.string_prompts, "hold_out_by": hold_out_by}
+        return Source(name=spec.name, **options, **spec.reading_options())
 
-    def _settings(self, *, encoded: bool) -> dict[str, Any]:
-        """What a resume compares, beside the sources."""
-        config, amount = self.config, hold_out(self.config)
-        settings = {"task": config.task, "shuffle": config.shuffle, "hold_out": amount}
-        return {**settings, "split_seed": config.split_seed, **(self._encoding() if encoded else {})}
+    def _is_trained(self, spec: SourceSpec) -> bool:
+        return all(spec is not each for each in self.validation.values())
 
-    def _layout(self, topology: Topology, pad_id: int) -> Layout:
-        config = self.config
-        layout = (MegatronLayout if config.layout == "megatron" else HuggingFaceLayout)(
-            task=config.task,
-            pad_id=pad_id,
-            max_length=config.max_length,
-            pad_to_multiple_of=config.pad_to_multiple_of or 1,
-            pack_to=config.pack_to,
-            pack_fixed_shape=config.pack_fixed_shape,
-            cp_rank=topology.cp_rank,
-            cp_size=topology.cp_size,
-        )
-        if layout.capacity != config.pack_to and (config.pack_fixed_shape or not layout.capacity):
-            raise ConfigError(
-                f"data.pack_to={config.pack_to} is not a multiple of {layout.multiple}, which pad_to_multiple_of and "
-                f"the context-parallel size ask for. Use {round_up(config.pack_to, layout.multiple)}."
-            )
-        return layout
-
-    def _open(self, spec: SourceSpec, source: Source | None) -> Rows:
-        if source is None:
-            return OpaqueRows(spec.dataset)
-        config = self.config
-        if config.string_prompts == "auto" and not self._encoder(config.fast_tokenizer).has_template:
-            source.string_prompts = "plain"  # a base model's tokenizer has no turn to put a question in
-        return cached_rows(
-            source,
-            transform=self._transform_digests[id(spec.transform)],
-            encoder=self._encoder,
-            encoding=self._encoding(),
+    def _tokenize(self, spec: SourceSpec, transform: Any, encoders: dict[tuple[str, bool], Encoder]) -> CachedSource:
+        own = {key: value for key in ("train_on", "chat_template_kwargs") if (value := getattr(spec, key)) is not None}
+        config, reader = replace(self.config, **own), self.readers[spec.name]
+        summary = self.tokenizer.summary(config.chat_template, config.chat_template_kwargs)
+        if config.string_prompts == "auto" and not summary.has_template:
+            reader.string_prompts = "plain"  # a base model's tokenizer has no turn to put a question in
+        settings = encoding_settings(config, summary)
+        hash_kinds = []
+        if self._is_trained(spec):
+            hash_kinds += ["group"] if config.hold_out_by not in ("row", "prompt") else []
+            hash_kinds += [{"row": "samples", "prompt": "turns"}[config.deduplicate]] if config.deduplicate else []
+        return open_source(
+            reader,
+            task=self.task,
+            transform=transform,
+            encoder=functools.partial(self._encoder, config, encoders, repr(settings)),
+            encoding=settings,
             fast=config.fast_tokenizer,
             skip_bad_rows=config.bad_rows == "skip",
-            cache_dir=Path(config.cache_dir),
+            cache_dir=self.cache_dir,
             processes=config.prepare_processes or usable_cores(),
+            hash_kinds=tuple(hash_kinds),
+            verify=self.verify,
         )
 
+    def _encoder(self, config: DataConfig, made: dict[tuple[str, bool], Encoder], key: str, fast: bool) -> Encoder:
+        """Sources with equal settings share one, since it takes a moment to set up."""
+        if (key, fast) not in made:
+            options = {name: getattr(config, name) for name in (*_ENCODER_KEYS, "train_on", "chat_template_kwargs")}
+            made[key, fast] = Encoder(rules=self.task.encoding, tokenizer=self.tokenizer.load(), fast=fast, **options)
+        return made[key, fast]
 
-def _announce(spec: SourceSpec, rows: Rows) -> None:
-    """Say what became of a source's rows, on every start: a warm cache must not hide what was dropped."""
-    report = rows.report()
-    outcome = f"{report['kept']} of {report['rows']} rows kept" + (f", {report['cut']} cut" if report["cut"] else "")
-    for reason, count in report["dropped"].items():
-        outcome += f"; {count} dropped as {reason} (first {report['locations'][reason][0]})"
-    place = ", ".join(spec.path or ["in memory"])
-    if not report["kept"]:
-        fix = "Raise data.max_length, or see data.overlong." if "too_long" in report["dropped"] else "Check its rows."
-        raise DataError(f"Source {spec.name} ({spec.key}, {place}) is empty: {outcome}. {fix}")
-    level = logging.WARNING if report["dropped"] or report["cut"] else logging.INFO
-    logger.log(level, "Source %s (%s): %s", spec.name, place, outcome)
-    for note, count in report["notes"].items():
-        warnings.warn(f"Source {spec.name}, {count} of {report['kept']} rows: {note}.", stacklevel=2)
-    if isinstance(rows, CachedRows) and rows.facts["warning"]:
-        warnings.warn(f"Source {spec.name}: {rows.facts['warning']}", stacklevel=2)
-
-
-def _check_fit(rows: CachedRows, layout: Layout) -> None:
-    """The packer never cuts, so the longest sample must fit."""
-    # The stored longest row usually settles it, which keeps a warm start from reading every length.
-    if not layout.capacity or rows.facts["longest"] + rows.sides * (layout.multiple - 1) <= layout.capacity:
-        return
-    needed = layout.packed_length(rows.lengths()).sum(axis=1)
-    longest = int(needed.argmax())
-    if needed[longest] > layout.capacity:
-        raise ConfigError(
-            f"data.pack_to={layout.pack_to} is below the longest sample: {rows.where(longest)} takes {needed[longest]} "
-            f"tokens. Use {round_up(needed[longest], layout.multiple)} or more, or lower data.max_length."
-        )
+    def _check_value_widths(self) -> None:
+        """A micro-batch stacks its samples' values, and a model has one head for each."""
+        first: dict[str, tuple[int, str]] = {}
+        for source in self.tokenized.values():
+            for name, places in source.value_widths.items():
+                for width, place in places.items():
+                    if (other := first.setdefault(name, (width, place)))[0] != width:
+                        raise DataError(
+                            f"{place} has {width} {name}, but {other[1]} has {other[0]}. Give every row as many, in "
+                            "the same order, with null for one that is missing."
+                        )

@@ -1,71 +1,123 @@
 """From a step over all ranks to one rank's plan."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, islice
 
 import numpy as np
 
 from aligner_data.batching.deal import MicroBatch, deal_by_length, deal_in_order, deal_packed
-from aligner_data.loaders.pool import Plan, Pool, Samples, Selection
+from aligner_data.batching.layout import Layout
+from aligner_data.dataset.selection import Samples, Selection
 from aligner_data.order.steps import Step
+
+_LOOK_AHEAD_SAMPLES = 4096
+
+
+class Plan(list[int]):
+    """A rank's indices for one step, as any batch sampler yields them, and the rest that its `Batch` needs.
+
+    Attributes:
+        samples: The real samples of the whole step. A place counts through them, and one past them is filler.
+        places: This rank's, micro-batch after micro-batch. The list holds their indices, with -1 for filler.
+        counts: How many places each micro-batch has.
+        groups: The group id of each sample of the step, or that of the first if they count up from it.
+        span: The step's place in the stream.
+    """
+
+    samples: Samples
+    places: np.ndarray
+    counts: list[int]
+    groups: int | np.ndarray
+    span: tuple[int, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
     """Plans from the cache's table of lengths alone: no token is read, and no other rank is asked."""
 
-    pool: Pool
+    layout: Layout
+    first_indices: np.ndarray  # where each source starts among the samples of all
     rank: int
     ranks: int
     micro_batch_size: int
+    micro_batches_multiple_of: int
     balance: bool
     samples_per_prompt: int
 
-    def plan(self, step: Step, selection: Selection) -> Plan:
-        """This rank's part of `step`, whose indices count through `selection`."""
-        samples = selection.describe(step.indices)
-        places = self.deal(step, samples)[self.rank]
-        if self.samples_per_prompt > 1:
-            places = [[place for place in each for _ in range(self.samples_per_prompt)] for each in places]
-        return Plan(samples, places, step.first_sample, step.span and tuple(step.span))
+    def plans(self, steps: Iterable[Step], selection: Selection) -> Iterator[Plan]:
+        """This rank's part of each step, whose indices count through `selection`."""
+        # One step at first, so that a resume starts at once; then growing blocks, whose samples are looked up together.
+        steps, count = iter(steps), 1
+        while block := list(islice(steps, count)):
+            samples, stop = selection.describe(np.concatenate([step.indices for step in block])), 0
+            for step in block:
+                start, stop = stop, stop + len(step.indices)
+                own = samples.between(start, stop)
+                yield self._plan(
+                    own, self.deal(step, own, self.rank), step.first_sample, step.span and tuple(step.span)
+                )
+            count = max(1, min(4 * count, _LOOK_AHEAD_SAMPLES // block[-1].size))
 
-    def plan_rows(self, indices: list[int]) -> Plan:
-        """Exactly these rows of the pool, in order, on this rank. Adjacent repeats are one prompt's generations."""
-        draws, places = [], []
-        for index, run in groupby(indices):
-            for generation, _ in enumerate(run):
-                if generation % self.samples_per_prompt == 0:
-                    draws.append(index)
-                places.append(len(draws) - 1)
-        everything = Selection(self.pool, {name: range(len(rows)) for name, rows in self.pool.sources.items()})
-        samples = everything.describe(np.array(draws)) if draws else Samples([], [], [], None, 0)
-        costs, room = self._packed_lengths(samples) or [1] * len(draws), 0
-        micro_batches: list[MicroBatch] = []
+    def deal(self, step: Step, samples: Samples, rank: int) -> Sequence[MicroBatch]:
+        """The micro-batches of `rank`."""
+        return self._deal(step, samples)[(rank + step.rotation) % self.ranks]
+
+    def ranks_of(self, step: Step, samples: Samples) -> list[int]:
+        """The rank that gets each sample."""
+        ranks = [0] * (step.size + 1)
+        for number, micro_batches in enumerate(self._deal(step, samples)):
+            for place in chain.from_iterable(micro_batches):
+                ranks[place] = (number - step.rotation) % self.ranks
+        return ranks[: len(samples.rows)]
+
+    def plan_samples(self, samples: Samples, places: list[int], groups: int | np.ndarray) -> Plan:
+        """Exactly the samples at `places`, in order, on this rank."""
+        capacity = self.layout.capacity
+        costs = self._packed_lengths(samples).tolist() if capacity else [1] * len(samples.rows)
+        counts, room = [], 0
         for place in places:
             if costs[place] > room:
-                micro_batches.append([])
-                room = self.pool.layout.capacity or self.micro_batch_size * self.samples_per_prompt
-            micro_batches[-1].append(place)
+                counts.append(0)
+                room = capacity or self.micro_batch_size * self.samples_per_prompt
+            counts[-1] += 1
             room -= costs[place]
-        return Plan(samples, micro_batches)
+        return self._new_plan(samples, np.array(places, np.intp), counts, groups, None)
 
-    def deal(self, step: Step, samples: Samples) -> list[list[MicroBatch]]:
-        """Each rank's micro-batches."""
-        capacity, sizes = self.pool.layout.capacity, {"size": step.size, "micro_batch_size": self.micro_batch_size}
-        if capacity:
-            hands = deal_packed(
-                self._packed_lengths(samples), ranks=self.ranks, capacity=capacity, balance=self.balance
-            )
-        elif samples.lengths is not None and self.balance and step.size > self.micro_batch_size:
-            # A pair's sides are padded to one width, so the longer is what it costs.
-            hands = deal_by_length(samples.lengths.max(axis=1).tolist(), ranks=self.ranks, **sizes)
-        else:
-            hands = deal_in_order(ranks=self.ranks, **sizes)
-        shift = step.rotation % self.ranks
-        return hands[shift:] + hands[:shift]
+    def _deal(self, step: Step, samples: Samples) -> np.ndarray | list[list[MicroBatch]]:
+        if capacity := self.layout.capacity:
+            options = {"balance": self.balance, "multiple_of": self.micro_batches_multiple_of}
+            return deal_packed(self._packed_lengths(samples), ranks=self.ranks, capacity=capacity, **options)
+        sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
+        if self.balance and step.size > self.micro_batch_size and samples.lengths.size:
+            # A sample's sequences are padded to one width, so the longest is what it costs.
+            return deal_by_length(samples.lengths.max(axis=1), **sizes)
+        return deal_in_order(**sizes)
 
-    def _packed_lengths(self, samples: Samples) -> list[int]:
-        """Empty without packing."""
-        layout = self.pool.layout
-        packed = layout.capacity and samples.lengths is not None
-        return layout.packed_length(samples.lengths).sum(axis=1).tolist() if packed else []
+    def _plan(
+        self, samples: Samples, micro_batches: Sequence[MicroBatch], group: int, span: tuple[int, ...] | None
+    ) -> Plan:
+        places = micro_batches.ravel() if isinstance(micro_batches, np.ndarray) else np.concatenate(micro_batches)
+        if self.samples_per_prompt > 1:
+            places = places.repeat(self.samples_per_prompt)
+        counts = [len(each) * self.samples_per_prompt for each in micro_batches]
+        return self._new_plan(samples, places, counts, group, span)
+
+    def _new_plan(
+        self,
+        samples: Samples,
+        places: np.ndarray,
+        counts: list[int],
+        groups: int | np.ndarray,
+        span: tuple[int, ...] | None,
+    ) -> Plan:
+        indices = self.first_indices[samples.sources.take(places, mode="clip")] + samples.indices.take(
+            places, mode="clip"
+        )
+        indices[places >= len(samples.rows)] = -1
+        plan = Plan(indices.tolist())
+        plan.samples, plan.places, plan.counts, plan.groups, plan.span = samples, places, counts, groups, span
+        return plan
+
+    def _packed_lengths(self, samples: Samples) -> np.ndarray:
+        return self.layout.packed_length(samples.lengths).sum(axis=1)

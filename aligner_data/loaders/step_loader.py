@@ -1,86 +1,71 @@
 """The DataLoader of a `DataModule`, and its Megatron-style batch sampler."""
 
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from aligner_data.batching.batch import Batch
-from aligner_data.loaders.planner import Planner
-from aligner_data.loaders.pool import Plan, Pool
-from aligner_data.order.state import DataState
+from aligner_data.loaders.steps import LoaderSteps
+from aligner_data.loaders.transport import reduce_batch
 from aligner_data.samplers.megatron import MegatronPretrainingRandomBatchSampler
 from aligner_data.samplers.worker_seeds import worker_generator
+
+ForkingPickler.register(Batch, reduce_batch)
 
 
 class StepSampler(MegatronPretrainingRandomBatchSampler):
     """The same kind of view, of a state that may hold a blend and changes. NeMo-Aligner's trainers check the class."""
 
-    pool: Pool
-    state: Callable[[], DataState]
-    _plans: Callable[[DataState], Iterator[Plan]]
-    _steps: int
-    _training: bool
+    steps: LoaderSteps
 
-    def __init__(
-        self,
-        *,
-        state: Callable[[], DataState],
-        plans: Callable[[DataState], Iterator[Plan]],
-        steps: int,
-        training: bool,
-        planner: Planner,
-        total_samples: int,
-        global_batch_size: int,
-        last_batch: str,
-        seed: int,
-    ) -> None:
+    def __init__(self, steps: LoaderSteps) -> None:
         vars(self).update(
-            pool=planner.pool,
-            state=state,
-            _plans=plans,
-            _steps=steps,
-            _training=training,
-            total_samples=total_samples,
-            micro_batch_size=planner.micro_batch_size,
-            global_batch_size=global_batch_size,
-            data_parallel_rank=planner.rank,
-            data_parallel_size=planner.ranks,
-            drop_last=last_batch == "drop",
-            pad_samples_to_global_batch_size=last_batch == "pad",
-            seed=seed,
+            steps=steps,
+            total_samples=steps.total_samples,
+            micro_batch_size=steps.planner.micro_batch_size,
+            global_batch_size=steps.global_batch_size,
+            data_parallel_rank=steps.planner.rank,
+            data_parallel_size=steps.planner.ranks,
+            drop_last=steps.last_batch == "drop",
+            pad_samples_to_global_batch_size=steps.last_batch == "pad",
+            seed=steps.run.config.seed,
             order="aligner_data",
         )
 
     @property
     def consumed_samples(self) -> int:
-        return self.state().consumed_samples if self._training else 0
+        return self.steps.consumed_samples()
 
     def __len__(self) -> int:
-        return self._steps
+        return self.steps.count
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._plans(self.state())
+        return self.steps.plans(self.steps.state())
 
 
 class StepLoader(DataLoader[Batch]):
     """Yields a `Batch` for each step, and leaves torch's global random generator alone."""
 
-    def __init__(self, sampler: StepSampler, *, num_workers: int, pin_memory: bool) -> None:
-        super().__init__(
-            sampler.pool,
-            batch_sampler=sampler,
-            collate_fn=_already_collated,
-            num_workers=num_workers,
-            pin_memory=pin_memory,
-        )
+    # accelerate's `prepare` returns a loader with this mark as it is. Any other it shards again, which drops rows.
+    _is_accelerate_prepared = True
+
+    def __init__(self, sampler: StepSampler, num_workers: int, pin_memory: bool) -> None:
+        pool: Any = sampler.steps.run.pool
+        options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
+        super().__init__(pool, batch_sampler=sampler, collate_fn=_already_collated, **options)
+
+    def __reduce__(self) -> tuple[Callable[..., "StepLoader"], tuple[Any, ...]]:
+        # The pool travels inside the sampler, which can carry a user's lambdas.
+        return StepLoader, (self.batch_sampler, self.num_workers, self.pin_memory)
 
     def __iter__(self) -> Any:
         sampler: Any = self.batch_sampler
         if not self.num_workers and not self.pin_memory:
             # All that torch's iterator would do here, without its bookkeeping, which costs a quarter of a batch.
-            return map(self.collate_fn, map(sampler.pool.__getitems__, sampler))
-        state = sampler.state()
+            return map(self.collate_fn, map(sampler.steps.run.pool.__getitems__, sampler))
+        state = sampler.steps.state()
         self.generator = worker_generator(state.seed, sampler.data_parallel_rank, state.step)
         return super().__iter__()
 

@@ -1,13 +1,29 @@
 """Preference pairs, for DPO, its variants and reward models."""
 
+from typing import Any
+
+import numpy as np
+
+from aligner_data.batching.layout import Layout
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.records.reading import Reading
-from aligner_data.tasks.task import Task
+from aligner_data.tasks.task import RankStep, Task, firsts_then_seconds
 
 
 class Dpo(Task):
+    """A sample is a pair. Padded, the chosen rows come first. Packed, each pair's sequences are adjacent."""
+
     name = "dpo"
+    also_serves = ("rm", "reward", "reward_model", "preference", "orpo", "simpo", "cpo", "ipo", "rpo")
+    judges_replies = True
     sequence_names = ("chosen", "rejected")
     reading = Reading(task=name, takes="pair", detected=("preference",), nearest="preference")
     # A pair is compared on its replies alone.
     encoding = EncodingRules(task=name, is_pair=True, train_on={"all": "assistant"})
+
+    def micro_batches(self, step: RankStep, layout: Layout) -> list[dict[str, Any]]:
+        sequences = step.sequences(step.places)
+        if not layout.pack_to:
+            chosen = np.arange(0, len(sequences.lengths), 2)
+            sequences = sequences.take(firsts_then_seconds(step.counts, chosen, chosen + 1))
+        return layout.micro_batches(sequences, [2 * count for count in step.counts])

@@ -1,12 +1,25 @@
 """Prompts to generate from, for PPO, GRPO and other online RL."""
 
+from typing import Any
+
+from aligner_data.batching.layout import split_by
+from aligner_data.batching.sequences import INPUT_IDS
+from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
+from aligner_data.records.example import Chat, Example, Plain
 from aligner_data.records.reading import Reading
-from aligner_data.tasks.task import Task
+from aligner_data.tasks.sample import Sample
+from aligner_data.tasks.task import RankStep, Task
 
 
 class Ppo(Task):
+    """A sample is a prompt, kept both as tokens and as the messages or text that it was made from."""
+
     name = "ppo"
+    also_serves = ("grpo", "rloo", "reinforce", "gspo", "dapo", "rl", "rlhf", "rlvr", "online_dpo")
+    use = "generate"
+    why_not_packed = "generation needs a row a prompt"
+    compares_extras = True  # they hold the answer that the reward is taken from
     sequence_names = ("prompt",)
     reading = Reading(
         task=name,
@@ -16,3 +29,20 @@ class Ppo(Task):
         nearest="prompt",
     )
     encoding = EncodingRules(task=name, prompt_only=True, has_targets=False, train_on={"all": "assistant"})
+
+    def sample(self, example: Example, encoded: Encoded) -> Sample:
+        sample, (prompt,) = super().sample(example, encoded), example.sides
+        if isinstance(prompt, Chat):
+            own = {"chat_template_kwargs": prompt.template_kwargs} if prompt.template_kwargs else {}
+            sample.documents["prompt"] = {"messages": prompt.messages, "tools": prompt.tools or None, **own}
+        else:
+            sample.documents["prompt"] = {"text": prompt.prompt if isinstance(prompt, Plain) else None}
+        return sample
+
+    def prompts(self, step: RankStep) -> list[dict[str, Any]]:
+        places = step.places[step.places < step.size]
+        if not len(places):
+            return []
+        columns, lengths = step.sequences(places)
+        all_ids = split_by(columns[INPUT_IDS], lengths.tolist())
+        return [{INPUT_IDS: ids.tolist(), **each} for ids, each in zip(all_ids, step.documents("prompt"), strict=True)]

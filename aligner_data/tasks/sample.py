@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-INPUT_IDS = "input_ids"
-LOSS_MASK = "loss_mask"
+from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK
+
+__all__ = ["INPUT_IDS", "LOSS_MASK", "Sample"]
 
 
 @dataclass(slots=True)

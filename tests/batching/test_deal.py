@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 from aligner_data.batching.deal import deal_by_length, deal_packed
@@ -7,8 +8,8 @@ from tests.modules import module
 from tests.real_data import SMOLLM, real_file
 
 
-def places_in(hands):
-    return sorted(place for hand in hands for micro_batch in hand for place in micro_batch)
+def places_in(deal):
+    return sorted(place for hand in deal for micro_batch in hand for place in micro_batch)
 
 
 def test_every_deal_gives_each_sample_once_and_each_rank_as_many_micro_batches():
@@ -17,21 +18,24 @@ def test_every_deal_gives_each_sample_once_and_each_rank_as_many_micro_batches()
         ranks, micro, rounds = rng.randint(1, 5), rng.randint(1, 4), rng.randint(1, 3)
         size = ranks * micro * rounds
         lengths = [rng.randint(2, 50) for _ in range(rng.choice([size, rng.randint(1, size)]))]
-        hands = deal_by_length(lengths, size=size, ranks=ranks, micro_batch_size=micro)
-        assert places_in(hands) == list(range(size))
-        assert [[len(each) for each in hand] for hand in hands] == [[micro] * rounds] * ranks
+        deal = deal_by_length(np.array(lengths), size=size, ranks=ranks, micro_batch_size=micro)
+        assert places_in(deal) == list(range(size))
+        assert [[len(each) for each in hand] for hand in deal] == [[micro] * rounds] * ranks
 
-        hands = deal_packed(lengths, ranks=ranks, capacity=60, balance=rng.random() < 0.5)
-        assert [place for place in places_in(hands) if place < len(lengths)] == list(range(len(lengths)))
-        assert len({len(hand) for hand in hands}) == 1
-        assert all(0 < sum([*lengths, 2][place] for place in each) <= 60 for hand in hands for each in hand)
+        multiple, balance = rng.randint(1, 4), rng.random() < 0.5
+        deal = deal_packed(np.array(lengths), ranks=ranks, capacity=60, balance=balance, multiple_of=multiple)
+        assert len(deal[0]) % multiple == 0
+        assert [place for place in places_in(deal) if place < len(lengths)] == list(range(len(lengths)))
+        assert len({len(hand) for hand in deal}) == 1
+        assert all(0 < sum([*lengths, 2][place] for place in each) <= 60 for hand in deal for each in hand)
 
 
 def test_like_lengths_share_a_micro_batch_and_long_ones_go_with_short_ones():
-    lengths = [90, 10, 40, 60, 11, 91, 61, 41]
-    assert deal_by_length(lengths, size=8, ranks=2, micro_batch_size=2) == [[[0, 5], [1, 4]], [[3, 6], [2, 7]]]
+    lengths = np.array([90, 10, 40, 60, 11, 91, 61, 41])
+    assert deal_by_length(lengths, size=8, ranks=2, micro_batch_size=2).tolist() == [[[0, 5], [1, 4]], [[3, 6], [2, 7]]]
 
 
+@pytest.mark.download
 def test_packed_ranks_get_nearly_equal_tokens_of_real_chats():
     options = {"train": str(real_file("lf_kto_en_demo.json")), "tokenizer": SMOLLM, "max_length": 8192}
     with pytest.warns(UserWarning, match="marked as bad"):

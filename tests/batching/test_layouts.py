@@ -51,6 +51,7 @@ def test_a_packed_sample_does_not_predict_the_next():
         "input_ids": [[1, 2, 3, 4, 5]],
         "labels": [[-100, 2, 3, -100, 5]],
         "position_ids": [[0, 1, 2, 0, 1]],
+        "seq_idx": [[0, 0, 0, 1, 1]],
         **{"cu_seq_lens_q": [0, 3, 5], "cu_seq_lens_k": [0, 3, 5], "max_length_q": 3, "max_length_k": 3},
         **{"use_cache": False, "num_items_in_batch": 3},
     }
@@ -69,7 +70,7 @@ def test_packed_sequences_are_padded_then_sliced_for_context_parallelism(pad):
     assert (first["tokens"], second["tokens"]) == ([[10, 11, pad, pad, 20, pad]], [[12, 13, 14, pad, 21, 22]])
     assert (second["labels"], second["loss_mask"]) == ([[13, 14, 15, pad, 22, 23]], [[1, 1, 1, 0, 1, 1]])
     parameters = first["packed_seq_params"]
-    assert (parameters["cu_seqlens_q"], parameters["cu_seqlens_q_padded"]) == ([0, 5, 8], [0, 8, 12])
+    assert (parameters["cu_seqlens_q"], parameters["cu_seqlens_q_padded"]) == ([0, 8, 12], [0, 8, 12])
     assert (parameters["qkv_format"], parameters["max_seqlen_q"]) == ("thd", 8)
     assert len(first_batch(rows, pack_to=11, **options).micro_batches) == 2
 

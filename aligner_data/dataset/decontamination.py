@@ -1,0 +1,66 @@
+"""The prompts of `data.decontaminate`: a source that is read, but never tokenized or trained on."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from aligner_data.cache.fingerprints import digest_of_hashes
+from aligner_data.cache.lookup import content_digest
+from aligner_data.cache.remember import Arrays
+from aligner_data.cache.transforms import transform_digests
+from aligner_data.config.sources import SourceSpec
+from aligner_data.dataset.opened import Remember
+from aligner_data.encoding import encoder
+from aligner_data.errors import BadRow, DataError, Dropped
+from aligner_data.files.reader import READER_VERSION
+from aligner_data.records.example import Example
+from aligner_data.records.hashes import prompt_hash
+from aligner_data.records.source import Source
+from aligner_data.tasks.ppo import Ppo
+
+
+class Prompts(NamedTuple):
+    """The hashes of some prompts, distinct and ascending, and a digest of them."""
+
+    hashes: np.ndarray
+    digest: str
+
+
+def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember) -> Prompts:
+    """Raises `DataError` at a bad row whatever `data.bad_rows` says, since its prompt could then be trained on."""
+    source = Source(name=spec.name, string_prompts="chat", **spec.reading_options())
+
+    def compute() -> Arrays:
+        found = set()
+        for record in source.read():
+            try:
+                parts = source.examples(record, Ppo.reading)
+            except Dropped:
+                continue
+            except BadRow as error:
+                raise DataError(
+                    f"{source.where(record.file, record.line)}: {error} Fix the row. A row of {spec.key} is never "
+                    "skipped, because its prompt could then be trained on."
+                ) from error
+            except DataError as error:
+                raise DataError(
+                    f"{spec.key} is read for its prompts, as task=ppo reads a source. It inherits no option, so set "
+                    f"its own, as in +{spec.key}.path=FILE +{spec.key}.columns.prompt=COLUMN. {error}"
+                ) from error
+            found.update(prompt_hash([part]) for part in parts if isinstance(part, Example))
+        if not found:
+            raise DataError(f"{spec.key} holds no prompt, so it would remove nothing. Check its path and its rows.")
+        hashes = np.array(sorted(found), np.uint64)
+        return Arrays({"hashes": hashes}, {"digest": digest_of_hashes([hashes])})
+
+    read = [
+        content_digest(source, cache_dir),
+        source.options(),
+        spec.format,
+        spec.encoding,
+        spec.split,
+        transform_digests(spec.transform).cache,
+    ]
+    arrays, metadata = remember(["prompts", encoder.VERSION, READER_VERSION, read], compute)
+    return Prompts(arrays["hashes"], metadata["digest"])

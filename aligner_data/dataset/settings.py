@@ -1,0 +1,50 @@
+"""What a state records of the config and the sources, for a resume to compare. All of it is a stored format."""
+
+from typing import TYPE_CHECKING, Any
+
+from aligner_data.cache.fingerprints import digest
+from aligner_data.cache.tokenizer import TokenizerSummary
+from aligner_data.config import DataConfig
+from aligner_data.config.sources import SourceSpec, hold_out
+from aligner_data.tasks import TASKS
+
+if TYPE_CHECKING:
+    from aligner_data.dataset.corpus import Corpus
+
+_ROW_CHOICES = ("hold_out_by", "validation_by_source", "deduplicate", "weight_by")
+
+
+def encoding_settings(config: DataConfig, tokenizer: TokenizerSummary) -> dict[str, Any]:
+    """All that decides a record's tokens, by config key."""
+    keys = ["task", "string_prompts", "max_length", "overlong"]
+    keys.append("max_new_tokens" if TASKS[config.task].encoding.prompt_only else "train_on")
+    return {
+        "tokenizer": tokenizer.tokenizer_digest,
+        "chat_template": tokenizer.template_digest,
+        **{key: getattr(config, key) for key in keys},
+        "match_inference": config.match_inference,
+        "keep_special_tokens": sorted(set(config.keep_special_tokens or ())) or None,
+    }
+
+
+def run_settings(corpus: "Corpus") -> dict[str, Any]:
+    """The settings of the whole run."""
+    config = corpus.config
+    settings = {"task": config.task, "shuffle": config.shuffle, "hold_out": hold_out(config)}
+    settings["split_seed"] = config.split_seed
+    if corpus.trains_on_text:
+        summary = corpus.tokenizer.summary(config.chat_template, config.chat_template_kwargs)
+        settings |= encoding_settings(config, summary)
+    settings |= {key: getattr(config, key) for key in _ROW_CHOICES}
+    return {**settings, "decontaminate": corpus.banned_prompts and corpus.banned_prompts.digest}
+
+
+def source_settings(corpus: "Corpus", spec: SourceSpec) -> dict[str, Any]:
+    """What a source holds, and its own keys. Where it lies is left out, so that it may move."""
+    own = {key: getattr(spec, key) for key in ("format", "encoding", "max_rows", "train_on")}
+    own["passes"] = None if spec.passes is None else float(spec.passes)
+    own |= {key: digest(value) for key in ("system", "tools") if (value := getattr(spec, key)) is not None}
+    if spec.chat_template_kwargs is not None:
+        summary = corpus.tokenizer.summary(corpus.config.chat_template, spec.chat_template_kwargs)
+        own["chat_template"] = summary.template_digest
+    return {**corpus.sources[spec.name].fingerprint, **{key: value for key, value in own.items() if value is not None}}

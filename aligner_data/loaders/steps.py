@@ -1,0 +1,104 @@
+"""The steps that one loader yields: the rest of an epoch, or one validation run."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from aligner_data.loaders.planner import Plan, Planner
+from aligner_data.order.state import DataState
+from aligner_data.order.steps import validation_steps
+from aligner_data.order.timeline import Timeline
+
+if TYPE_CHECKING:
+    from aligner_data.run import Run
+
+# A state, or a function that gives the trainer's current one.
+Position = DataState | Callable[[], DataState]
+
+
+class LoaderSteps(ABC):
+    """A view of a run from a position. Its attributes hold for the state given, or else for a new run's first."""
+
+    planner: Planner
+    count: int
+    total_samples: int
+    global_batch_size: int
+    last_batch: str
+
+    def __init__(self, run: "Run", position: Position) -> None:
+        self.run, self._position = run, position
+
+    def state(self) -> DataState:
+        """The state to start from. If the position is a function, each call asks it."""
+        return self.run.own(self._position()) if callable(self._position) else self._position
+
+    def consumed_samples(self) -> int:
+        """The samples before the first of these steps."""
+        return 0
+
+    @abstractmethod
+    def plans(self, state: DataState) -> Iterator[Plan]:
+        """This rank's part of each step."""
+
+
+class TrainingSteps(LoaderSteps):
+    """From the state to the end of its epoch."""
+
+    def __init__(self, run: "Run", position: Position) -> None:
+        super().__init__(run, position)
+        timeline = Timeline(known_state(run, position))
+        self.planner, self.count, self.global_batch_size = (
+            run.planner,
+            timeline.steps_left_in_epoch,
+            timeline.batch_size,
+        )
+        self.total_samples, self.last_batch = timeline.schedule.samples_per_epoch, timeline.schedule.last_batch
+
+    def consumed_samples(self) -> int:
+        return self.state().consumed_samples
+
+    def plans(self, state: DataState) -> Iterator[Plan]:
+        return self.planner.plans(Timeline(state).steps(), self.run.split_of(state).training)
+
+
+class ValidationSteps(LoaderSteps):
+    """The state's next run over the validation set `name`, which has `total_samples`."""
+
+    last_batch = "pad"
+
+    def __init__(self, run: "Run", position: Position, name: str, total_samples: int) -> None:
+        super().__init__(run, position)
+        self.planner, self.global_batch_size = run.validation_planner, run.validation_batch_size
+        self._name, self.total_samples, self.count = name, total_samples, self._steps_for(total_samples)
+
+    def plans(self, state: DataState) -> Iterator[Plan]:
+        chosen = self.run.split_of(state).validation.get(self._name)
+        if (count := self._steps_for(len(chosen)) if chosen else 0) != self.count:
+            warnings.warn(
+                f"This run began on an earlier version of the data, so it validates in {count} steps, and this "
+                f"loader's len says {self.count}. For a true len, build the loader from the state, not a function.",
+                stacklevel=2,
+            )
+        if not chosen:
+            return iter(())
+        steps = validation_steps(
+            name=self._name,
+            rows=len(chosen),
+            rows_per_run=min(len(chosen), count * self.global_batch_size),
+            batch_size=self.global_batch_size,
+            mode=self.run.config.validation_shuffle,
+            seed=state.seed,
+            run=state.validation_runs,
+        )
+        return self.planner.plans(steps, chosen)
+
+    def _steps_for(self, samples: int) -> int:
+        steps, limit = -(-samples // self.global_batch_size), self.run.config.limit_val_batches
+        return min(steps, limit if isinstance(limit, int) else max(1, int(steps * Fraction(str(limit)))))
+
+
+def known_state(run: "Run", position: Position) -> DataState:
+    """The state that a loader's length is taken from. A function is not asked before an iteration starts."""
+    return run.start if callable(position) else run.own(position)

@@ -1,0 +1,210 @@
+"""What a run does next. `DataModule`, `prepare`, `show` and `find` all ask this one object. It loads no torch."""
+
+import pickle
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+
+from aligner_data.batching import LAYOUTS
+from aligner_data.batching.layout import round_up
+from aligner_data.config import DataConfig
+from aligner_data.config.check import schedule_of
+from aligner_data.config.sources import hold_out
+from aligner_data.dataset.corpus import Corpus
+from aligner_data.dataset.opened import described_in_blocks
+from aligner_data.dataset.split import TrainValidationSplit, hold_outs_of
+from aligner_data.errors import ConfigError, NoStepFitsError, ResumeError
+from aligner_data.loaders.planner import Planner
+from aligner_data.loaders.pool import Pool
+from aligner_data.order.state import DataState
+from aligner_data.order.stored import read_state
+from aligner_data.order.timeline import Timeline
+from aligner_data.samplers.megatron import check_divisible
+from aligner_data.topology import Topology
+
+# Beside what a state records, these decide what a rank gets, or how many collectives it makes.
+_SAME_ON_ALL_RANKS = (
+    *("micro_batch_size", "balance", "samples_per_prompt", "layout", "pack_to", "pack_fixed_shape"),
+    *("micro_batches_multiple_of", "pad_to_multiple_of", "validation_shuffle", "limit_val_batches"),
+)
+
+
+class Run:
+    """A checked config with its sources opened. It keeps no position.
+
+    Args:
+        config: What `check_config` gave.
+        topology: This process's ranks.
+        collate_fn: For a torch Dataset.
+        corpus: The config's sources, if they are open already.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        topology: Topology,
+        collate_fn: Callable[..., Any] | None = None,
+        *,
+        corpus: Corpus | None = None,
+    ) -> None:
+        self.config, self.topology = config, topology
+        self.validation_batch_size = config.validation_global_batch_size or config.global_batch_size
+        validation_micro_batch_size = config.validation_micro_batch_size or config.micro_batch_size
+        self._check_batch_sizes(validation_micro_batch_size)
+        self.corpus = corpus or Corpus(config)
+        self.layout = LAYOUTS[config.layout](
+            use=self.corpus.task.use,
+            pad_id=self.corpus.pad_id,
+            max_length=config.max_length,
+            pad_to_multiple_of=config.pad_to_multiple_of or 1,
+            pack_to=config.pack_to,
+            pack_fixed_shape=config.pack_fixed_shape,
+            cp_rank=topology.cp_rank,
+            cp_size=topology.cp_size,
+        )
+        self._check_that_samples_fit_a_pack()
+        self.pool = Pool(self.corpus, self.layout, collate_fn)
+        self.planner = Planner(
+            layout=self.layout,
+            first_indices=self.pool.first_indices,
+            rank=topology.dp_rank,
+            ranks=topology.dp_size,
+            micro_batch_size=config.micro_batch_size,
+            micro_batches_multiple_of=config.micro_batches_multiple_of,
+            balance=config.balance,
+            samples_per_prompt=config.samples_per_prompt,
+        )
+        self.validation_planner = replace(self.planner, micro_batch_size=validation_micro_batch_size)
+        self._splits: dict[tuple[str | None, ...], TrainValidationSplit] = {}
+        self.start = self.split_of(None).start
+        self._warn_of_lost_rows()
+
+    def __getstate__(self) -> bytes:
+        # A config may hold a lambda. The splits hold an index for each row, and the cache has them.
+        return cloudpickle.dumps({**vars(self), "_splits": {}})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+
+    def split_of(self, state: DataState | None) -> TrainValidationSplit:
+        """The rows as this state's run divides them, or as a new run does."""
+        sources = Timeline(state).sources if state else {}
+        cutoffs = tuple(sources.get(spec.name, {}).get("cutoff") for spec in self.corpus.training)
+        if cutoffs not in self._splits:
+            hold_outs = hold_outs_of(self.corpus, sources)
+            own_cutoffs = tuple(each.cutoff for each in hold_outs.values())
+            if own_cutoffs not in self._splits:
+                split = TrainValidationSplit(self.corpus, hold_outs)
+                _check_that_a_step_fits(Timeline(split.start))
+                self._splits[own_cutoffs] = split
+            self._splits[cutoffs] = self._splits[own_cutoffs]
+        return self._splits[cutoffs]
+
+    def restore(self, saved: Mapping[str, Any]) -> DataState:
+        """The saved state, carried over to this data."""
+        state = read_state(saved)
+        return Timeline(state).resume(self.split_of(state).start, accept_changes=self.config.on_change == "continue")
+
+    def differences(self, state: DataState) -> list[str]:
+        """How this data differs from that of the state."""
+        return Timeline(state).differences(self.split_of(state).start)
+
+    def own(self, state: DataState) -> DataState:
+        """`state`, if it describes this data. Otherwise its indices would silently name other rows."""
+        if not isinstance(state, DataState):
+            raise ConfigError(
+                f"The position is a {type(state).__name__}, not a DataState. Get one from data.initial_state(), "
+                "data.restore(saved) or data.state_from_consumed_samples(n)."
+            )
+        if found := self.differences(state):
+            raise ResumeError(
+                f"This state belongs to another configuration: {'; '.join(found)}. Carry it over with "
+                "data.restore(state.to_dict())."
+            )
+        return state
+
+    def total_steps(self, epochs: int, state: DataState | None = None) -> int:
+        """The steps of a whole run of `epochs` epochs, following the changes that `state` has recorded."""
+        return Timeline(self.start if state is None else self.own(state)).total_steps(epochs)
+
+    def report(self) -> dict[str, dict[str, Any]]:
+        """What became of each source's rows in a new run."""
+        split, reports = self.split_of(None), {}
+        for name, source in self.corpus.sources.items():
+            if name in split.trained:
+                reports[name] = {**split.trained[name].amend(source), "held_out": len(split.hold_outs[name].held)}
+            else:
+                reports[name] = {**source.report(), "held_out": 0}
+        return reports
+
+    def settings_of_all_ranks(self) -> dict[str, Any]:
+        """What the ranks must agree on beside the state, under the labels that a message gives them."""
+        sources = self.corpus.sources
+        return {
+            **{f"data.{key}": getattr(self.config, key) for key in _SAME_ON_ALL_RANKS},
+            # 1 is one step and 1.0 is all of them, though they compare equal.
+            "data.limit_val_batches": str(self.config.limit_val_batches),
+            "data.validation_global_batch_size": self.config.validation_global_batch_size,
+            "data.validation_micro_batch_size": self.config.validation_micro_batch_size,
+            **{
+                f"the content of validation source {name}": [sources[spec.name].kept_digest, len(sources[spec.name])]
+                for name, spec in self.corpus.validation.items()
+            },
+        }
+
+    def _check_batch_sizes(self, validation_micro_batch_size: int) -> None:
+        config, ranks = self.config, self.topology.dp_size
+        if config.pack_to:
+            return  # packing deals single samples, so any size suits any number of ranks
+        scheduled = {start for start, _ in config.batch_size_schedule or ()}
+        for start, size in schedule_of(config):
+            key = "data.global_batch_size"
+            if start in scheduled:
+                key = f"data.batch_size_schedule: at {start} samples, size"
+            check_divisible(key, size, "micro_batch_size", config.micro_batch_size, ranks)
+        if hold_out(config) or not isinstance(config.validation, int | float | None) or config.validation_sets:
+            key, micro_key = "data.validation_global_batch_size", "validation_micro_batch_size"
+            check_divisible(key, self.validation_batch_size, micro_key, validation_micro_batch_size, ranks)
+
+    def _check_that_samples_fit_a_pack(self) -> None:
+        """The packer never cuts."""
+        layout, sequences = self.layout, len(self.corpus.task.sequence_names)
+        for source in self.corpus.tokenized.values():
+            # The stored longest sample usually settles it, which keeps a warm start from reading every length.
+            if not layout.capacity or source.longest + sequences * (layout.multiple - 1) <= layout.capacity:
+                continue
+            needed, index, start = 0, 0, 0
+            for described in described_in_blocks(source, range(len(source))):
+                room = layout.packed_length(described.lengths).sum(axis=1)
+                if room.max() > needed:
+                    needed, index = int(room.max()), start + int(room.argmax())
+                start += len(room)
+            if needed > layout.capacity:
+                raise ConfigError(
+                    f"data.pack_to={layout.pack_to} is below the longest sample: {source.where(index)} takes {needed} "
+                    f"tokens. Use {round_up(needed, layout.multiple)} or more, or lower data.max_length."
+                )
+
+    def _warn_of_lost_rows(self) -> None:
+        schedule, samples = Timeline(self.start).schedule, len(self.split_of(None).training)
+        lost = schedule.samples_per_epoch % schedule.batch_sizes[-1][1]
+        if lost and schedule.last_batch == "drop" and not self.config.shuffle:
+            warnings.warn(
+                f"With data.shuffle=false, last_batch=drop loses the same rows again and again: the last {lost} of "
+                f"each epoch over {samples} rows. Set data.last_batch=pad or carry to train on them.",
+                stacklevel=4,
+            )
+
+
+def _check_that_a_step_fits(timeline: Timeline) -> None:
+    schedule = timeline.schedule
+    largest = max(size for _, size in schedule.batch_sizes)
+    if schedule.last_batch == "drop" and largest > schedule.samples_per_epoch:
+        key = "batch_size_schedule's size " if len(schedule.batch_sizes) > 1 else "global_batch_size="
+        raise NoStepFitsError(
+            f"data.{key}{largest} is more than the {schedule.samples_per_epoch} samples of an epoch, so "
+            "last_batch=drop would drop them all. Use a smaller batch, or data.last_batch=pad or carry."
+        )
