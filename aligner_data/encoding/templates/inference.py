@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import contains
 
 from aligner_data.encoding.passage import Span
 from aligner_data.encoding.templates.anchors import (
@@ -28,7 +29,7 @@ from aligner_data.encoding.templates.anchors import (
     no_mask,
 )
 from aligner_data.encoding.templates.chats import ChatReader
-from aligner_data.encoding.templates.frame_trace import observe_comparison
+from aligner_data.encoding.templates.frame_trace import observe, observe_comparison
 from aligner_data.encoding.templates.omissions import Omissions
 from aligner_data.encoding.templates.reasoning import (
     THINK_END,
@@ -220,7 +221,7 @@ class InferenceMatcher:
         added = prompt_end[in_prompt:]
         if closer := closing_tag(added, tags):
             # The prompt ends the reasoning, so the turn must have none.
-            fits = closer not in written[in_lead:] and not turn.has_reasoning
+            fits = not turn.has_reasoning and not observe(contains, written[in_lead:], closer)
         else:
             fits = not lead[in_lead:].strip() and not leaves_block_open(added, tags)
         if not fits:
