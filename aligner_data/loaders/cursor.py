@@ -54,7 +54,8 @@ class Cursor:
 
     @state.setter
     def state(self, state: DataState) -> None:
-        self._state = self._data.skip(state, 0)  # which checks that the state belongs to this data
+        self._data.skip(state, 0)  # raises unless the state belongs to this data
+        self._state = state
 
     def __iter__(self) -> Iterator["Batch"]:
         """Hand out the rest of the current epoch.
