@@ -16,10 +16,11 @@ from aligner_data.encoding.templates.frame_sandbox import TracedTemplate
 from aligner_data.encoding.templates.frames import Frames
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.backends import Backends
+from aligner_data.encoding.tokenizers.excerpts import shortest_cut_text, tokenize_end
 from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped
-from aligner_data.records.example import Chat, Example, Plain, Tokens
+from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
 
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 
@@ -85,6 +86,7 @@ class Encoder:
             keep_special_tokens=keep_special_tokens or (),
         )
         self._targets = self._new_targets()
+        self._expected_bytes: int | None = None
         self.tokenizer_digest: str = self._vocabulary.digest
         self.template_digest: str = templates.digest
         self.has_template: bool = templates.text is not None
@@ -108,19 +110,48 @@ class Encoder:
             FastMismatch: The fast tokenizer disagrees with the reference, so the whole source has to be redone.
         """
         drafts = [self._draft(example) for example in examples]
-        passages = [passage for draft in drafts if isinstance(draft, list) for passage in draft]
-        tokenized = iter(self._backends.tokenize(passages) if passages else ())
+        passages = [passage for draft in drafts if type(draft) is list for passage in draft]
+        longest = shortest_cut_text(self._lengths.limit)
+        ordinary = [passage for passage in passages if len(passage.text) < longest]
+        tokenized = iter(self._backends.tokenize(ordinary, self._expected_bytes) if ordinary else ())
         results: list[list[Encoded | Dropped] | Dropped | BadRow] = []
         for example, draft in zip(examples, drafts, strict=True):
             if not isinstance(draft, list):
                 results.append(draft)
                 continue
+            own = [next(tokenized) if len(one.text) < longest else self._tokenize_long(example, one) for one in draft]
+            if len(own) == 1 and type(example.sides[0]) is Chat and self._lengths.is_fine(own[0]):
+                results.append([Encoded(tuple(own), False, draft[0].notes)])  # type: ignore[arg-type]
+                continue
             try:
-                results.append(self._parts(example, draft, [next(tokenized) for _ in draft]))
+                results.append(self._parts(example, draft, own))
             except BadRow as verdict:
                 # A traceback would keep the frames, and with them all of these examples, alive.
                 results.append(verdict.with_traceback(None))
         return results
+
+    def expect(self, size_in_bytes: int) -> None:
+        """Say how much data is about to be encoded, so that a small source is spared a fast tokenizer's set-up.
+
+        Args:
+            size_in_bytes: The size of the records. The sizes of several calls add up.
+        """
+        self._expected_bytes = (self._expected_bytes or 0) + size_in_bytes
+
+    def _tokenize_long(self, example: Example, passage: Passage) -> MaskedIds | BadRow:
+        """The tokens of a passage that is probably far over the limit, or as many as decide what becomes of it."""
+
+        def tokenize(passage: Passage) -> MaskedIds | BadRow:
+            return self._backends.tokenize([passage], self._expected_bytes)[0]
+
+        overlong = self._lengths.overlong
+        # The error says how long the row is, and a document that is split is kept whole.
+        if overlong == "error" or (overlong == "split" and _is_document(example.sides[0])):
+            return tokenize(passage)
+        last = overlong == "truncate" and self._rules.prompt_only
+        # Under BPE a word's end reaches only a few tokens back. Its start can shift every token, as in "aaaa".
+        cuts_words = overlong != "truncate" or (not last and self._vocabulary.definition["model"]["type"] == "BPE")
+        return tokenize_end(tokenize, passage, self._lengths.limit, last=last, cuts_words=cuts_words)
 
     def _draft(self, example: Example) -> list[Passage] | Dropped | BadRow:
         """The text of each side or, for a chat that is split, of each part. Ids that are made already have none."""
@@ -162,8 +193,7 @@ class Encoder:
                 self._part((sequence,), passage.notes, 0 if passage is passages[-1] else None)
                 for passage, sequence in zip(passages, sequences, strict=True)
             ]
-        is_document = isinstance(first, Tokens) or not first.prompt
-        pieces = self._lengths.pieces(sequences[0]) if is_document else sequences
+        pieces = self._lengths.pieces(sequences[0]) if _is_document(first) else sequences
         notes = passages[0].notes if passages else ()
         return [self._part((piece,), notes, min(number, 1)) for number, piece in enumerate(pieces)]
 
@@ -190,6 +220,8 @@ class Encoder:
     def _loss_starts_at_prompt_end(self, pair: Example) -> bool:
         """False for chats that part before their first trained reply: what lies between must stay without loss."""
         chats = [side for side in pair.sides if isinstance(side, Chat)]
+        if any(chat.untrained_ranges for chat in chats):
+            return False  # A range without loss may open a reply.
         prompts = [chat.messages[: min(self._targets.trained_replies(chat), default=0)] for chat in chats]
         return all(prompt == prompts[0] for prompt in prompts[1:])
 
@@ -217,3 +249,7 @@ class Encoder:
         if not self._rules.has_targets or tokens.loss_mask is None:
             return ids.astype(np.int32), np.full(len(ids), self._rules.has_targets)
         return ids.astype(np.int32), np.array(tokens.loss_mask, dtype=bool)
+
+
+def _is_document(side: Side) -> bool:
+    return isinstance(side, Tokens) or (isinstance(side, Plain) and not side.prompt)

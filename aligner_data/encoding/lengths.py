@@ -1,6 +1,7 @@
 """The length rules, and the checks that a row still teaches something after them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def check_room_for_prompt(max_length: int, max_new_tokens: int) -> None:
         )
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class LengthRules:
     """How long a task's sequences may be, and what becomes of longer ones."""
 
@@ -42,6 +43,19 @@ class LengthRules:
         if self.overlong == "split" and self.max_length < 2:
             raise ConfigError("data.overlong=split needs a data.max_length of 2 or more: a token, and its target.")
 
+    @cached_property
+    def limit(self) -> int:
+        """The most tokens that a sequence may have."""
+        return self.max_length - (self.max_new_tokens if self.rules.prompt_only else 0)
+
+    def is_fine(self, sequence: MaskedIds | BadRow) -> bool:
+        """A quick test which, if it passes, shows that `apply` would keep a sample of this one sequence as it is."""
+        if isinstance(sequence, BadRow):
+            return False
+        ids, mask = sequence
+        # As bytes, the mask is searched several times sooner than numpy can even be called.
+        return 0 < len(ids) <= self.limit and (not self.rules.has_targets or mask.tobytes().find(1, 1) > 0)
+
     def pieces(self, document: MaskedIds) -> list[MaskedIds]:
         """A document in pieces within the limit under `overlong=split`, and otherwise whole.
 
@@ -60,8 +74,7 @@ class LengthRules:
     def apply(self, sides: tuple[MaskedIds, ...]) -> tuple[tuple[MaskedIds, ...], bool]:
         """The sides within the limit, and whether any was cut. Raises `Dropped` or `BadRow` for a row left out."""
         self._check_useful(sides)
-        reserved = self.max_new_tokens if self.rules.prompt_only else 0
-        limit = self.max_length - reserved
+        limit, reserved = self.limit, self.max_length - self.limit
         length = max([len(ids) for ids, _ in sides])
         if length <= limit:
             return sides, False

@@ -27,7 +27,27 @@ PROMPT = EncodingRules(task="ppo", prompt_only=True, has_targets=False)
 ODD = [
     *["<think>", "</think>", "<tool_response>", "</tool_response>", "<tool_call>", "<|im_end|>", "</s>", "<|channel|>"],
     *["/no_think", "/think", "<image>", "<|channel>", "<channel|>", "[INST]", "assistant", "think", "zqxj7wc0n0w7jxqz"],
-    *['"', "'", "\\", "\n", "\n\n", "\r\n", "\t", " ", "<", ">", "&", "{", "}", "{}", "%s", "#", "é", "日本", "zqm000mqz"],
+    *[
+        '"',
+        "'",
+        "\\",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        " ",
+        "<",
+        ">",
+        "&",
+        "{",
+        "}",
+        "{}",
+        "%s",
+        "#",
+        "é",
+        "日本",
+        "zqm000mqz",
+    ],
 ]
 WORDS = ["Paris", "is", "4", "warm,", "why?", "The", "x_1", "true"]
 

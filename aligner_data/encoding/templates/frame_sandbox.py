@@ -60,7 +60,7 @@ class TracingSandbox(Sandbox):
 
     def __init__(self) -> None:
         super().__init__()
-        self.finalize = _printed
+        self.finalize, self.optimized = _printed, False  # Optimizing takes longer than a few probes could repay.
         self.tests = {name: _traced_test(name, test) for name, test in self.tests.items()}
         self.filters = {name: _traced_filter(name, function) for name, function in self.filters.items()}
         self.filters |= {hook.__name__: hook for hook in (_compare, _compare_length, _printed, _slice, _iterated, _key)}

@@ -9,6 +9,11 @@ from aligner_data.encoding.tokenizers.reference import ReferenceBackend
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow
 
+# Setting a fast backend up takes time for each token of the vocabulary. Below these amounts of text for each such
+# token, the reference and the word cache finish sooner than the next faster backend would.
+_REFERENCE_BYTES_PER_TOKEN = 1
+_WORD_CACHE_BYTES_PER_TOKEN = 24
+
 
 class Backends:
     """The reference backend, and the fast one where the tokenizer allows it.
@@ -22,16 +27,34 @@ class Backends:
     def __init__(self, vocabulary: Vocabulary, control_tokens: ControlTokens, *, fast: bool) -> None:
         self._vocabulary, self._wants_fast = vocabulary, fast
         self._reference = ReferenceBackend(vocabulary, control_tokens)
+        self._characters = 0
 
     @cached_property
-    def _fast(self) -> FastBackend | None:
-        return FastBackend.build(self._vocabulary, self._reference) if self._wants_fast else None
+    def _fastokens(self) -> FastBackend | None:
+        return FastBackend.with_fastokens(self._vocabulary, self._reference)
 
-    def tokenize(self, passages: list[Passage]) -> list[MaskedIds | BadRow]:
+    @cached_property
+    def _word_cache(self) -> FastBackend | None:
+        return FastBackend.with_word_cache(self._vocabulary, self._reference)
+
+    def _choose(self, passages: list[Passage], expected_bytes: int | None) -> FastBackend | None:
+        if not self._wants_fast or not passages:
+            return None
+        if expected_bytes is None or "_fastokens" in vars(self):
+            return self._fastokens
+        # What was expected can be too little, as for a compressed file.
+        self._characters += sum(len(passage.text) for passage in passages)
+        per_token = max(expected_bytes, self._characters // 2) / self._vocabulary.size
+        if per_token < _REFERENCE_BYTES_PER_TOKEN:
+            return None
+        return (self._word_cache if per_token < _WORD_CACHE_BYTES_PER_TOKEN else None) or self._fastokens
+
+    def tokenize(self, passages: list[Passage], expected_bytes: int | None = None) -> list[MaskedIds | BadRow]:
         """Tokenize passages.
 
         Args:
             passages: Texts with the spans that carry loss.
+            expected_bytes: About how much text all calls together will bring, if that is known.
 
         Returns:
             For each passage its ids and mask, or why it has none.
@@ -39,7 +62,8 @@ class Backends:
         Raises:
             FastMismatch: The fast backend disagreed with the reference.
         """
-        fast = self._fast.tokenize(passages) if passages and self._fast else [None] * len(passages)
+        backend = self._choose(passages, expected_bytes)
+        fast = backend.tokenize(passages) if backend else [None] * len(passages)
         results: list[MaskedIds | BadRow] = []
         for passage, result in zip(passages, fast, strict=True):
             try:

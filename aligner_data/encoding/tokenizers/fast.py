@@ -1,26 +1,33 @@
-"""Passages to ids and masks by `fastokens`, checked against the reference.
+"""Passages to ids and masks by an engine that is faster than the reference, and checked against it.
 
-`fastokens` gives no offsets, so they are summed from each token's length in bytes. That is done only for
+The engines give no offsets, so those are summed from each token's length in bytes. That is done only for
 tokenizers whose tokens can cover fewer bytes than they stand for, and never more: a row whose lengths add up to
 its text's is then exact, and any other row goes to the reference.
 """
 
 import os
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 import orjson
 
 from aligner_data.encoding.passage import MaskedIds, Passage, Span
+from aligner_data.encoding.tokenizers.excerpts import excerpt
+from aligner_data.encoding.tokenizers.metaspace import BAR, SPACE_TO_BAR, MetaspaceRewrite
 from aligner_data.encoding.tokenizers.reference import ReferenceBackend
-from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
+from aligner_data.encoding.tokenizers.vocabulary import Vocabulary, flatten
+from aligner_data.encoding.tokenizers.words import WordCache
 from aligner_data.errors import BadRow
 
-_CHECKED_EVERY = 256  # rows; checking costs over ten times what tokenizing does
+# The reference takes about fifty times as long as fastokens, so these bound what the checks cost.
+_CHECKED_EVERY = 1024  # rows
+_CHECKED_CHARACTERS = 2048  # of such a row
+_CHECKED_ODD_CHARACTERS = 256  # of each batch's two oddest rows
 _PROBES = (
     "It's 3.14159, isn't it? I'LL say 1234567890 and they'Re $5,000!",
     "  two  spaces\tand a tab \n\n\n \r\n trailing   ",
@@ -31,83 +38,119 @@ _PROBES = (
     "a" * 300 + " " * 70 + "=" * 90 + "9" * 40,
 )
 _LAST_BYTE_LEVEL_LETTER = "\u0143"
-_SPACE_TO_BAR = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_NOT_ASCII = re.compile("[^\0-\x7f]")
 
 
 class FastMismatch(Exception):
-    """`fastokens` and the reference disagree, so nothing that it made of this source can be trusted."""
+    """A shortcut and the slow path disagree, so nothing that the shortcuts made of this source can be trusted."""
 
 
 class FastBackend:
-    """Tokenizes the passages that it can, about ten times as fast as the reference."""
+    """Tokenizes the passages that it can. Make one with `with_fastokens` or `with_word_cache`."""
 
-    def __init__(self, tokenizer: Any, byte_lengths: np.ndarray, reference: ReferenceBackend, *, nfc: bool) -> None:
-        self._tokenizer, self._byte_lengths, self._reference, self._nfc = tokenizer, byte_lengths, reference, nfc
+    def __init__(
+        self,
+        encode: Callable[[str], bytes],
+        byte_lengths: np.ndarray,
+        vocabulary: Vocabulary,
+        reference: ReferenceBackend,
+        rewrite: MetaspaceRewrite | None = None,
+    ) -> None:
+        self._encode, self._byte_lengths, self._reference, self._rewrite = encode, byte_lengths, reference, rewrite
+        self._nfc = {"type": "NFC"} in vocabulary.steps("normalizer")
+        self._rows_until_check = 0
+        added = [token["content"] for token in vocabulary.added_tokens]
+        texts = [*_PROBES, "".join(added), *(f"a {token} b\n{token}\n{token}c" for token in added[:8] + added[-8:])]
+        self._check([Passage(text, [(len(text) // 3, len(text) // 2 + 1)]) for text in texts if text])
 
     @classmethod
-    def build(cls, vocabulary: Vocabulary, reference: ReferenceBackend) -> "FastBackend | None":
-        """A backend that has passed the probes, or None for a tokenizer that it cannot take."""
+    def with_fastokens(cls, vocabulary: Vocabulary, reference: ReferenceBackend) -> "FastBackend | None":
+        """A backend, or None for a tokenizer that fastokens cannot take. Raises `FastMismatch` if it fails a probe."""
         import fastokens
 
-        byte_lengths = _byte_lengths(vocabulary)
+        rewrite = MetaspaceRewrite.of(vocabulary)
+        definition = rewrite.definition if rewrite else vocabulary.definition
+        byte_lengths = _byte_lengths(definition, vocabulary.size)
         if byte_lengths is None:
             return None
         with _one_thread():
             try:
-                tokenizer = fastokens.Tokenizer.from_json_str(orjson.dumps(vocabulary.definition).decode())
-                tokenizer.encode_batch_flat(["one two " * 4096] * 2)
+                encode = fastokens.Tokenizer.from_json_str(orjson.dumps(definition).decode()).encode_batch_flat
+                encode(["one two " * 4096] * 2)
             except ValueError:
                 return None
-        backend = cls(tokenizer, byte_lengths, reference, nfc={"type": "NFC"} in vocabulary.steps("normalizer"))
-        added = [token["content"] for token in vocabulary.added_tokens]
-        texts = [*_PROBES, "".join(added), *(f"a {token} b\n{token}\n{token}c" for token in added[:8] + added[-8:])]
-        probes = [Passage(text, [(len(text) // 3, len(text) // 2 + 1)]) for text in texts if text]
-        for probe, result in zip(probes, backend._tokenize(probes)[0], strict=True):
-            backend._compare(probe, result)
-        return backend
+        # One row a call costs little more than a batch, and a refusal then costs only that row.
+        return cls(lambda text: encode([text])[0], byte_lengths, vocabulary, reference, rewrite)
+
+    @classmethod
+    def with_word_cache(cls, vocabulary: Vocabulary, reference: ReferenceBackend) -> "FastBackend | None":
+        """A backend that is ready at once, or None for a tokenizer whose words cannot be tokenized one by one."""
+        byte_lengths = _byte_lengths(vocabulary.definition, vocabulary.size)
+        if byte_lengths is None or not WordCache.fits(vocabulary):
+            return None
+        try:
+            return cls(WordCache(reference.tokenizer).encode, byte_lengths, vocabulary, reference)
+        except FastMismatch:  # Its pre-tokenizer has a pattern that does not start anew at each word.
+            return None
 
     def tokenize(self, passages: list[Passage]) -> list[MaskedIds | None]:
         """Ids and a mask for each passage, or None where it takes the reference. Raises `FastMismatch`."""
-        results, byte_counts = self._tokenize(passages)
-        for row in _sample(passages, results, byte_counts):
-            self._compare(passages[row], results[row])
+        results, byte_counts, token_counts = self._tokenize(passages)
+        done = np.flatnonzero(token_counts)
+        if not len(done):
+            return results
+        for row in done[self._rows_until_check :: _CHECKED_EVERY].tolist():
+            if len(passages[row].text) <= _CHECKED_CHARACTERS:
+                self._compare(passages[row], results[row])
+            else:
+                self._check([_oddest_part(passages[row], _CHECKED_CHARACTERS)])
+        self._rows_until_check = (self._rows_until_check - len(done)) % _CHECKED_EVERY
+        # The row that is least like ASCII, and the one that is cut into the smallest tokens.
+        character_counts = np.array([len(passage.text) for passage in passages])
+        ratios = (byte_counts[done] / character_counts[done], token_counts[done] / byte_counts[done])
+        oddest = {int(done[ratio.argmax()]) for ratio in ratios}
+        self._check([_oddest_part(passages[row], _CHECKED_ODD_CHARACTERS) for row in oddest])
         return results
 
-    def _tokenize(self, passages: list[Passage]) -> tuple[list[MaskedIds | None], list[int]]:
-        buffers, byte_counts, span_rows = [], [], []
-        spans: list[Span] = []
-        for row, passage in enumerate(passages):
+    def _tokenize(self, passages: list[Passage]) -> tuple[list[MaskedIds | None], np.ndarray, np.ndarray]:
+        """The results, and each row's numbers of bytes and of tokens. A row without a result has no tokens."""
+        buffers, byte_counts, row_spans = [], [], []
+        encode = self._encode
+        for passage in map(self._rewrite.apply, passages) if self._rewrite else passages:
             text = passage.text
             try:
-                # One row a call costs no more than a batch, and a refusal then costs only that row.
-                skipped = passage.has_quotes or (self._nfc and not unicodedata.is_normalized("NFC", text))
-                buffer = b"" if skipped else self._tokenizer.encode_batch_flat([text])[0]
+                if passage.has_quotes or (self._nfc and not unicodedata.is_normalized("NFC", text)):
+                    raise ValueError
+                byte_count, spans = (len(text), passage.spans) if text.isascii() else _in_bytes(passage)
+                buffers.append(encode(text))
             except ValueError:
-                buffer = b""
-            buffers.append(buffer)
-            if not buffer:
-                byte_counts.append(-1)
-                continue
-            byte_count, byte_spans = (len(text), passage.spans) if text.isascii() else _in_bytes(passage)
+                byte_count, spans = -1, []
+                buffers.append(b"")
             byte_counts.append(byte_count)
-            spans += byte_spans
-            span_rows += [row] * len(byte_spans)
+            row_spans.append(spans)
 
         ids = np.frombuffer(bytearray().join(buffers), dtype="<i4")
         token_starts = np.zeros(len(ids) + 1, dtype=np.int64)  # in bytes, as if all rows were one text
         np.cumsum(self._byte_lengths.take(ids), out=token_starts[1:])
-        row_edges = [0, *accumulate(len(buffer) // 4 for buffer in buffers)]
+        row_edges = [0, *accumulate([len(buffer) // 4 for buffer in buffers])]
         row_starts = token_starts[row_edges]
         exact = np.diff(row_starts) == byte_counts
 
         # The spans of a row that is not exact could reach into the next row.
-        edges = (np.array(spans, dtype=np.int64).reshape(-1, 2) + row_starts[span_rows][:, None])[exact[span_rows]]
+        span_rows = np.repeat(np.arange(len(passages)), list(map(len, row_spans)))
+        edges = np.fromiter(chain.from_iterable(chain.from_iterable(row_spans)), np.int64).reshape(-1, 2)
+        edges = (edges + row_starts[span_rows][:, None])[exact[span_rows]]
         firsts = token_starts.searchsorted(edges[:, 0], side="right") - 1
         mask = np.zeros(len(ids), dtype=bool)
         for first, end in zip(firsts.tolist(), token_starts.searchsorted(edges[:, 1]).tolist(), strict=True):
             mask[first:end] = True
         rows = zip(row_edges, row_edges[1:], exact.tolist(), strict=False)
-        return [(ids[start:end], mask[start:end]) if is_exact else None for start, end, is_exact in rows], byte_counts
+        results = [(ids[start:end], mask[start:end]) if is_exact else None for start, end, is_exact in rows]
+        return results, np.array(byte_counts), np.diff(row_edges) * exact
+
+    def _check(self, passages: list[Passage]) -> None:
+        for passage, result in zip(passages, self._tokenize(passages)[0], strict=True):
+            self._compare(passage, result)
 
     def _compare(self, passage: Passage, result: MaskedIds | None) -> None:
         if result is None:
@@ -115,13 +158,13 @@ class FastBackend:
         try:
             expected = self._reference.tokenize(passage)
         except BadRow as error:
-            raise FastMismatch(f"fastokens takes a text that the tokenizer does not. {error}") from error
+            raise FastMismatch(f"The fast tokenizer takes a text that the tokenizer does not. {error}") from error
         for name, fast, reference in zip(("ids", "loss flags"), result, expected, strict=True):
             if not np.array_equal(fast, reference):
                 shared = min(len(fast), len(reference))
                 at = int(np.append(fast[:shared] != reference[:shared], True).argmax())
                 raise FastMismatch(
-                    f"fastokens gives the {name} {fast[at : at + 4].tolist()} where the tokenizer gives "
+                    f"The fast tokenizer gives the {name} {fast[at : at + 4].tolist()} where the tokenizer gives "
                     f"{reference[at : at + 4].tolist()}, from token {at} of the text that starts {passage.text[:60]!r}."
                 )
 
@@ -136,42 +179,39 @@ def _in_bytes(passage: Passage) -> tuple[int, list[Span]]:
     return offset + len(text[done:].encode()), spans
 
 
-def _sample(passages: list[Passage], results: list[MaskedIds | None], byte_counts: list[int]) -> set[int]:
-    """Evenly spaced rows, with the one least like ASCII and the one cut into the smallest tokens."""
-    token_counts = {row: len(result[0]) for row, result in enumerate(results) if result is not None}
-    if not token_counts:
-        return set()
-    return {
-        *list(token_counts)[::_CHECKED_EVERY],
-        max(token_counts, key=lambda row: byte_counts[row] / len(passages[row].text)),
-        max(token_counts, key=lambda row: token_counts[row] / byte_counts[row]),
-    }
+def _oddest_part(passage: Passage, size: int) -> Passage:
+    """`size` characters from just before the first that is not ASCII, or else the last."""
+    found = None if passage.text.isascii() else _NOT_ASCII.search(passage.text)
+    start = max(0, found.start() - size // 8 if found else len(passage.text) - size)
+    return excerpt(passage, start, start + size)
 
 
-def _byte_lengths(vocabulary: Vocabulary) -> np.ndarray | None:
+def _byte_lengths(definition: dict[str, Any], size: int) -> np.ndarray | None:
     """The fewest bytes of text that each id can stand for, or None if the tokenizer may add text of its own."""
-    model, normalizers = vocabulary.definition["model"], vocabulary.steps("normalizer")
-    splitters = vocabulary.steps("pre_tokenizer")
+    model = definition["model"]
+    normalizers, splitters = flatten(definition["normalizer"]), flatten(definition["pre_tokenizer"])
     byte_level = sum(step["type"] == "ByteLevel" for step in splitters)
-    has_bars = _SPACE_TO_BAR in normalizers
+    has_bars = SPACE_TO_BAR in normalizers
     if (
         model["type"] != "BPE"
         or model.get("continuing_subword_prefix")
         or model.get("end_of_word_suffix")
         or byte_level + has_bars > 1
-        or any(step not in ({"type": "NFC"}, _SPACE_TO_BAR) for step in normalizers)
+        or any(step not in ({"type": "NFC"}, SPACE_TO_BAR) for step in normalizers)
         or any(step["type"] not in ("ByteLevel", "Split", "Digits") for step in splitters)
         or any(step.get("add_prefix_space") for step in splitters)
     ):
         return None
 
     def length(token: str) -> int:
-        return len((token.replace("▁", " ") if has_bars else token).encode())
+        return len((token.replace(BAR, " ") if has_bars else token).encode())
 
     entries: dict[str, int] = model["vocab"]
-    lengths = np.zeros(vocabulary.size, dtype=np.int32)
-    lengths[list(entries.values())] = list(map(len if byte_level else length, entries))
-    for token in vocabulary.added_tokens:
+    lengths = np.zeros(size, dtype=np.int64)
+    lengths[np.fromiter(entries.values(), np.int64)] = np.fromiter(
+        map(len if byte_level else length, entries), np.int64
+    )
+    for token in definition["added_tokens"]:
         # One that is spelled in ByteLevel's alphabet may also come from the model, at one byte a character.
         is_ambiguous = byte_level and token["content"] in entries and max(token["content"]) <= _LAST_BYTE_LEVEL_LETTER
         lengths[token["id"]] = len(token["content"]) if is_ambiguous else length(token["content"])

@@ -25,7 +25,7 @@ class ReferenceBackend:
     def __init__(self, vocabulary: Vocabulary, control_tokens: ControlTokens) -> None:
         self._vocabulary = vocabulary
         self._control_tokens = control_tokens
-        self._tokenizer = vocabulary.unaltered_backend or _build(vocabulary.definition)
+        self.tokenizer = vocabulary.unaltered_backend or _build(vocabulary.definition)
         self._space_eaters = {token["id"] for token in vocabulary.added_tokens if token["lstrip"] or token["rstrip"]}
 
     def tokenize(self, passage: Passage) -> MaskedIds:
@@ -37,7 +37,7 @@ class ReferenceBackend:
         if passage.has_quotes:
             ids, offsets = self._tokenize_with_quotes(passage.text, passage.spans)
         else:
-            ids, offsets = self._run(self._tokenizer, passage.text, passage.spans)
+            ids, offsets = self._run(self.tokenizer, passage.text, passage.spans)
 
         if self._space_eaters:
             # A header's tag may swallow the white space that a reply starts with. It is still the header.

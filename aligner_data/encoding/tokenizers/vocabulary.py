@@ -29,7 +29,7 @@ class Vocabulary:
             or definition["padding"]
             or definition["model"].get("dropout")
             or backend.encode_special_tokens
-            or any(step.get("trim_offsets") for step in _flatten(definition["post_processor"]))
+            or any(step.get("trim_offsets") for step in flatten(definition["post_processor"]))
         )
         # Where the tokenizer already behaves as its bare definition does, a copy would only cost time.
         self.unaltered_backend: Any = None if alters_output else backend
@@ -76,16 +76,17 @@ class Vocabulary:
 
     def steps(self, stage: str) -> list[dict[str, Any]]:
         """The steps of the `normalizer` or the `pre_tokenizer`, in order."""
-        return _flatten(self.definition[stage])
+        return flatten(self.definition[stage])
 
 
-def _flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+def flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The steps of one stage of a tokenizer's definition, which may be missing or a nested sequence."""
     if step is None:
         return []
     if step["type"] != "Sequence":
         return [step]
     children = next(value for value in step.values() if isinstance(value, list))
-    return [leaf for child in children for leaf in _flatten(child)]
+    return [leaf for child in children for leaf in flatten(child)]
 
 
 def _essentials(value: Any) -> Any:
@@ -104,7 +105,7 @@ def _essentials(value: Any) -> Any:
 def _leading_ids(post_processor: dict[str, Any] | None) -> list[int]:
     """The ids that the tokenizer puts before plain text: BOS, or nothing."""
     ids: list[int] = []
-    for step in _flatten(post_processor):
+    for step in flatten(post_processor):
         if "cls" in step:
             ids = [step["cls"][1], *ids]
         elif step["type"] == "TemplateProcessing":
