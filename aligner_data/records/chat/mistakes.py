@@ -35,5 +35,5 @@ def mistakes_in(chat: Chat) -> tuple[str, ...]:
 
 
 def _spells_out_tools(system: str, chat: Chat) -> bool:
-    names = (str((tool.get("function") or tool).get("name", "")) for tool in chat.tools or ())
+    names = (tool["function"]["name"] for tool in chat.tools or () if tool.get("type") == "function")
     return all(name in system for name in names) and bool(_TOOL_LIST.search(system))

@@ -13,9 +13,9 @@ from aligner_data.records.schemas.advice import why_no_label, why_nothing_fits
 from aligner_data.records.schemas.fields import COLUMN_NAMES, NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS
 from aligner_data.records.schemas.finder import Ambiguous, Column, ColumnFinder, Fit, listed
 from aligner_data.records.schemas.unused import suspects
-from aligner_data.records.values import by_lower_case_keys, is_empty, is_null
+from aligner_data.records.values import is_empty, is_null
 from aligner_data.records.vendors import VENDOR_SCHEMAS, bedrock
-from aligner_data.records.vendors.interface import VendorSchema
+from aligner_data.records.vendors.interface import VendorSchema, columns_of
 
 __all__ = ["COLUMN_NAMES", "Binding", "FileSchema", "vendor_fields"]
 
@@ -158,7 +158,7 @@ class FileSchema:
             except DataError as error:
                 raise DataError(f"{where}: {error}") from None
             if not fit or _is_a_request(row, fit):
-                fields = by_lower_case_keys(row)
+                fields = columns_of(row)
                 if name := next(
                     (each.name for each in ([chosen] if chosen else self._vendors) if each.fits(fields)), ""
                 ):
@@ -259,7 +259,7 @@ class FileSchema:
 
 def vendor_fields(row: Mapping[str, Any], vendor: VendorSchema, found: list[str]) -> dict[str, Any]:
     """The fields that a vendor's record means, with any notes added to `found`. Raises `BadRow` if it is not one."""
-    columns = by_lower_case_keys(row)
+    columns = columns_of(row)
     if not vendor.fits(columns):
         raise BadRow(_misfit(columns, vendor))
     fields = vendor.read(columns, found)

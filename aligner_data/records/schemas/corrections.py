@@ -60,17 +60,24 @@ class Corrections:
                 corrected[field] = self._chat(value, _TEXT_OR_MESSAGES[field])
             elif field == "history" and holds_objects(value):
                 corrected[field] = self._chat(value, "the history")
-            elif field == "system" and (parts := parts_of(value)):
+            elif field == "system" and (parts := _system_blocks(value)):
                 self.changed = True
                 blocks = [part for part in parts if "cachepoint" not in part]
                 corrected[field] = content_parts(blocks, "the system prompt")[0]
         tools = as_list(fields["tools"], "the tools") if "tools" in fields else []
         if not tools and (self.findings.tools or not is_empty(tool_config)):
             self.changed = True
-            tools = self.findings.tools or bedrock.tools_of_column(tool_config)
+            tools = self.findings.tools or self._tools_of_config(tool_config)
         if tools:
             corrected["tools"] = common_tools(tools) or [each for tool in tools for each in self._tools(tool)]
         return corrected
+
+    def _tools_of_config(self, tool_config: Any) -> list[Any]:
+        try:
+            return bedrock.tools_of_column(tool_config)
+        except BadRow:
+            self.findings.notes.append(notes.NOT_TRANSLATED)
+            return []
 
     def _tools(self, tool: Any) -> list[Any]:
         if isinstance(tool, Mapping) or (isinstance(tool, str) and tool.lstrip().startswith("{")):
@@ -122,6 +129,17 @@ class Corrections:
         if is_reasoning:
             turn.piece = "reasoning"
         return turn
+
+
+def _system_blocks(value: Any) -> list[Fields]:
+    """The blocks of a system prompt that is no string, or that is a list of them written as JSON, as in a table."""
+    if not isinstance(value, str):
+        return parts_of(value)
+    try:
+        parts = parts_of(as_list(value, "the system prompt")) if holds_objects(value) else []
+    except BadRow:
+        return []
+    return parts if all(part.keys() <= {"type", "text", "cache_control", "cachepoint"} for part in parts) else []
 
 
 def template_kwargs(row: Mapping[str, Any], settings: Mapping[str, str], found: list[str]) -> dict[str, Any]:

@@ -20,10 +20,11 @@ from aligner_data.records.schemas.corrections import Corrections, template_kwarg
 from aligner_data.records.schemas.unused import notes_on_unused
 from aligner_data.records.values import is_empty, parse_json
 from aligner_data.records.vendors import bedrock
-from aligner_data.records.vendors.interface import VendorSchema
+from aligner_data.records.vendors.interface import VendorSchema, holds_objects
 
 _MESSAGE_KEY = r"""["'](?:role|from|content|value)["']\s*:"""
 _WRITTEN_OUT_MESSAGES = re.compile(rf"\s*\[?\s*\{{\s*{_MESSAGE_KEY}.*?{_MESSAGE_KEY}", re.DOTALL | re.IGNORECASE)
+_ROLE_OR_ITEM = re.compile(r'"role":\s*"(system|user|assistant)"|"type":\s*"function_call"')
 _NUMBER = r"\s*(-?[\d.]+(e[-+]?\d+)?|nan|none|null)\s*"
 _SCORES = re.compile(rf"(?![01]\.0$)-?\d+\.\d+|\[{_NUMBER}([, ]{_NUMBER})*\]")
 
@@ -120,11 +121,11 @@ class RowReader:
             if isinstance(value := fields.get(field), str):
                 if self._cells_are_strings and field == "prompt" and not value:
                     raise BadRow("the prompt is empty.")  # a table has no other way to leave a value out
-                if not _WRITTEN_OUT_MESSAGES.match(value):
-                    continue
-                if self._cells_are_strings or vendor:
+                starts_as_messages = bool(_WRITTEN_OUT_MESSAGES.match(value))
+                has_messages = starts_as_messages or (holds_objects(value) and _ROLE_OR_ITEM.search(value))
+                if (vendor and has_messages) or (self._cells_are_strings and starts_as_messages):
                     fields[field] = parse_json(value, f"the {field} cell")
-                else:
+                elif has_messages:
                     found.append(notes.MESSAGES_IN_A_STRING)
         return fields
 

@@ -38,7 +38,7 @@ class VendorSchema:
         takes: The values of `Reading.takes` for which it is detected.
         choosable: Those for which `data.schema` has to name it.
         answers: The columns that stay among the extras when a task takes the prompt alone.
-        fits: Whether a row, given as `Fields`, has this shape.
+        fits: Whether a row, as `columns_of` gives it, has this shape.
         read: The fields of the usual schemas that such a row means. It may add notes to the list that it is given.
     """
 
@@ -56,6 +56,11 @@ def parts_of(content: Any) -> list[Fields]:
     entries = content if isinstance(content, (list, tuple, numpy.ndarray)) else [content]
     is_parts = all(isinstance(entry, Mapping) for entry in entries)
     return [by_lower_case_keys(entry) for entry in entries] if is_parts else []
+
+
+def columns_of(row: Mapping[str, Any]) -> Fields:
+    """A row as a vendor's schema takes it. An empty string is left out too, as a table's way to have no value."""
+    return {key: value for key, value in by_lower_case_keys(row).items() if not isinstance(value, str) or value}
 
 
 def without(fields: Fields, *keys: str) -> Fields:
