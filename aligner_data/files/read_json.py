@@ -7,7 +7,7 @@ read in small sections that end there too. orjson parses a section's lines, and 
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -76,29 +76,26 @@ def _read_sections(chunks: Iterator[bytes], given: FileInput) -> Iterator[Record
         held.append(fragment)
         held_bytes += len(fragment)
         if following:
-            lines = _lines_of(held)
-            yield from _read_lines(lines, line, following, given)
-            line, held_bytes = line + len(lines), 0
+            line += yield from _read_section(held, line, following, given)
+            held_bytes = 0
         elif held_bytes > MAX_RECORD_BYTES:
             rest = decoded(chain(held, (fragment for fragment, _ in fragments)), "utf-8")
             yield from _records(json_values(rest, line=line, may_be_array=False), given)
             return
-    yield from _read_lines(_lines_of(held), line, after_piece, given)
+    yield from _read_section(held, line, after_piece, given)
 
 
-def _lines_of(held: list[bytes]) -> list[bytes]:
-    """Empty `held` into lines, each with its line end."""
+def _read_section(
+    held: list[bytes], first_line: int, following: bytes, given: FileInput
+) -> Generator[Record, None, int]:
+    """Empty `held` into records, and return its number of lines. An error in the last record may quote `following`."""
     section = b"".join(held)
     held.clear()
     # The same lines either way, but `readlines` is much faster.
-    return section.splitlines(keepends=True) if b"\r" in section else io.BytesIO(section).readlines()
-
-
-def _read_lines(lines: list[bytes], first_line: int, following: bytes, given: FileInput) -> Iterator[Record]:
-    """The records of one section. `following` only lets an error quote the place where the next one starts."""
+    lines = section.splitlines(keepends=True) if b"\r" in section else io.BytesIO(section).readlines()
     number, new_record, parse = given.number, tuple.__new__, orjson.loads
     line = first_line
-    if not _may_hold_long_integer(b"".join(lines)):
+    if not _may_hold_long_integer(section):
         for text in lines:
             try:
                 value = parse(text)
@@ -111,13 +108,14 @@ def _read_lines(lines: list[bytes], first_line: int, following: bytes, given: Fi
                 yield new_record(Record, (number, line, value, len(text), ()))
             line += 1
         else:
-            return
+            return len(lines)
     next_line = re.split(b"[\r\n]", following)[0]
     rest = decoded(iter([b"".join([*lines[line - first_line :], next_line])]), "utf-8")
     for record in _records(json_values(rest, line=line, may_be_array=False), given):
         if record.line >= first_line + len(lines):
-            return
+            break
         yield record
+    return len(lines)
 
 
 def _may_hold_long_integer(section: bytes) -> bool:

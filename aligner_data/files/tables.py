@@ -16,6 +16,10 @@ HEADER_OR_ROW = (
     "a line beside this row repeats the name of the table's only column, so it was taken for a header and left out. "
     "If it is data, rename the column and name it in data.columns, or save the table as JSON Lines."
 )
+OTHER_HEADER = (
+    "a line beside this row was taken for the header of a second table, whose columns differ from those of the first. "
+    "If it is data, save the table as JSON Lines."
+)
 ROW_OR_HEADER = (
     "the row holds only column names, though not those of the header, and was read as data. If it is the header of "
     "a second table, give that table a file of its own."
@@ -94,7 +98,7 @@ def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str
                 logger.info("%s:%d: this is a header again, and is not read as a row.", given.file, line)
                 titles = [name and spelling.get(name, _bare(cell)) for name, cell in zip(folded, cells, strict=True)]
                 names = _column_names(titles, f"{given.file}:{line}")
-                waiting_notes += (HEADER_OR_ROW,) * (len(found) == 1)
+                waiting_notes += (HEADER_OR_ROW,) * (len(found) == 1) + (OTHER_HEADER,) * (found != first_names)
             elif problem or any(map(str.strip, cells)):
                 if len(found) > 1 and all(name in given.known_columns for name in found):
                     notes += (ROW_OR_HEADER,)
