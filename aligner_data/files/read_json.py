@@ -25,6 +25,7 @@ _SECTION_BYTES = 1 << 15
 _BETWEEN_RECORDS = re.compile(rb"\}[ \t\r\n]{0,64}[\r\n](?=\{)")
 _OPENS_NO_ARRAY = re.compile(rb"[ \t\r\n\xef\xbb\xbf]*+[^\[]")
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_DIGITS_OF_A_64_BIT_NUMBER = b"0" * 19
 _OTHER_FORMATS = (
     " The file is read as JSON, since its name tells no format. If it holds something else, set the source's `format`, "
     "as in {path: FILE, format: lines}: lines makes a row of each line, document a row of each file, "
@@ -95,7 +96,7 @@ def _read_section(
     lines = section.splitlines(keepends=True) if b"\r" in section else io.BytesIO(section).readlines()
     number, new_record, parse = given.number, tuple.__new__, orjson.loads
     line = first_line
-    if not _may_hold_long_integer(section):
+    if _DIGITS_OF_A_64_BIT_NUMBER not in section.translate(_DIGITS_TO_ZEROS):
         for text in lines:
             try:
                 value = parse(text)
@@ -116,11 +117,6 @@ def _read_section(
             break
         yield record
     return len(lines)
-
-
-def _may_hold_long_integer(section: bytes) -> bool:
-    """Whether 19 digits stand in a row. Every third byte is looked at first, which clears most text."""
-    return b"0" * 6 in section[::3].translate(_DIGITS_TO_ZEROS) and b"0" * 19 in section.translate(_DIGITS_TO_ZEROS)
 
 
 def _records(values: Iterable[tuple[int, Any, int]], given: FileInput) -> Iterator[Record]:

@@ -156,7 +156,7 @@ class RemoteFile(DataFile):
         self.size = path.info.get("size")
         found = _stamp_values(path.info)
         self._stamp_key = next((key for key in _STAMPS if key in found), "")
-        self.stamp = (self.size, str(found[self._stamp_key])) if self._stamp_key else None
+        self.stamp = (self.size, found[self._stamp_key]) if self._stamp_key else None
         # A web server's ETag is often made from a time in whole seconds too.
         is_by_clock = self._store.is_web or self._stamp_key in _TIMES
         self._modified = next((_seconds(found[key]) for key in _TIMES if is_by_clock and key in found), 0.0)
@@ -196,10 +196,10 @@ class RemoteFile(DataFile):
         if info is None or info.get("size") != self.size:
             return True
         current = _stamp_values(info).get(self._stamp_key)
-        return self.stamp is not None and current is not None and str(current) != self.stamp[1]
+        return self.stamp is not None and current is not None and current != self.stamp[1]
 
     def stamp_settles_at(self) -> float:
-        return self._modified + 1.1
+        return self._modified + (0.02 if self._modified % 1 else 1.1)
 
     def _read_range(self, start: int, stop: int) -> bytes:
         return self._store.read_range(self._path, self.name, start, stop)
@@ -231,12 +231,14 @@ class _RangeStream(io.RawIOBase):
 
 
 def _stamp_values(info: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.lower(): value for key, value in info.items() if key.lower() in _STAMPS and value}
+    found = {key.lower(): value for key, value in info.items() if key.lower() in _STAMPS and value}
+    # A driver may give one time in two forms, in a folder's listing and in a file's own `info`.
+    return {key: (key in _TIMES and _seconds(value)) or str(value) for key, value in found.items()}
 
 
 def _seconds(time: Any) -> float:
     """A driver's time as seconds since 1970, or 0 if it has another form."""
-    with suppress(ValueError, TypeError):
+    with suppress(ValueError, TypeError, OverflowError):
         time = parsedate_to_datetime(time) if isinstance(time, str) else time
         return time.timestamp() if isinstance(time, datetime) else float(time)
     return 0.0

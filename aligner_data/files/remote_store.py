@@ -52,7 +52,7 @@ class Store:
         except MissingObject:
             return None
         # A web server has no folders, only pages of links whose URL ends with a slash.
-        is_index = self.is_web and info.get("mimetype") == "text/html" and urlsplit(info["url"]).path.endswith("/")
+        is_index = self.is_web and info.get("mimetype") == "text/html" and urlsplit(info["url"]).path[-1:] in "/"
         return {**info, "type": "directory"} if is_index else info
 
     def entries(self, path: str, shown: str) -> dict[str, dict[str, Any] | None]:
@@ -63,11 +63,14 @@ class Store:
             listed = system.ls(f"{path}/" if self.is_web else path, detail=True)
         found: dict[str, dict[str, Any] | None] = {}
         for info in listed:
-            # A bucket may list the folder itself, and a page of links may point anywhere.
-            name = posixpath.normpath(info["name"].strip("/").removeprefix(path.strip("/")).lstrip("/"))
-            if name in (".", "..") or "/" in name or (self.is_web and set(name) & set("?#:")):
+            if not self.is_web:
+                if info["name"].strip("/") != path.strip("/"):  # a bucket may list the folder itself
+                    found[posixpath.basename(info["name"].rstrip("/"))] = info
                 continue
-            found[name] = None if self.is_web and info["type"] == "file" else info
+            # A page of links may point anywhere, and tells no sizes.
+            name = posixpath.normpath(info["name"].removeprefix(path).lstrip("/"))
+            if name not in (".", "..") and not set(name) & set("/?#:"):
+                found[name] = info if info["type"] == "directory" else None
         return found
 
     def serves_ranges(self, path: str, shown: str, size: int) -> bool:
