@@ -6,6 +6,8 @@ import json
 import pytest
 
 from aligner_data.errors import DataError
+from aligner_data.files.read_csv import NEEDLESS_QUOTES
+from aligner_data.files.tables import HEADER_OR_ROW, OTHER_HEADER, ROW_OR_HEADER
 from aligner_data.records.example import Chat, Plain
 from tests.records.reading import assistant, examples, saved, user, values
 
@@ -33,6 +35,13 @@ WAYS_TO_SAVE = {
     "other case.csv": CLEAN.replace("prompt,completion", " Prompt,COMPLETION "),
     "empty last column.csv": written([[*row, ""] for row in TABLE]),
     "two files joined.csv": written([*TABLE[:2], TABLE[0], *TABLE[2:]]),
+    "joined in another order.csv": written([*TABLE[:2], *(row[::-1] for row in [TABLE[0], *TABLE[2:]])]),
+    "joined and back again.tsv": written(
+        [*TABLE[:2], TABLE[0][::-1], TABLE[2][::-1], TABLE[0], TABLE[3]], delimiter="\t"
+    ),
+    "joined with a mark before a quote.csv": written(TABLE[:2])
+    + "\ufeff"
+    + written([["Completion", "Prompt"], *(row[::-1] for row in TABLE[2:])], quoting=csv.QUOTE_ALL),
     "compressed.csv.gz": gzip.compress(CLEAN.encode()),
 }
 
@@ -107,3 +116,40 @@ def test_a_table_of_one_column_loses_its_title_and_its_repeated_header(tmp_path)
 
 def test_a_comma_on_each_line_of_a_quoted_cell_is_text(tmp_path):
     assert values(saved(tmp_path / "a.csv", 'q,a\nhi,"Dear\nSir, hello"\n')) == [{"q": "hi", "a": "Dear\nSir, hello"}]
+
+
+def noted(source):
+    return [(record.value, record.notes) for record in source.read()]
+
+
+def test_a_later_header_may_add_and_leave_out_columns_and_is_counted(tmp_path):
+    source = saved(tmp_path / "a.csv", "id,prompt,completion\n1,a,b\ncompletion,source,prompt\nd,web,c\n")
+    assert noted(source) == [
+        ({"id": "1", "prompt": "a", "completion": "b"}, ()),
+        ({"prompt": "c", "completion": "d", "source": "web"}, (OTHER_HEADER,)),
+    ]
+
+
+def test_a_row_of_other_column_names_stays_a_row_and_is_counted(tmp_path):
+    source = saved(tmp_path / "a.csv", "prompt,completion\nanswer,question\nprompt,on time\n")
+    assert [notes for _, notes in noted(source)] == [(ROW_OR_HEADER,), ()]
+
+
+def test_a_line_that_repeats_the_only_columns_name_is_counted_wherever_it_stands(tmp_path):
+    source = saved(tmp_path / "a.csv", "text\na\nText\nb\nc\ntext\nTEXT\n")
+    assert [notes.count(HEADER_OR_ROW) for _, notes in noted(source)] == [0, 1, 2]
+
+
+def test_tsv_cells_in_needless_quotes_are_counted_and_the_advice_keeps_the_marks(tmp_path):
+    rows = 'prompt\tcompletion\na\t"Hi"\n"b"\t"c"\nd\t"""Hi"""\ne\t"two\nlines"\nf\tsay "Hi"\n'
+    assert [
+        (row["completion"], notes.count(NEEDLESS_QUOTES)) for row, notes in noted(saved(tmp_path / "a.tsv", rows))
+    ] == [
+        ("Hi", 1),
+        ("c", 2),
+        ('"Hi"', 0),
+        ("two\nlines", 0),
+        ('say "Hi"', 0),
+    ]
+    all_quoted = saved(tmp_path / "b.tsv", written(TABLE, delimiter="\t", quoting=csv.QUOTE_ALL))
+    assert not any(notes for _, notes in noted(all_quoted))
