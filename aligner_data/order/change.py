@@ -45,11 +45,6 @@ class Change:
         # Only the first release's pickles come here. They hold a list of these five fields and then the checksum.
         vars(self).update(zip(("at", "draw", "schedule", "mix", "what"), values, strict=False))
 
-    @property
-    def pace(self) -> StepSchedule:
-        """The former name of `schedule`."""
-        return self.schedule
-
     @cached_property
     def checksum(self) -> int:
         """Tells apart the batches of runs that have other rows or shares."""

@@ -25,11 +25,6 @@ class StepSchedule:
     last_batch: str
     samples_per_epoch: int
 
-    @property
-    def schedule(self) -> tuple[tuple[int, int], ...]:
-        """The former name of `batch_sizes`."""
-        return self.batch_sizes
-
     def batch_size(self, at: Progress) -> int:
         """The global batch size of the step that starts at `at`, filler included."""
         last_start, last_size = self.batch_sizes[-1]

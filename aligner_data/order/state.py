@@ -165,10 +165,3 @@ def _change_record(change: Change, before: Change | None) -> dict[str, Any]:
             [start, [[name, str(share)] for name, share in shares.items()]] for start, shares in change.phases
         ]
     return record
-
-
-def read_state(saved: Mapping[str, Any]) -> DataState:
-    """The former place of `stored.read_state`."""
-    from aligner_data.order import stored
-
-    return stored.read_state(saved)

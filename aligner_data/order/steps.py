@@ -1,13 +1,11 @@
 """The samples of each training step and of each validation run, before ranks come into it."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from aligner_data.order.blend import MOST_DRAWS, Blend
-from aligner_data.order.change import Change
+from aligner_data.order.blend import MOST_DRAWS
 from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, hashes_at, permute, stream_key
 from aligner_data.order.state import DataState
 from aligner_data.order.stream import Stream
@@ -23,7 +21,7 @@ class Step(NamedTuple):
     span: tuple[int, ...] | None = None  # what `DataState.advance` checks
 
 
-def training_steps(state: DataState, stream: Stream | Blend) -> Iterator[Step]:
+def training_steps(state: DataState, stream: Stream) -> Iterator[Step]:
     """The steps from `state` to the end of its epoch."""
     change, at = state._changes[-1], state._progress
     schedule, rotation_key, block = change.schedule, stream_key("ranks", state.seed), 0
@@ -56,16 +54,3 @@ def validation_steps(
             indices = permute(key, rows, (run * rows_per_run % rows + in_window) % rows)
         for first in range(0, len(indices), batch_size):
             yield Step(indices[first : first + batch_size], batch_size, start + first, hash_at(key, start + first))
-
-
-def steps_holding(change: Change, blend: Blend, name: str, index: int, last_step: int) -> Iterator[int]:
-    """The steps (from 1) after `change` and up to `last_step` that hold sample `index` of the source `name`."""
-    pace, steps = change.pace, range(last_step - change.at.step + 1)
-
-    def draws_before(step: int) -> int:
-        return change.draw_at(pace.after(change.at, step))
-
-    for draw in blend.draws_of(name, index, change.draw, draws_before(steps[-1])):
-        at = pace.after(change.at, bisect_right(steps, draw, key=draws_before) - 1)
-        if draw < change.draw_at(at) + pace.real_samples(at):  # otherwise `drop` passed over it
-            yield at.step + 1
