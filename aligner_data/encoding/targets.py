@@ -1,6 +1,7 @@
 """Decide which text of a chat or a plain example carries loss."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from aligner_data.encoding.passage import Passage
 from aligner_data.encoding.rendering import ChatRenderer
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.templates.quoting import ControlTokens
+from aligner_data.encoding.templates.tags import TAG
 from aligner_data.encoding.templates.template import OWN_VARIABLES, ChatTemplate, TemplateChoice
 from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
@@ -22,6 +24,7 @@ BLANK_REPLY = (
     'Give that message "weight": 0, or remove it'
 )
 _BUILTIN_SIZE = 259  # the bytes, and three special tokens
+_OPENING_TAG = re.compile(rf"\s*({TAG})")
 NO_EOS = "no EOS appended, as the tokenizer has none"
 UNTEMPLATED = (
     "a plain prompt gets no chat template although the tokenizer has one, so the model is trained in a format that "
@@ -61,8 +64,7 @@ class Targets:
         start = 0 if self._train_on == "all" else len(plain.prompt)
         end = len(text.rstrip()) if self.ends_in_eos(plain) else len(text)
         notes: tuple[str, ...] = () if self._rules.prompt_only or self._vocabulary.eos_id is not None else (NO_EOS,)
-        # A prompt with control tokens in it has had its template already.
-        if plain.prompt and self._is_chat_model and not self.control_tokens.found_in(plain.prompt):
+        if plain.prompt and self._is_chat_model and not self._is_templated(plain.prompt):
             notes += (UNTEMPLATED,)
         return Passage(text, [(start, end)] if start < end and self._rules.has_targets else [], notes=notes)
 
@@ -117,6 +119,10 @@ class Targets:
         added = self._vocabulary.added_tokens
         names = {token["content"] for token in added if token["special"] or token["content"] in turn_tags}
         return ControlTokens(names - self._kept_tokens)
+
+    def _is_templated(self, prompt: str) -> bool:
+        """Whether a plain prompt has had a template already, this tokenizer's or another."""
+        return bool(_OPENING_TAG.match(prompt) or self.control_tokens.found_in(prompt))
 
     @cached_property
     def _is_chat_model(self) -> bool:

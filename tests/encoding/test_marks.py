@@ -116,7 +116,7 @@ def test_a_plain_prompt_is_counted_only_under_a_chat_models_tokenizer():
     tokenizer = small_tokenizer(chat_template=template(TAGGED))
     assert "data.string_prompts=chat" in encode(Plain("q", "a"), tokenizer=tokenizer).notes[0]
     assert "data.string_prompts=chat" in encode(Plain("q"), tokenizer=tokenizer, task="ppo").notes[0]
-    for side in (Plain("", "a document"), Plain("<user>q</s><assistant>", "a")):
+    for side in (Plain("", "a document"), Plain("user: q</s>bot: ", "a"), Plain("<extra_id_1>User\nq", "a")):
         assert encode(side, tokenizer=tokenizer).notes == ()
     assert encode(Plain("q", "a")).notes == encode(Plain("q", "a"), tokenizer=small_tokenizer()).notes == ()
 

@@ -16,15 +16,15 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 PROBE_TOOLS: list[dict[str, Any]] = [
     {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}}
 ]
-_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class Tags:
     """Cuts text into tags, words and signs, so that `<|end|>` and `<|user|>` share nothing, not `<|`."""
 
     def __init__(self, added_tokens: Iterable[str]) -> None:
-        odd = {token for token in added_tokens if token == token.strip() and not re.fullmatch(rf"{_TAG}|\w*", token)}
-        tag = "|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _TAG])
+        odd = {token for token in added_tokens if token == token.strip() and not re.fullmatch(rf"{TAG}|\w*", token)}
+        tag = "|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), TAG])
         self._tag = re.compile(tag)
         self._piece = re.compile(rf"{tag}|\w+|\S")
 
