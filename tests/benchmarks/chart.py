@@ -3,13 +3,17 @@
 from matplotlib.figure import Figure
 
 
-def draw_chart(ratios, path):
-    """`ratios` maps a label to (measured, target)."""
-    figure = Figure(figsize=(8, 0.5 * len(ratios) + 1), layout="constrained")
+def draw_chart(results, path):
+    """One bar for each ratio that must reach a target."""
+    shown = [result for result in results if result.at_least and result.unit == "x"]
+    labels = [result.label for result in shown]
+    figure = Figure(figsize=(10, 0.4 * len(shown) + 1), layout="constrained")
     axes = figure.subplots()
-    measured, targets = zip(*ratios.values(), strict=True)
-    axes.bar_label(axes.barh(list(ratios), measured, color="#7fb8a4"), fmt="%.1fx", padding=8)
-    axes.scatter(targets, list(ratios), marker="|", s=400, color="black", zorder=2, label="target")
+    colors = ["#7fb8a4" if result.is_met else "#e0a080" for result in shown]
+    axes.bar_label(axes.barh(labels, [result.value for result in shown], color=colors), fmt="%.1fx", padding=8)
+    targets = [result.at_least for result in shown]
+    axes.scatter(targets, labels, marker="|", s=300, color="black", zorder=2, label="target")
+    axes.set_xscale("log")
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel("times as fast")

@@ -1,38 +1,61 @@
-"""Our side of each comparison."""
+"""Our side of each comparison. The package is imported inside each function, so that the release can take its place."""
 
 import os
+import subprocess
+import sys
 import tempfile
+from functools import cache
 from itertools import islice
 
 import numpy as np
+from huggingface_hub.utils import get_session
 from transformers import AutoTokenizer
 
-from aligner_data import DataModule, MegatronPretrainingRandomBatchSampler, Topology
 from tests.benchmarks.meter import fastest
 from tests.real_data import SMOLLM
 
 MAX_LENGTH = 32768
 
 
-def data_module(path, cache, tokenizer=SMOLLM, **keys):
+@cache
+def smollm():
+    return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+def data_module(path, cache, tokenizer, rank=(0, 1), **keys):
+    from aligner_data import DataModule, Topology
+
     config = {"train": str(path), "cache_dir": cache, "max_length": MAX_LENGTH, "micro_batch_size": 32, **keys}
-    return DataModule.from_config(config, tokenizer=tokenizer)
+    return DataModule.from_config(config, topology=Topology(*rank), tokenizer=tokenizer)
 
 
-def prepare(cost, path, cores=None, keep_tokens=True):
-    if cores:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+def prepare(cost, path, keys=None, make_tokenizer=smollm, output=None):
+    """A cold preparation, in one process unless `keys` say otherwise. `output` is a function of the DataModule."""
+    tokenizer = make_tokenizer()
     with tempfile.TemporaryDirectory() as cache:
         with cost.counting():
-            data = data_module(path, cache, tokenizer)
-        rows = data._corpus.rows["train"]
-        arrays = [rows.tokens, rows.mask]
-        cost.output = [np.array(array) for array in arrays] if keep_tokens else [int(array.sum()) for array in arrays]
+            data = data_module(path, cache, tokenizer, **{"prepare_processes": 1, **(keys or {})})
+        cost.output = output(data) if output else data.report()["train"].get("tokens")
+
+
+def ids_and_mask(data, rows=2000):
+    """Of the first rows, one after another."""
+    ids, mask = [], []
+    for row in range(min(rows, data.report()["train"]["kept"])):
+        batch = data.batch_of([("train", row)]).micro_batches[0]
+        length = int(batch["attention_mask"][0].sum())
+        ids.append(batch["input_ids"][0, :length].numpy())
+        mask.append(batch["labels"][0, :length].numpy() != -100)
+    return np.concatenate(ids), np.concatenate(mask)
+
+
+def prepare_on_cores(cost, path, cores):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    prepare(cost, path, {"prepare_processes": cores})
 
 
 def padded_batches(_cost, path, cache):
-    data = data_module(path, cache, last_batch="pad")
+    data = data_module(path, cache, smollm(), last_batch="pad")
     state = data.initial_state()
 
     def epoch():
@@ -45,37 +68,49 @@ def padded_batches(_cost, path, cache):
     return cost
 
 
-def bare_copy(_cost, path, cache):
-    """The floor: each row's ids copied from the memory map into one padded array, with no labels or mask."""
-    stored = data_module(path, cache)._corpus.rows["train"]
-    tokens, offsets = stored.tokens, [0, *stored.lengths().cumsum().tolist()]
-    order = np.random.default_rng(0).permutation(len(stored)).tolist()
-
-    def epoch():
-        for first in range(0, len(order), 32):
-            rows = [tokens[offsets[row] : offsets[row + 1]] for row in order[first : first + 32]]
-            padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
-            for number, row in enumerate(rows):
-                padded[number, : len(row)] = row
-        return len(tokens)
-
-    return fastest(epoch, 20)
+def huge_step(_cost, path, cache):
+    """Rank 3's share of a step of 65,536, from a state to tensors."""
+    keys = {"global_batch_size": 65_536, "micro_batch_size": 4, "last_batch": "carry"}
+    data = data_module(path, cache, smollm(), (3, 512), **keys)
+    batches = iter(data.train_dataloader(data.initial_state()))
+    first = next(batches)
+    states = iter([data.skip(data.initial_state(), 3 * run + 1) for run in range(7)])
+    cost = fastest(lambda: next(iter(data.train_dataloader(next(states)))), 7)
+    cost.output = [tuple(each) for each in first.sample_ids]
+    return cost
 
 
 def first_indices(_cost, total, consumed):
+    from aligner_data import MegatronPretrainingRandomBatchSampler
+
     return fastest(lambda: next(iter(MegatronPretrainingRandomBatchSampler(total, consumed, 4, 512, 3, 8))), 501)
 
 
 def steady_indices(cost, total):
+    from aligner_data import MegatronPretrainingRandomBatchSampler
+
     with cost.counting():
         cost.output = sum(map(len, MegatronPretrainingRandomBatchSampler(total, 0, 4, 512, 3, 8)))
 
 
-def warm_start(cost, path, cache):
+def warm_start(cost, path, cache, keys):
+    """From a config that names a hub tokenizer to the first batch at 90% of an epoch. The output counts requests."""
+    requests = []
+    get_session().event_hooks["request"].append(requests.append)
     with cost.counting():
-        data = data_module(path, cache, "builtin", validation=0.01)
+        data = data_module(path, cache, SMOLLM, **keys)
         state = data.skip(data.initial_state(), data.steps_per_epoch * 9 // 10)
-        cost.output = len(next(iter(data.train_dataloader(data.restore(state.to_dict())))).sample_ids)
+        next(iter(data.train_dataloader(data.restore(state.to_dict()))))
+    cost.output = len(requests)
+
+
+def command(cost, package_folder, arguments, variables=None):
+    """`aligner-data` in a new interpreter, imports included. The output is what it printed, or None if it failed."""
+    environment = os.environ | {"PYTHONPATH": str(package_folder)} | (variables or {})
+    with tempfile.TemporaryDirectory() as folder, cost.counting():
+        line = [sys.executable, "-m", "aligner_data", *arguments]
+        run = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+    cost.output = None if run.returncode else run.stdout
 
 
 def blended_step(_cost, position):
@@ -89,13 +124,16 @@ def blended_step(_cost, position):
 
 def dealt(path, cache, steps, **keys):
     """Over `steps` steps of 128 chats on 8 ranks: the share of padding, and the busiest rank's load over the mean."""
-    config = {"train": str(path), "cache_dir": cache, "max_length": 4096, "global_batch_size": 128, **keys}
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    modules = [DataModule.from_config(config, topology=Topology(rank, 8), tokenizer=tokenizer) for rank in range(8)]
-    rows, real, cells = modules[0]._corpus.rows["train"], [], []
-    lengths = rows.lengths().ravel()
+    keys |= {"max_length": 4096, "global_batch_size": 128, "micro_batch_size": 4}
+    modules = [data_module(path, cache, smollm(), (rank, 8), **keys) for rank in range(8)]
+    unpacked = data_module(path, cache, smollm(), max_length=4096, micro_batch_size=1)
+
+    def real_tokens(batch):
+        return sum(each["input_ids"].numel() for each in unpacked.batch_of(batch.sample_ids).micro_batches)
+
+    real, cells = [], []
     for step in islice(zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True), steps):
-        real.append([sum(lengths[rows.index_of(row)] for _, row in batch.sample_ids) for batch in step])
+        real.append(list(map(real_tokens, step)))
         cells.append([sum(each["input_ids"].numel() for each in batch.micro_batches) for batch in step])
     real, cells = np.array(real), np.array(cells)
     return {

@@ -9,13 +9,12 @@ import numpy as np
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import BatchSampler, StatefulDistributedSampler
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig, SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from tests.benchmarks.meter import Cost, fastest
-from tests.benchmarks.ours import MAX_LENGTH
-from tests.real_data import SMOLLM
+from tests.benchmarks.ours import MAX_LENGTH, smollm
 
 datasets.disable_progress_bars()
 
@@ -28,7 +27,7 @@ def _trl_dataset(cost, path, folder):
             with cost.counting():
                 return super()._prepare_dataset(*arguments, **options)
 
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = smollm()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
     # One process costs TRL the least CPU time.
@@ -41,7 +40,8 @@ def _trl_dataset(cost, path, folder):
 def trl_prepare(cost, path):
     with tempfile.TemporaryDirectory() as folder:
         rows, _ = _trl_dataset(cost, path, folder)
-        ids, labels = (np.fromiter(chain.from_iterable(rows[name]), np.int64) for name in ("input_ids", "labels"))
+        first = rows[:2000]
+        ids, labels = (np.fromiter(chain.from_iterable(first[name]), np.int64) for name in ("input_ids", "labels"))
         cost.output = [ids, labels != -100]
 
 
