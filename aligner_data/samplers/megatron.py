@@ -8,8 +8,8 @@ import numpy as np
 
 from aligner_data.errors import ConfigError, suggest
 from aligner_data.order.blend import source_key
-from aligner_data.order.pace import Pace, Progress
-from aligner_data.order.permutation import LARGEST_BLOCK, Draws, shuffle_draws
+from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute
+from aligner_data.order.schedule import Progress, StepSchedule
 from aligner_data.samplers.nemo_order import NemoBatches
 from aligner_data.samplers.resumable import ResumableIterator
 
@@ -186,7 +186,7 @@ class _MegatronSampler:
         consumed = 0 if callable(self._position) else self.consumed_samples
         if self.order == "nemo":
             return len(self._nemo_batches(consumed))
-        steps, rest = self._steps_and_rest(self._pace().at_consumed(consumed))
+        steps, rest = self._steps_and_rest(self._schedule().at_consumed(consumed))
         if self._whole_steps:
             return steps + bool(rest)
         width = self.micro_batch_size * self.data_parallel_size
@@ -205,7 +205,7 @@ class _MegatronSampler:
     def _lists_from(self, consumed: int) -> Iterator[list[int]]:
         if self.order == "nemo":
             return iter(self._nemo_batches(consumed))
-        return self._lists(self._pace().at_consumed(consumed))
+        return self._lists(self._schedule().at_consumed(consumed))
 
     def _check(self) -> None:
         if self.order not in _ORDERS:
@@ -232,8 +232,8 @@ class _MegatronSampler:
             consumed_samples=consumed, shuffled=self._shuffled, whole_steps=self._whole_steps, **arguments
         )
 
-    def _pace(self) -> Pace:
-        return Pace(((0, self._step_size),), "drop" if self.drop_last else "pad", self.total_samples)
+    def _schedule(self) -> StepSchedule:
+        return StepSchedule(((0, self._step_size),), "drop" if self.drop_last else "pad", self.total_samples)
 
     def _steps_and_rest(self, at: Progress) -> tuple[int, int]:
         """The full steps left in the epoch, and the samples of a short last one."""
@@ -246,7 +246,8 @@ class _MegatronSampler:
     def _indices(self, draws: np.ndarray) -> np.ndarray:
         if not self._shuffled or not len(draws):
             return draws % self.total_samples
-        return shuffle_draws([Draws(source_key(self.seed, "train"), self.total_samples, draws)])[0]
+        epoch = int(draws[0]) // self.total_samples  # an iteration stays within one
+        return permute(hash_at(source_key(self.seed, "train"), epoch), self.total_samples, draws % self.total_samples)
 
     def _lists(self, at: Progress) -> Iterator[list[int]]:
         size, micro_size = self._step_size, self.micro_batch_size
