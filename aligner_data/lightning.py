@@ -13,11 +13,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 
-from aligner_data.batching.batch import Batch
-from aligner_data.errors import ConfigError, ResumeError
-from aligner_data.module import DataModule
-from aligner_data.order.state import DataState
-from aligner_data.topology import Topology
+from aligner_data import Batch, ConfigError, DataModule, DataState, ResumeError, Topology
 
 __all__ = ["LightningData"]
 
@@ -25,7 +21,13 @@ __all__ = ["LightningData"]
 class LightningData(LightningDataModule):
     """Hands `training_step` and `validation_step` a `Batch`, and keeps the data state in Lightning's checkpoint.
 
-    The arguments are those of `DataModule.from_config`. A Lightning epoch is the stream's next `steps_per_epoch` steps.
+    A Lightning epoch is the stream's next `steps_per_epoch` steps. Pass the object as `trainer.fit(model,
+    datamodule=LightningData(config))`. At each start, the ranks check that they agree on the data and the position.
+
+    Args:
+        config: The `data` node, as a mapping or a `DataConfig`.
+        tokenizer: A transformers tokenizer to use in place of the config's.
+        collate_fn: Turns a list of items into a micro-batch, where a source is a torch Dataset.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class LightningData(LightningDataModule):
         self._topology: Topology | None = None
         self._loaded: DataState | None = None
         self._standalone_validations = 0
+        self._position_is_checked = False
 
     @property
     def data(self) -> DataModule:
@@ -58,7 +61,15 @@ class LightningData(LightningDataModule):
         return replace(state, validation_runs=self._validations_due(state.step))
 
     def setup(self, stage: str) -> None:
-        """Build the data for this process's rank."""
+        """Build the data for this process's rank. Lightning calls it on every process.
+
+        Args:
+            stage: "fit", "validate", "test" or "predict".
+
+        Raises:
+            ConfigError: The config cannot work, or the ranks disagree on it.
+            DataError: A source cannot be read.
+        """
         topology = self._detect_topology()
         if self._data is None or topology != self._topology:
             self._data = DataModule.from_config(
@@ -67,22 +78,47 @@ class LightningData(LightningDataModule):
             self._topology = topology
         if self._loaded is not None and self._loaded.step > self._finished_steps:
             self._loaded = None  # an earlier Trainer's, or one that was loaded only to validate
+        self._data.check_ranks(self._data.initial_state())
+        self._position_is_checked = False  # Lightning loads its checkpoint after this hook
 
     def teardown(self, stage: str) -> None:
-        """Give the next `trainer.validate` another order."""
+        """Give the next `trainer.validate` another order.
+
+        Args:
+            stage: The stage that has ended.
+        """
         self._standalone_validations = self._standalone_validations + 1 if stage == TrainerFn.VALIDATING else 0
 
     def state_dict(self) -> dict[str, Any]:
-        """What Lightning saves: `DataState.to_dict()`."""
+        """Give Lightning what to save.
+
+        Returns:
+            The current state's `to_dict()`.
+        """
         return self.state.to_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take up a saved state, or raise `ResumeError` if it belongs to other data."""
+        """Take up a saved state.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            ResumeError: It belongs to other data.
+        """
         self._loaded = self.data.restore(state_dict)
         self._standalone_validations = 0
 
     def train_dataloader(self) -> "_TrainingSteps":
-        """One iterable for the whole run. It is no DataLoader, which Lightning would shard a second time."""
+        """Give Lightning the training steps.
+
+        Returns:
+            One iterable for the whole run. It is no DataLoader, which Lightning would shard a second time.
+
+        Raises:
+            ConfigError: A setting of the Trainer contradicts the data.
+            ResumeError: The checkpoint holds no data state.
+        """
         trainer = self._attached
         if trainer.ckpt_path is not None and self._loaded is None:
             raise ResumeError(
@@ -100,7 +136,11 @@ class LightningData(LightningDataModule):
         return _TrainingSteps(self)
 
     def val_dataloader(self) -> Any:
-        """One iterable, or a dict of them by name where there are several sets."""
+        """Give Lightning the validation steps.
+
+        Returns:
+            One iterable, or a dict of them by name where there are several sets.
+        """
         sets = {name: _ValidationSteps(self, name) for name in self._validation_loaders()}
         return sets if len(sets) != 1 else next(iter(sets.values()))
 
@@ -222,6 +262,9 @@ class _TrainingSteps:
                 "data.global_batch_size, and loop over batch.micro_batches."
             )
         state = owner.state
+        if not owner._position_is_checked:
+            owner.data.check_ranks(state)
+            owner._position_is_checked = True
         end = state.step + trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
         while state.step < end:
             for batch in owner.data.train_dataloader(state):

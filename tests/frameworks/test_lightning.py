@@ -14,7 +14,7 @@ from aligner_data import ConfigError, DataModule, ResumeError, distribute
 from aligner_data.lightning import LightningData
 from tests.frameworks.processes import on_processes
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:You're resuming from a checkpoint")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:You're resuming from a checkpoint")]
 
 
 def records(count, word="train"):
@@ -191,10 +191,15 @@ def resume_on_two_processes(folder):
     for name in ("two/4-batch", "two/10-batch", "two/10-epoch", "two/14-validation", "one/5-batch"):
         runs[name] = fit(resume_from=folder / f"{name}.ckpt", **arguments)
     runs["distribute"] = fit_on_own_loader(devices=2)
+    rank = torch.distributed.get_rank()
+    with pytest.raises(ConfigError, match="seed"):
+        fit(CONFIG | {"seed": rank}, fail_at=1, **arguments)
+    with pytest.raises(ConfigError, match="step"):
+        fit(resume_from=folder / f"two/{3 + 2 * rank}-batch.ckpt", **arguments)
     return runs
 
 
-def test_two_processes_share_the_steps_of_one_and_resume_from_either(tmp_path):
+def test_two_processes_share_the_steps_of_one_resume_from_either_and_stop_if_they_disagree(tmp_path):
     alone = fit(save_in=tmp_path / "one", max_epochs=2, val_check_interval=2)
     first, second = on_processes(2, partial(resume_on_two_processes, tmp_path))
     own_loader = [row for pair in zip(first.pop("distribute"), second.pop("distribute"), strict=True) for row in pair]

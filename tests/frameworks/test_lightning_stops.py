@@ -8,7 +8,7 @@ from aligner_data import DataModule
 from aligner_data.lightning import LightningData
 from tests.frameworks.test_lightning import CONFIG, Recorder, after, fit, records, rows, trainer_with
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:You're resuming from a checkpoint")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:You're resuming from a checkpoint")]
 
 FIVE_STEPS = CONFIG | {"train": records(20)}
 
