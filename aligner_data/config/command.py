@@ -11,7 +11,18 @@ from aligner_data.config.training import TrainingConfig
 
 @dataclass(kw_only=True)
 class CommandConfig(TrainingConfig):
-    """What `train` needs, and what the other commands are asked."""
+    """What `train` needs, and what the other commands are asked.
+
+    Attributes:
+        data: The `data` node.
+        format: `text`, or `json` to make `prepare`, `show` and `find` print one JSON value.
+        run: The run's folder, for `show`, `find` and `export`.
+        step: The step that `show` prints, or whose checkpoint `export` takes.
+        source: The source of the row that `find` looks for.
+        row: That row's number, from 0.
+        verify: Whether `prepare` checks every byte of the cache.
+        to: The folder that `export` writes.
+    """
 
     data: Any = MISSING
     format: str = "text"

@@ -11,14 +11,31 @@ TINY_MODEL = "tiny"
 
 @dataclass(kw_only=True)
 class ModelConfig:
-    """Which model to train: `tiny`, a small random one, or a Hugging Face name or folder."""
+    """The `model` node.
+
+    Attributes:
+        name: `tiny` for a small random model, or a Hugging Face name or folder.
+    """
 
     name: str = TINY_MODEL
 
 
 @dataclass(kw_only=True)
 class TrainerConfig:
-    """How long to train, and when to validate and save. With neither limit, a run lasts one epoch."""
+    """The `trainer` node. With neither limit, a run lasts one epoch.
+
+    Attributes:
+        output_dir: The run's folder.
+        max_steps: The step at which the run ends.
+        max_epochs: The number of epochs after which the run ends, if that comes sooner.
+        val_check_interval: The steps between validations. 0 turns validation off.
+        save_interval: The steps between checkpoints. With 0, only the end is saved.
+        keep_checkpoints: How many of the newest checkpoints stay.
+        learning_rate: AdamW's peak rate. By default it is 1e-2 for `tiny` and 1e-5 for any other model.
+        warmup_steps: The step at which the rate reaches its peak.
+        skip_steps: Ranges [first, last] of steps to pass over.
+        resume_from: Another run's checkpoint, which is read only while `output_dir` has none.
+    """
 
     output_dir: str = "outputs/run"
     max_steps: int | None = None
@@ -34,14 +51,26 @@ class TrainerConfig:
 
 @dataclass(kw_only=True)
 class DpoConfig:
-    """The DPO loss."""
+    """The `dpo` node.
+
+    Attributes:
+        beta: The scale of the implicit reward.
+    """
 
     beta: float = 0.1
 
 
 @dataclass(kw_only=True)
 class PpoConfig:
-    """The PPO reward and update."""
+    """The `ppo` node.
+
+    Attributes:
+        reward: The name of a function in `aligner_data.training.rewards`, or the import path of your own.
+        kl_coefficient: The penalty on each token for leaving the starting model.
+        clip_range: How far a ratio of probabilities may leave 1 and still be rewarded.
+        inner_epochs: The passes over a step's rollouts.
+        minibatches: The updates in each pass.
+    """
 
     reward: str = "aligner_data.training.rewards.answer_or_plain_text"
     kl_coefficient: float = 0.001
@@ -60,7 +89,11 @@ class TrainingConfig:
     ppo: PpoConfig = field(default_factory=PpoConfig)
 
     def check(self) -> None:
-        """Raise a ConfigError that names the first key whose value cannot work."""
+        """Check the ranges of the values.
+
+        Raises:
+            ConfigError: A value cannot work. The message names the first such key.
+        """
         for key, least in _LEAST_VALUES.items():
             value = attrgetter(key)(self)
             if value is not None and not least <= value < math.inf:
@@ -74,7 +107,15 @@ class TrainingConfig:
 
 
 def end_of_skip(skip_steps: list[list[int]], step: int) -> int | None:
-    """The furthest end of a range of `trainer.skip_steps` that holds `step`; None if the step is trained on."""
+    """Find where the skipping of a step ends.
+
+    Args:
+        skip_steps: The value of `trainer.skip_steps`.
+        step: The step's number, from 1.
+
+    Returns:
+        The furthest end of a range that holds it, or None if it is trained on.
+    """
     return max((last for first, last in skip_steps if first <= step <= last), default=None)
 
 

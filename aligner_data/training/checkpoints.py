@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from aligner_data.errors import ResumeError
-from aligner_data.training.atomic import replacing
+from aligner_data.errors import ConfigError, ResumeError
+from aligner_data.training.writing import writing
 
 _FORMAT = 1
 _FOLDER = "checkpoints"
@@ -23,19 +23,43 @@ _BLOCK_BYTES = 1 << 20
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
-    """The run's checkpoint files, oldest first. A file under another name, such as step-best.pt, is the user's."""
+    """List a run's checkpoints. A file under another name, such as step-best.pt, is the user's.
+
+    Args:
+        output_dir: The run's folder.
+
+    Returns:
+        The paths, oldest first.
+    """
     return sorted((output_dir / _FOLDER).glob(_NAME))
 
 
 def run_of(checkpoint: Path) -> Path:
-    """The output folder that `checkpoint` was saved in."""
+    """Find the run that saved a checkpoint.
+
+    Args:
+        checkpoint: The checkpoint's path.
+
+    Returns:
+        The run's folder.
+    """
     return checkpoint.parent.parent
 
 
 def save_checkpoint(output_dir: Path, step: int, contents: dict[str, Any], keep: int) -> None:
-    """Write the checkpoint of `step`, and only then delete all but the newest `keep`."""
-    path = output_dir / _FOLDER / f"step-{step:012d}.pt"
-    with replacing(path) as file:
+    """Write a checkpoint, and only then delete the older ones.
+
+    Args:
+        output_dir: The run's folder.
+        step: The last step that was trained.
+        contents: Tensors and plain values.
+        keep: How many of the newest checkpoints stay.
+
+    Raises:
+        DataError: The file cannot be written.
+    """
+    path = _path_of(output_dir, step)
+    with writing(path) as file:
         torch.save({"format": _FORMAT, **contents}, file)
         file.seek(-2, os.SEEK_END)  # an archive ends with the length of its comment
         file.write(_SEAL_BYTES.to_bytes(2, "little"))
@@ -47,7 +71,17 @@ def save_checkpoint(output_dir: Path, step: int, contents: dict[str, Any], keep:
 
 
 def newest_whole_checkpoint(output_dir: Path) -> Path | None:
-    """The checkpoint to resume from, or None for a new run. It warns of each damaged one that it passes over."""
+    """Find the checkpoint to resume from, and warn of each damaged one that is passed over.
+
+    Args:
+        output_dir: The run's folder.
+
+    Returns:
+        Its path, or None for a new run.
+
+    Raises:
+        ResumeError: There are checkpoints, and all are damaged.
+    """
     paths = list_checkpoints(output_dir)
     for path in reversed(paths):
         if is_whole(path):
@@ -60,8 +94,45 @@ def newest_whole_checkpoint(output_dir: Path) -> Path | None:
     return None
 
 
+def checkpoint_to_export(output_dir: Path, step: int | None) -> Path:
+    """Choose one of a run's whole checkpoints.
+
+    Args:
+        output_dir: The run's folder.
+        step: The step that the checkpoint was saved after, or None for the newest.
+
+    Returns:
+        The checkpoint's path.
+
+    Raises:
+        ConfigError: The run has no such checkpoint.
+    """
+    if step is None:
+        if path := newest_whole_checkpoint(output_dir):
+            return path
+        raise ConfigError(f"{output_dir} has no checkpoint yet. Let the run reach trainer.save_interval, or its end.")
+    if is_whole(path := _path_of(output_dir, step)):
+        return path
+    others = [str(int(other.stem.removeprefix("step-"))) for other in list_checkpoints(output_dir) if other != path]
+    raise ConfigError(f"{output_dir} has no whole checkpoint of step={step}. It has: {', '.join(others) or 'none'}.")
+
+
+def _path_of(output_dir: Path, step: int) -> Path:
+    return output_dir / _FOLDER / f"step-{step:012d}.pt"
+
+
 def is_whole(path: Path) -> bool:
-    """Whether the file's checksum holds. `torch.load` looks at none, and would load flipped bits."""
+    """Check a file's checksum. `torch.load` looks at none, and would load flipped bits.
+
+    Args:
+        path: The checkpoint's path.
+
+    Returns:
+        False if the file is missing or damaged.
+
+    Raises:
+        ResumeError: This user may not read it.
+    """
     try:
         with path.open("rb") as file:
             size = file.seek(-_SEAL_BYTES, os.SEEK_END)
@@ -86,7 +157,17 @@ def _seal_of(path: Path, size: int) -> bytes:
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """What `save_checkpoint` was given, with tensors on the CPU."""
+    """Read a checkpoint without running any code from it.
+
+    Args:
+        path: The checkpoint's path.
+
+    Returns:
+        What `save_checkpoint` was given, with its tensors on the CPU.
+
+    Raises:
+        ResumeError: Another program wrote it, or a newer release.
+    """
     foreign = f"{path} was not written by aligner-data train. Move it away, or set another trainer.output_dir."
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)

@@ -8,14 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from aligner_data.errors import DataError
-from aligner_data.training.atomic import replacing
+from aligner_data.training.writing import writing
 
 STEPS = "steps.jsonl"
 VALIDATION = "validation.jsonl"
 
 
 def read_journal(path: Path, last_step: float = float("inf")) -> Iterator[dict[str, Any]]:
-    """The entries up to `last_step`. A missing file has none, and a line that a kill cut short is left out."""
+    """Read a journal. A missing file has no entry, and a line that a kill cut short is left out.
+
+    Args:
+        path: The journal's file.
+        last_step: The last step to read.
+
+    Yields:
+        Each entry.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -30,7 +38,14 @@ def read_journal(path: Path, last_step: float = float("inf")) -> Iterator[dict[s
 
 
 def last_step(path: Path) -> int:
-    """The step of the last whole line, or 0. Only the file's end is read, however long the run."""
+    """Say how far a journal goes. Only the file's end is read, however long the run.
+
+    Args:
+        path: The journal's file.
+
+    Returns:
+        The step of the last whole line, or 0.
+    """
     if not path.exists() or not path.stat().st_size:
         return 0
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -39,13 +54,30 @@ def last_step(path: Path) -> int:
 
 
 def rewind_journal(source: Path, path: Path, last_step: int) -> None:
-    """Make `path` hold the entries of `source` up to `last_step`. They may be the same file."""
-    with replacing(path) as file:
+    """Start a journal from the beginning of another, or of itself.
+
+    Args:
+        source: The journal to read.
+        path: The journal to replace.
+        last_step: The last step to keep.
+
+    Raises:
+        DataError: The file cannot be written.
+    """
+    with writing(path) as file:
         file.writelines(_line(entry) for entry in read_journal(source, last_step))
 
 
 def append_to_journal(path: Path, entry: dict[str, Any]) -> None:
-    """Add a line. It is on disk before any checkpoint that follows it."""
+    """Add a line. It is on disk before any checkpoint that follows it.
+
+    Args:
+        path: The journal's file.
+        entry: JSON values, with a `step`.
+
+    Raises:
+        DataError: The file cannot be written.
+    """
     try:
         with path.open("ab") as file:
             file.write(_line(entry))

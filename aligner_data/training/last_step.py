@@ -1,11 +1,26 @@
 """Where a run ends. The commands that only look at a run ask this too, so it imports no torch."""
 
-from aligner_data import DataModule, DataState
+from typing import Protocol
+
+from aligner_data import DataState
 from aligner_data.config.training import TrainerConfig
 
 
-def last_step_of(data: DataModule, state: DataState, config: TrainerConfig) -> int:
-    """The step at which a run that stands at `state` ends."""
+class _CountsSteps(Protocol):
+    def total_steps(self, epochs: int, state: DataState | None = None) -> int: ...
+
+
+def last_step_of(data: _CountsSteps, state: DataState, config: TrainerConfig) -> int:
+    """Find the step at which a run ends.
+
+    Args:
+        data: The run's `DataModule`, or the `Run` behind it.
+        state: Where the run stands. A change that it has recorded can move an epoch's end.
+        config: The limits. With neither `max_steps` nor `max_epochs`, a run lasts one epoch.
+
+    Returns:
+        The nearer limit, as a step.
+    """
     if config.max_epochs is None:
         return config.max_steps or data.total_steps(1, state)
     end_of_epochs = data.total_steps(config.max_epochs, state)

@@ -24,18 +24,36 @@ from aligner_data.training.ppo import Ppo
 from aligner_data.training.preemption import Preemption, outlive_sigterm
 from aligner_data.training.run_folder import RunFolder
 from aligner_data.training.sft import Sft
+from aligner_data.training.trainable import check_trainable
 
 logger = logging.getLogger(__name__)
 
 
 def train(data: DataModule, config: TrainingConfig) -> bool:
-    """Train to the configured end and return True, or save and return False after a SIGTERM."""
-    _check_trainable(data)
+    """Train, or go on from the newest checkpoint in the run's folder. Every rank must call it.
+
+    Args:
+        data: The data, built for this process's rank.
+        config: The model, the trainer's settings and the loss's.
+
+    Returns:
+        True if the run has reached its end, and False if it saved and stopped after a SIGTERM.
+
+    Raises:
+        ConfigError: The loop cannot train on this config, or the ranks disagree.
+        ResumeError: The folder holds another run.
+        DataError: The folder cannot be written.
+    """
+    # First of all, as ranks that differ could fail below on some ranks only, or leave the others waiting.
+    data.check_ranks(data.initial_state())
+    check_trainable(data.config)
+    _refuse_torch_datasets(data)
     objective = _build_objective(data, config)
     optimizer = Optimizer(objective.modules.to(ranks.device()), config)
     folder = RunFolder(data, config, objective.modules, optimizer)
     with folder.locked():
         state = folder.restore()
+        data.check_ranks(state)  # each rank has read the checkpoint through its own mount
         last_step = last_step_of(data, state, config.trainer)
         if state.step >= last_step:
             logger.info("The run is complete. To go on, raise trainer.max_steps or trainer.max_epochs.")
@@ -108,6 +126,7 @@ class _Loop:
         state = state.advance(batch)
         entry: dict[str, Any] = {"step": state.step, "consumed_samples": state.consumed_samples, **means}
         entry |= {"learning_rate": learning_rate, "global_sample_ids": batch.global_sample_ids}
+        entry["global_sample_parts"] = batch.global_sample_parts
         self._folder.record(journal.STEPS, entry)
         return state, means["loss"]
 
@@ -130,15 +149,9 @@ class _Loop:
         return min(end, self._last_step) - state.step
 
 
-def _check_trainable(data: DataModule) -> None:
-    if data.config.layout != "huggingface":
-        raise ConfigError(
-            f"data.layout={data.config.layout} is for your own Megatron loop; "
-            "aligner-data train runs Hugging Face models. Set data.layout=huggingface."
-        )
+def _refuse_torch_datasets(data: DataModule) -> None:
     for source, report in data.report().items():
-        # A torch Dataset drops no row, and is the only source whose targets cannot be counted.
-        if not report["dropped"] and data.batch_of([(source, 0)]).global_loss_tokens is None:
+        if report["tokens"] is None:
             raise ConfigError(
                 f"The source {source} is a torch Dataset, whose items aligner-data train cannot read. "
                 "Give a file or `records`, or use the DataModule in your own loop."

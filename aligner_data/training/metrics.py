@@ -13,12 +13,21 @@ class Metrics:
         self._parts: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
 
     def add(self, weight: int, **totals: float) -> None:
-        """Count `weight` more tokens or samples, over which each named metric sums to its total."""
+        """Count more tokens or samples.
+
+        Args:
+            weight: How many there are.
+            **totals: Each metric's sum over them.
+        """
         for name, total in totals.items():
             self._parts[name].append((total, weight))
 
     def means(self) -> dict[str, float]:
-        """Each metric's weighted mean over all ranks. Every rank must call it."""
+        """Reduce over all ranks. Every rank must call it.
+
+        Returns:
+            Each metric's weighted mean.
+        """
         all_ranks = ranks.gather(self._parts)
         means = {}
         for name in sorted(set().union(*all_ranks)):

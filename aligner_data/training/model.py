@@ -15,17 +15,47 @@ from aligner_data.training.scoring import score_targets
 _LEAST_SHARED_VOCABULARY = 0.95
 
 
-def build_model(name: str, data: DataModule) -> Any:
-    """A float32 causal language model on the CPU, with the same weights on every rank."""
-    transformers.set_seed(data.config.seed % 2**32)
+def load_model(name: str, tokenizer: Any, max_length: int) -> Any:
+    """Load a causal language model in float32 on the CPU.
+
+    Args:
+        name: `tiny` for a small random model, or a Hugging Face name or folder.
+        tokenizer: The tokenizer that a tiny model is made for.
+        max_length: The positions that a tiny model has.
+
+    Returns:
+        The transformers model.
+
+    Raises:
+        ConfigError: The model cannot be loaded.
+    """
     if name == TINY_MODEL:
-        return _tiny_model(data.tokenizer, data.config.max_length)
+        return _tiny_model(tokenizer, max_length)
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"model.name={name} cannot be loaded. Use tiny, or a causal model's Hugging Face name or folder. {error}"
         ) from error
+
+
+def build_model(name: str, data: DataModule) -> Any:
+    """Load the model to train, with the same weights on every rank, and check that it fits the data.
+
+    Args:
+        name: The value of `model.name`.
+        data: The data that it will be trained on.
+
+    Returns:
+        The transformers model, in float32 on the CPU.
+
+    Raises:
+        ConfigError: The model cannot be loaded, or would learn wrongly from this tokenizer, length, packing or task.
+    """
+    transformers.set_seed(data.config.seed % 2**32)
+    model = load_model(name, data.tokenizer, data.config.max_length)
+    if name == TINY_MODEL:
+        return model
     _check_tokenizer(model, name, data)
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if positions is not None and data.config.max_length > positions:
@@ -61,7 +91,6 @@ def _tiny_model(tokenizer: Any, max_length: int) -> Any:
 
 
 def _check_tokenizer(model: Any, name: str, data: DataModule) -> None:
-
     ours = data.tokenizer.get_vocab()
     mismatch = f"data.tokenizer={data.config.tokenizer} does not fit model.name={name}"
     fix = f"Set data.tokenizer to the model's own, as in data.tokenizer={name}."

@@ -15,7 +15,19 @@ class Objective(Protocol):
     modules: torch.nn.ModuleDict
 
     def train_step(self, batch: Batch, state: DataState, optimizer: Optimizer, metrics: Metrics) -> None:
-        """Learn from this rank's share of the step that follows `state`, and add at least `loss` to `metrics`."""
+        """Learn from one step.
+
+        Args:
+            batch: This rank's share of the step.
+            state: The state before the step.
+            optimizer: Applies the gradients.
+            metrics: Receives at least `loss`.
+        """
 
     def evaluate(self, batch: Batch, metrics: Metrics) -> None:
-        """Add this rank's share of a validation step to `metrics`."""
+        """Measure one validation step.
+
+        Args:
+            batch: This rank's share of a validation step.
+            metrics: Receives the sums.
+        """

@@ -26,7 +26,11 @@ class Preemption:
             signal.signal(signal.SIGTERM, previous)
 
     def requested(self) -> bool:
-        """Whether any rank has had the signal. Every rank must call it."""
+        """Ask all ranks. Every rank must call it.
+
+        Returns:
+            Whether any has had the signal.
+        """
         return any(ranks.gather(self._signalled))
 
     def _remember(self, *_: object) -> None:
@@ -34,5 +38,9 @@ class Preemption:
 
 
 def outlive_sigterm(_worker_id: int) -> None:
-    """A `worker_init_fn`. Schedulers signal workers too, and torch fails a step whose worker has died."""
+    """A `worker_init_fn`. Schedulers signal workers too, and torch fails a step whose worker has died.
+
+    Args:
+        _worker_id: The worker's number, which is not used.
+    """
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))

@@ -1,6 +1,5 @@
 """What the ranks of a run do together. Each function also works on one process with no process group."""
 
-import atexit
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,7 +18,15 @@ def join() -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-        atexit.register(dist.destroy_process_group)
+
+
+def leave() -> None:
+    """Destroy the process group, once all ranks have ended well.
+
+    A rank that raised must exit without this. Under NCCL it would wait for ranks that are waiting for it.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def device() -> torch.device:
@@ -38,7 +45,14 @@ def size() -> int:
 
 
 def gather(value: Result) -> list[Result]:
-    """Every rank's `value`, in rank order, on every rank."""
+    """Exchange a value between all ranks.
+
+    Args:
+        value: This rank's. It must be picklable.
+
+    Returns:
+        Every rank's, in rank order.
+    """
     if size() == 1:
         return [value]
     values: list[Any] = [None] * size()
@@ -47,14 +61,28 @@ def gather(value: Result) -> list[Result]:
 
 
 def sum_in_place(tensors: list[torch.Tensor]) -> None:
-    """Replace each tensor by its sum over the ranks."""
+    """Replace each tensor by its sum over the ranks.
+
+    Args:
+        tensors: The same shapes on every rank.
+    """
     if size() > 1:
         for pending in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             pending.wait()
 
 
 def on_first(function: Callable[[], Result]) -> Result:
-    """Call `function` on rank 0 only. Every rank gets its result, or raises its error, so none is left waiting."""
+    """Call a function on rank 0 only, so that no rank is left waiting if it fails.
+
+    Args:
+        function: It takes no argument.
+
+    Returns:
+        Its result, on every rank.
+
+    Raises:
+        AlignerDataError: Its error, on every rank.
+    """
     outcome: Any = None
     if rank() == 0:
         try:

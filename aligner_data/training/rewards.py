@@ -9,28 +9,68 @@ from typing import Any
 
 from aligner_data.errors import ConfigError
 
+__all__ = ["answer_or_plain_text", "answer_similarity", "final_number", "plain_text"]
+
 _NUMBER = re.compile(r"(?:(?<!\w)-)?\d+(?:,\d{3})*(?:\.\d+)?")
 _PLAIN_CHARACTERS = frozenset(string.ascii_letters + string.digits + " .,\n")
 
 
 def answer_similarity(completion: str, extras: Mapping[str, Any]) -> float:
-    """From 0 to 1, how much of the completion and the row's `answer` match, character by character."""
+    """Reward a completion for resembling the row's `answer`.
+
+    Args:
+        completion: The sampled text, without special tokens.
+        extras: The other columns of the prompt's row.
+
+    Returns:
+        From 0 to 1, how much of the two texts match, character by character.
+
+    Raises:
+        ConfigError: The row has no `answer`.
+    """
     return difflib.SequenceMatcher(None, completion.strip(), _answer(extras).strip(), autojunk=False).ratio()
 
 
 def final_number(completion: str, extras: Mapping[str, Any]) -> float:
-    """1 if the last number of the completion is the last number of the row's `answer`, as for GSM8K; else 0."""
+    """Reward a completion for ending on the right number, as for GSM8K.
+
+    Args:
+        completion: The sampled text, without special tokens.
+        extras: The other columns of the prompt's row.
+
+    Returns:
+        1 if its last number equals the last number of the row's `answer`, and otherwise 0.
+
+    Raises:
+        ConfigError: The row has no `answer`.
+    """
     given, wanted = (_last_number(text) for text in (completion, _answer(extras)))
     return float(given is not None and given == wanted)
 
 
 def plain_text(completion: str, extras: Mapping[str, Any]) -> float:
-    """The share of the completion that is ASCII letters, digits, spaces and simple punctuation. Needs no answer."""
+    """Reward a completion for being plain text. It needs no answer.
+
+    Args:
+        completion: The sampled text, without special tokens.
+        extras: The other columns of the prompt's row.
+
+    Returns:
+        The share of its characters that are ASCII letters, digits, spaces and simple punctuation.
+    """
     return sum(character in _PLAIN_CHARACTERS for character in completion) / max(len(completion), 1)
 
 
 def answer_or_plain_text(completion: str, extras: Mapping[str, Any]) -> float:
-    """A toy reward for any prompt file: `answer_similarity` if the row has an `answer`, else `plain_text`."""
+    """Give a toy reward that works on any file of prompts.
+
+    Args:
+        completion: The sampled text, without special tokens.
+        extras: The other columns of the prompt's row.
+
+    Returns:
+        `answer_similarity` if the row has an `answer`, and otherwise `plain_text`.
+    """
     return (plain_text if extras.get("answer") is None else answer_similarity)(completion, extras)
 
 

@@ -14,8 +14,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from aligner_data import Batch, DataModule, SampleId
-from aligner_data.errors import ConfigError
-from aligner_data.training import ranks
+from aligner_data.errors import ConfigError, suggest
+from aligner_data.training import ranks, rewards
 from aligner_data.training.sampling import sample_completions
 from aligner_data.training.scoring import NO_LABEL
 
@@ -31,32 +31,42 @@ class Rollout:
 
 
 class RolloutMaker:
-    """Samples from a model and scores the text with the function that `ppo.reward` names."""
+    """Samples from a model and scores the text with the function that `ppo.reward` names.
+
+    Args:
+        model: The policy.
+        data: The prompts' module, for its tokenizer, seed and `max_new_tokens`.
+        reward_name: A function of `rewards`, or an import path.
+
+    Raises:
+        ConfigError: The name leads to no function.
+    """
 
     def __init__(self, model: Any, data: DataModule, reward_name: str) -> None:
         self._model, self._config, self._reward_name = model, data.config, reward_name
         self._tokenizer = data.tokenizer
-        try:
-            self._reward_function = hydra.utils.get_object(reward_name)
-        except (ImportError, ValueError) as error:
-            raise ConfigError(
-                f"ppo.reward={reward_name} cannot be imported. Name a function as package.module.function, "
-                f"and put its folder on PYTHONPATH. {error}"
-            ) from error
-        if not callable(self._reward_function):
-            raise ConfigError(f"ppo.reward={reward_name} is not a function. Name one as package.module.function.")
+        self._reward_function = _reward_function(reward_name)
         model_stops = model.generation_config.eos_token_id
         stops = [self._tokenizer.eos_token_id, *(model_stops if isinstance(model_stops, list) else [model_stops])]
         self._stop_ids = {stop for stop in stops if stop is not None}
 
     def __call__(self, batch: Batch, *, training: bool) -> list[Rollout]:
-        """One rollout for each real generation of this rank.
+        """Sample and score this rank's generations.
 
-        Training draws anew for each group. Validation draws by row, so that only the model moves its reward.
+        Args:
+            batch: This rank's share of a step.
+            training: Whether to draw anew for each group. Validation draws by sample, so that only the model moves its
+                reward.
+
+        Returns:
+            One rollout for each generation that is not filler.
+
+        Raises:
+            ConfigError: The reward function failed on a row.
         """
         rollouts: list[Rollout] = []
         places: Counter[int] = Counter()
-        columns = zip(batch.group_ids, batch.extras, strict=True)
+        columns = zip(batch.group_ids, batch.sample_parts, batch.extras, strict=True)
         for micro_batch, sample_ids in zip(batch.micro_batches, batch.micro_batch_ids, strict=True):
             real = {row: sample_id for row, sample_id in enumerate(sample_ids) if sample_id is not None}
             if not real:
@@ -64,10 +74,12 @@ class RolloutMaker:
             prompts = {name: micro_batch[name][list(real)] for name in ("input_ids", "attention_mask")}
             keys, extras, generators = [], [], []
             for sample_id in real.values():
-                group_id, row_extras = next(columns)
+                group_id, part, row_extras = next(columns)
                 keys.append((group_id, places[group_id]))
                 extras.append(row_extras)
-                draw = group_id if training else tuple(sample_id)
+                # Part 0 goes unnamed, so that a run of the first release keeps its validation draws.
+                sample = (*sample_id, part) if part else tuple(sample_id)
+                draw = group_id if training else sample
                 generators.append(random.Random(f"{self._config.seed} {draw} {places[group_id]}"))
                 places[group_id] += 1
             completions = sample_completions(
@@ -99,8 +111,35 @@ class RolloutMaker:
         return float(reward)
 
 
+def _reward_function(name: str) -> Any:
+    if name in rewards.__all__:
+        return getattr(rewards, name)
+    if "." not in name:
+        raise ConfigError(
+            f"ppo.reward={name} is not a reward of this package. {suggest(name, rewards.__all__)} Name a function of "
+            "your own as module.function."
+        )
+    try:
+        function = hydra.utils.get_object(name)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(
+            f"ppo.reward={name} cannot be imported. Name a function as package.module.function, "
+            f"and put its folder on PYTHONPATH. {error}"
+        ) from error
+    if not callable(function):
+        raise ConfigError(f"ppo.reward={name} is not a function. Name one as package.module.function.")
+    return function
+
+
 def collate(rollouts: Sequence[Rollout]) -> dict[str, torch.Tensor]:
-    """A right-padded micro-batch whose targets are the completions."""
+    """Lay rollouts out for scoring.
+
+    Args:
+        rollouts: Those of one micro-batch.
+
+    Returns:
+        A right-padded micro-batch whose targets are the completions.
+    """
 
     def padded(rows: list[list[int]], padding: int) -> torch.Tensor:
         tensors = [torch.tensor(row) for row in rows]

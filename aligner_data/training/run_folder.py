@@ -7,16 +7,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from aligner_data import DataModule, DataState
+from aligner_data.cache.lock import Lock, locking
+from aligner_data.config.secrets import keys_with_secrets, without_secrets
 from aligner_data.config.training import TrainingConfig, end_of_skip
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.training import checkpoints, history, journal, ranks
 from aligner_data.training.optimizer import Optimizer
 
-# The loader's workers of a killed run hold its lock until they notice, which takes them up to 5 seconds.
+# A job that was just told to stop may still be saving when its successor starts.
 _LOCK_WAIT_SECONDS = 10
 _START_ANEW = "To start a new run, set another trainer.output_dir."
 
@@ -24,7 +25,14 @@ logger = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """Ties the data, the weights and the optimizer to `trainer.output_dir`."""
+    """Ties the data, the weights and the optimizer to `trainer.output_dir`.
+
+    Args:
+        data: The run's data.
+        config: The run's other settings.
+        modules: The weights to save and restore.
+        optimizer: The optimizer to save and restore.
+    """
 
     def __init__(
         self, data: DataModule, config: TrainingConfig, modules: torch.nn.ModuleDict, optimizer: Optimizer
@@ -39,13 +47,25 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second job out of the folder, where the two would overwrite each other."""
+        """Keep a second job out of the folder, where the two would overwrite each other.
+
+        Raises:
+            ConfigError: Another job is training there, or the folder cannot be written.
+        """
         with ExitStack() as stack:
             ranks.on_first(lambda: self._lock(stack))
             yield
 
     def restore(self) -> DataState:
-        """Load the checkpoint to go on from, if there is one, and return the data's state. It writes nothing."""
+        """Load the checkpoint to go on from, if there is one. It writes nothing.
+
+        Returns:
+            The state to go on from.
+
+        Raises:
+            ResumeError: The checkpoint belongs to another model, task or data.
+            ConfigError: `trainer.resume_from` or `trainer.skip_steps` cannot be followed.
+        """
         self._checkpoint = path = ranks.on_first(self._choose_checkpoint)
         if path is None:
             return self._data.initial_state()
@@ -74,15 +94,29 @@ class RunFolder:
         return state
 
     def begin(self, state: DataState, last_step: int) -> None:
-        """Record this launch, and forget the lines after `state`, whose steps are about to be trained again."""
+        """Record this launch, and forget the lines of the steps that it will train again.
+
+        Args:
+            state: The state that it begins at.
+            last_step: The step at which it is to end.
+        """
         ranks.on_first(lambda: self._begin(state, last_step))
 
     def record(self, file_name: str, entry: dict[str, Any]) -> None:
-        """Add a line to one of the journals."""
+        """Add a line to one of the journals.
+
+        Args:
+            file_name: `journal.STEPS` or `journal.VALIDATION`.
+            entry: JSON values, with a `step`.
+        """
         ranks.on_first(lambda: journal.append_to_journal(self._path / file_name, entry))
 
     def save(self, state: DataState) -> None:
-        """Write a checkpoint. The random state and the schedule's position are functions of `state`."""
+        """Write a checkpoint. The random state and the schedule's position are functions of `state`.
+
+        Args:
+            state: The state after the last step that was trained.
+        """
         contents = {
             "identity": self._identity,
             "model": self._modules.state_dict(),
@@ -96,14 +130,13 @@ class RunFolder:
 
     def _lock(self, stack: ExitStack) -> None:
         try:
-            self._path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self._path / ".lock", timeout=_LOCK_WAIT_SECONDS))
-        except filelock.Timeout as error:
-            raise ConfigError(f"Another job is training in {self._path}. Stop it first. {_START_ANEW}") from error
-        except NotImplementedError:
-            logger.warning("%s has no file locks, so nothing keeps a second job out of it.", self._path)
+            lock = stack.enter_context(locking(self._path / ".lock", _LOCK_WAIT_SECONDS))
         except OSError as error:
             raise ConfigError(f"trainer.output_dir={self._path} cannot be written: {error}. Choose another.") from error
+        if lock is Lock.BUSY:
+            raise ConfigError(f"Another job is training in {self._path}. Stop it first. {_START_ANEW}")
+        if lock is Lock.UNSUPPORTED:
+            logger.warning("%s has no file locks, so nothing keeps a second job out of it.", self._path)
 
     def _choose_checkpoint(self) -> Path | None:
         """The folder's own newest comes first, so a restart with the same command never loses progress."""
@@ -147,9 +180,11 @@ class RunFolder:
         earlier = history.read_history(source) if resumed and (source / history.FILE_NAME).exists() else []
         for file_name in (journal.STEPS, journal.VALIDATION):
             journal.rewind_journal(source / file_name, self._path / file_name, state.step if resumed else -1)
+        data = self._data.config.to_dict()
         launch = history.Launch(
             state=state.to_dict(),
-            data=self._data.config.to_dict(),
+            data=without_secrets(data),
+            needs_login=keys_with_secrets(data),
             dp_size=ranks.size(),
             skip_steps=self._trainer.skip_steps,
             last_step=last_step,

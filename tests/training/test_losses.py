@@ -61,6 +61,7 @@ def test_the_sft_loss_and_gradient_are_the_models_own_on_the_whole_step(layout):
     torch.testing.assert_close(ours, expected_gradients)
 
 
+@pytest.mark.slow
 def test_the_dpo_loss_and_gradient_are_trls_padded_or_packed_and_with_filler(tmp_path):
     datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
     pairs = [json.loads(line) for line in files("aligner_data.bundled").joinpath("dpo.jsonl").read_text().splitlines()]
@@ -148,6 +149,7 @@ def test_each_generation_is_rewarded_with_its_own_rows_columns_and_a_group_is_no
         assert rollout.reward == sum(map(int, terms))
 
 
+@pytest.mark.slow
 def test_ppo_validates_on_every_row_whatever_the_rollout_size(tmp_path):
     (tmp_path / "held.jsonl").write_text("".join(f'{{"prompt": "p{n}", "answer": {2**n}}}\n' for n in range(11)))
     options = [f"data.validation='{tmp_path}/held.jsonl'", f"ppo.reward={__name__}.the_answer", "trainer.max_steps=1"]
@@ -155,6 +157,41 @@ def test_ppo_validates_on_every_row_whatever_the_rollout_size(tmp_path):
     assert column(run, "reward", "validation.jsonl") == [2047 / 11] * 2
 
 
+def ask_twice(row):
+    return [{"prompt": "Count.", "answer": row["answer"] + step} for step in range(2)]
+
+
+def test_the_parts_of_a_row_get_their_own_completions_and_rewards():
+    options = {"train": [{"answer": 0}, {"answer": 10}], "transform": ask_twice, "max_new_tokens": 4}
+    data = module("ppo", global_batch_size=4, micro_batch_size=2, **options)
+    batch = first_batch(data)
+    rollouts = RolloutMaker(build_model("tiny", data), data, f"{__name__}.the_answer")(batch, training=False)
+    wanted = [10 * sample.row + part for sample, part in zip(batch.sample_ids, batch.sample_parts, strict=True)]
+    assert [rollout.reward for rollout in rollouts] == wanted
+    assert len({tuple(rollout.completion) for rollout in rollouts}) == 4
+
+
+@pytest.mark.slow
+def test_the_journal_names_each_part_and_validation_has_a_loss_for_each_source(tmp_path):
+    for name, word in {"long": "document ", "short": "x"}.items():
+        (tmp_path / f"{name}.jsonl").write_text("".join(f'{{"text": "{n} {word * 4}"}}\n' for n in range(5)))
+    blend = f"data.blend={{long:'{tmp_path}/long.jsonl',short:'{tmp_path}/short.jsonl'}}"
+    options = [blend, "data.overlong=split", "data.max_length=16", "data.validation=1", "trainer.learning_rate=0"]
+    run = train(tmp_path / "apart", *options, "data.validation_by_source=true")
+    samples = [
+        (*sample, part)
+        for line in lines(run)
+        for sample, part in zip(line["global_sample_ids"], line["global_sample_parts"], strict=True)
+    ]
+    assert len(set(samples)) == len(samples) == 4 * 3 + 4
+    assert column(run, "name", "validation.jsonl") == ["long", "short"] * 2
+    long, short = column(run, "loss", "validation.jsonl")[:2]
+    together = column(train(tmp_path / "together", *options), "loss", "validation.jsonl")[0]
+    assert long != short
+    assert together == pytest.approx((38 * long + 6 * short) / 44)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["sft", "dpo"])
 def test_packing_changes_no_step_of_a_blend_whose_batch_size_ramps_up(tmp_path, task):
     options = [
@@ -173,22 +210,30 @@ def test_packing_changes_no_step_of_a_blend_whose_batch_size_ramps_up(tmp_path, 
 
 
 def held_out(folder, task, steps):
-    command = ["data.global_batch_size=16", "data.validation=0.1", f"trainer.max_steps={steps}"]
+    command = [
+        "data.global_batch_size=16",
+        "data.micro_batch_size=16",
+        "data.validation=32",
+        f"trainer.max_steps={steps}",
+    ]
     train(folder, *command, f"trainer.val_check_interval={steps}", "trainer.save_interval=0", task=task)
     return lines(folder, "validation.jsonl")
 
 
+@pytest.mark.slow
 def test_sft_learns(tmp_path):
     before, after = held_out(tmp_path, "sft", 20)
     assert after["loss"] < before["loss"] - 1
 
 
+@pytest.mark.slow
 def test_dpo_starts_at_ln_2_and_learns_to_rank_held_out_pairs(tmp_path):
     before, after = held_out(tmp_path, "dpo", 10)
     assert [before["loss"], column(tmp_path, "loss")[0]] == pytest.approx([math.log(2)] * 2)
     assert (before["accuracy"], after["accuracy"] > 0.9) == (0.5, True)
 
 
+@pytest.mark.slow
 def test_ppo_raises_the_held_out_reward(tmp_path):
     before, after = held_out(tmp_path, "ppo", 30)
     assert after["reward"] > before["reward"] + 0.05

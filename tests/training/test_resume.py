@@ -1,12 +1,14 @@
 """Checkpoints, the run's records, and the ways back to an earlier step."""
 
+import errno
+import fcntl
 import json
 import shutil
 
-import filelock
 import pytest
 import torch
 
+from aligner_data.cache.lock import locking
 from aligner_data.errors import DataError, ResumeError
 from aligner_data.training import run_folder
 from aligner_data.training.checkpoints import is_whole, list_checkpoints, load_checkpoint, save_checkpoint
@@ -144,8 +146,18 @@ def test_another_task_seed_or_model_is_refused(run, capsys):
 
 def test_a_second_job_in_the_same_folder_is_refused(run, capsys, monkeypatch):
     monkeypatch.setattr(run_folder, "_LOCK_WAIT_SECONDS", 0)
-    with filelock.FileLock(run / ".lock"):
+    with locking(run / ".lock"):
         assert "Another job is training" in refusal(run, capsys)
+
+
+def test_without_file_locks_what_a_killed_job_left_keeps_no_job_out(run, capsys, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    (run / ".lock").write_text("4321\nanother-host\n")
+    assert column(train(run, "trainer.max_steps=9"), "step")[-1] == 9
+    assert "has no file locks" in capsys.readouterr().err
 
 
 def test_a_launch_that_is_trained_again_leaves_the_history(run):

@@ -38,6 +38,7 @@ def missing_column(completion, extras):
     ("reward", "message"),
     [
         ("aligner_data.training.rewards.final_number", "needs an `answer`"),
+        ("final_number", "needs an `answer`"),
         (f"{__name__}.not_a_number", "returned nan"),
         (f"{__name__}.missing_column", f"raised KeyError('score') at {__file__}:"),
         ("builtins.len", "raised TypeError"),
