@@ -11,5 +11,5 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${aligner_data.scratch:}
+    dir: ${aligner_data.sweep_dir:}
     subdir: .

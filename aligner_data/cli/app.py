@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,15 +14,20 @@ from typing import Any, cast
 
 import hydra
 import yaml
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from aligner_data.cli.overrides import hide_secrets, parse_error_message, rewrite_overrides
+from aligner_data.cli.sweeps import hydra_sweep_folder
 from aligner_data.cli.terminal import printable
 from aligner_data.config import DataConfig
 from aligner_data.config.command import CommandConfig
-from aligner_data.config.training import DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
+from aligner_data.config.paths import absolute
+from aligner_data.config.training import TINY_MODEL, DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
 from aligner_data.errors import AlignerDataError, ConfigError, suggest
+from aligner_data.files.urls import is_url
+from aligner_data.training.trainable import TASKS_WITHOUT_LOOP, no_loop_message
 
 _FORMATS = ("text", "json")
 _FULL_ERROR = "HYDRA_FULL_ERROR"
@@ -38,21 +44,30 @@ _SCHEMAS: dict[str, Any] = {
 
 
 def run(function: Callable[[DictConfig], None]) -> None:
-    """Call `function` with each config that the command line asks for. A user's mistake exits with its message."""
+    """Run a command. A user's mistake prints its message and exits with status 1.
 
-    full_errors = os.environ.get(_FULL_ERROR) == "1"
+    Args:
+        function: The command's work. It is called with each config that the command line asks for.
+    """
+    full_errors, launch_folder = os.environ.get(_FULL_ERROR) == "1", Path.cwd()
 
+    # A launcher may run this in another process, so it sets up all that it needs. Mistakes are caught here as well,
+    # so that a sweep stops at its first and Hydra adds nothing to the message.
     def job(config: DictConfig) -> None:
-        # Caught here as well, so that a sweep stops at its first mistake and Hydra adds nothing to the message.
-        with _mistakes_as_messages(full_errors):
+        # A transform or a reward function may live in the launch folder, as it could under `python -m`.
+        if str(launch_folder) not in sys.path:
+            sys.path.append(str(launch_folder))
+        hide_secrets(config)  # a launcher may store the config with the job's result
+        with _logging_to_stderr(), _mistakes_as_messages(full_errors):
             _check(config)
             function(config)
 
-    # A transform or a reward function may live in the launch folder, as it could under `python -m`.
-    sys.path.append(str(Path.cwd()))
-    # Hydra insists on writing a sweep's multirun.yaml somewhere.
-    with tempfile.TemporaryDirectory() as scratch, _logging_to_stderr(), _mistakes_as_messages(full_errors):
-        OmegaConf.register_new_resolver("aligner_data.scratch", lambda: scratch, replace=True)
+    with tempfile.TemporaryDirectory() as scratch, _mistakes_as_messages(full_errors):
+        sys.argv = [sys.argv[0], *rewrite_overrides(sys.argv[1:])]
+        lasting = str(launch_folder / "multirun" / time.strftime("%Y-%m-%d/%H-%M-%S"))
+        OmegaConf.register_new_resolver(
+            "aligner_data.sweep_dir", lambda _root_: hydra_sweep_folder(_root_, scratch, lasting), replace=True
+        )
         os.environ[_FULL_ERROR] = "1"  # Or Hydra would print a traceback itself, and exit.
         try:
             hydra.main(config_path="pkg://aligner_data.conf", config_name="sft", version_base="1.3")(job)()
@@ -61,8 +76,45 @@ def run(function: Callable[[DictConfig], None]) -> None:
 
 
 def training_config(config: DictConfig) -> TrainingConfig:
-    """All of the config but its data, as the dataclass."""
+    """Take the typed part of a command's config.
+
+    Args:
+        config: The config that `run` passed.
+
+    Returns:
+        All of it but its data, as the dataclass.
+    """
     return cast(TrainingConfig, OmegaConf.to_object(OmegaConf.merge(config, {"data": None})))
+
+
+def local_path(key: str, value: str) -> str:
+    """Resolve the value of a key that names a run's folder or a file in it.
+
+    Args:
+        key: The config key, for the message.
+        value: The path, which may be relative to the folder that the command was launched in.
+
+    Returns:
+        The absolute path.
+
+    Raises:
+        ConfigError: The value is a URL, which would otherwise become a local folder named after its scheme.
+    """
+    if is_url(value):
+        raise ConfigError(f"{key} is a URL, but only data can be read from one. Use a local or a mounted folder.")
+    return absolute(value)
+
+
+def model_name(name: str) -> str:
+    """Resolve `model.name`.
+
+    Args:
+        name: `tiny`, a Hugging Face name, or a folder.
+
+    Returns:
+        A folder's absolute path, or any other name as it is.
+    """
+    return str(folder.resolve()) if name != TINY_MODEL and (folder := Path(absolute(name))).is_dir() else name
 
 
 def _check(config: DictConfig) -> None:
@@ -99,7 +151,10 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, AlignerDataError):
         return str(error)
     if isinstance(error, OverrideParseException):
-        return f"Hydra cannot parse the override {error.override}. Quote a value with special characters. {error}"
+        return parse_error_message(error.override)
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file in TASKS_WITHOUT_LOOP:
+        task = error.missing_cfg_file
+        return f"There is no config named {task}. Set data.task={task} instead. {no_loop_message(task)}"
     for candidate in (error, cause):
         if isinstance(candidate, ConfigAttributeError | ConfigKeyError):
             parent, _, key = str(candidate.full_key).rpartition(".")

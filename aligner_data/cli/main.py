@@ -8,9 +8,10 @@ import sys
 
 _COMMANDS = {
     "train": "run the reference SFT, DPO or PPO loop, or resume it",
-    "prepare": "fill the cache and report what was kept, cut and dropped",
+    "prepare": "fill the cache and report what was kept, cut and dropped: [verify=true]",
     "show": "print the samples of a step: [run=DIR] step=N",
     "find": "list the steps that held a row: run=DIR source=S row=R",
+    "export": "write a run's checkpoint as a Hugging Face model folder: run=DIR to=DIR",
 }
 _HYDRA_USAGE = """\
 Each command is a Hydra app:

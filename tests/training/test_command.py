@@ -72,7 +72,14 @@ def test_a_command_that_has_ended_leaves_the_next_test_its_own_folder(tmp_path, 
         ("data.train=missing.jsonl", "missing.jsonl"),
         ("data.global_batch_size=7", "global_batch_size"),
         ("data.layout=megatron", "Set data.layout=huggingface"),
-        ("model.name=./no/such/folder", "cannot be loaded"),
+        ("model.name=/no/such/folder", "cannot be loaded"),
+        ("data.train=my chats.jsonl", "single quotes"),
+        ("trainer.output_dir=s3://bucket/run", "Use a local or a mounted folder"),
+        ("data.task=kto", "no reference loop for data.task=kto"),
+        ("data.task=regression", "no reference loop for data.task=regression"),
+        ("--config-name=kto", "no reference loop for data.task=kto"),
+        ("--config-name=ppo data.max_new_tokens=0", "leaves PPO no token to sample"),
+        ("--config-name=ppo ppo.reward=final_numbr", "Did you mean final_number?"),
         ("--config-name=ppo ppo.reward=no_such.function", "cannot be imported"),
     ],
 )
@@ -111,6 +118,14 @@ def test_each_job_of_a_sweep_has_its_own_folder_and_resumes_only_itself(tmp_path
     jobs = list((tmp_path / "runs").iterdir())
     assert len({str(column(job, "global_sample_ids")) for job in jobs}) == len(jobs) == 3
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.slow
+def test_a_job_has_the_folder_that_the_first_release_gave_it(tmp_path):
+    command("train", "-m", "trainer.output_dir=runs", "trainer.max_steps=1", "trainer.val_check_interval=0")
+    assert [path.name for path in (tmp_path / "runs").iterdir()] == [
+        "trainer.max_steps-1_trainer.val_check_interval-0-a15421eb48"
+    ]
 
 
 def test_a_relative_output_folder_is_resolved_from_the_launch_folder(tmp_path):
