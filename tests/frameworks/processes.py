@@ -9,8 +9,9 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-# Imports take most of a process's life here, so all processes are forked from one that has done them.
-_PRELOADED = ["aligner_data.module", "aligner_data.lightning", "megatron.core.models.gpt", "transformers"]
+# A fork of a server that has done the imports is a real process that starts at once.
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(["tests.frameworks.preloaded"])
 
 
 def launch_variables(count):
@@ -23,7 +24,6 @@ def launch_variables(count):
 
 def on_processes(count, function):
     """The results of `function()` by rank. Each process has torchrun's variables set, and no process group yet."""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         arguments = (launch_variables(count), cloudpickle.dumps(function), Path(folder))
         torch.multiprocessing.start_processes(_as_rank, arguments, count, start_method="forkserver")

@@ -7,23 +7,20 @@ import sys
 from unittest import mock
 
 import torch
+from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 
 from aligner_data.cli.main import main
-from tests.frameworks.processes import launch_variables
+from tests.frameworks.processes import FORK_SERVER, launch_variables
 
 TASKS = ["sft", "dpo", "ppo"]
-
-# A fork of a server that has the imports is a real process that starts at once.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["aligner_data.training.loop", "aligner_data.cli.train", "transformers.models.llama.modeling_llama", __name__]
-)
 
 
 def arguments(folder, *overrides, task="sft"):
     """A quick run's command line. Later overrides win."""
     quick = ["data.global_batch_size=8", "data.validation=5", "trainer.val_check_interval=2", "trainer.save_interval=2"]
+    if task == "ppo":
+        quick += ["data.samples_per_prompt=2", "data.max_new_tokens=4"]
     return ["--config-name", task, f"trainer.output_dir='{folder}'", *quick, *overrides]
 
 
@@ -34,6 +31,8 @@ def command(*words):
         mock.patch.dict(os.environ),
         # After --cfg or --info, Hydra would go on resolving relative paths from this folder.
         mock.patch.object(HydraConfig.instance(), "cfg", None),
+        # Hydra composes the whole config a first time only to read hydra.mode, which no config here sets.
+        mock.patch.object(Hydra, "get_mode", return_value=None),
     ):
         main()
 
@@ -49,7 +48,7 @@ def start(words, processes=1, prepare=None):
     shared = launch_variables(processes)
     # Hiding GPUs lets any number of ranks run on any machine.
     environments = [shared | {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""} for rank in range(processes)]
-    ranks = [_CONTEXT.Process(target=_rank, args=(words, environment, prepare)) for environment in environments]
+    ranks = [FORK_SERVER.Process(target=_rank, args=(words, environment, prepare)) for environment in environments]
     for process in ranks:
         process.start()
     return ranks

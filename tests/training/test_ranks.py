@@ -1,6 +1,7 @@
 """Real processes over gloo: what a run learns and reports does not depend on how many there are."""
 
 import functools
+import os
 import shutil
 import sys
 
@@ -13,11 +14,13 @@ from aligner_data.training.metrics import Metrics
 from aligner_data.training.optimizer import Optimizer
 from tests.training.launching import TASKS, arguments, exit_codes, lines, start, train, train_in_processes
 
+pytestmark = pytest.mark.slow
+
 
 def assert_same_to_rounding(folder, other):
     for name in ("steps.jsonl", "validation.jsonl"):
         for line, expected in zip(lines(folder, name), lines(other, name), strict=True):
-            for exact in ("global_sample_ids", "name"):
+            for exact in ("global_sample_ids", "global_sample_parts", "name"):
                 assert line.pop(exact, None) == expected.pop(exact, None)
             assert line == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
@@ -28,9 +31,9 @@ def test_saved_on_two_processes_and_resumed_on_one_and_four_a_run_has_the_same_s
     options = ["data.micro_batch_size=2", "data.samples_per_epoch=19", "data.last_batch=pad"]
     unbroken = train(tmp_path / "unbroken", *options, "trainer.max_steps=4", task=task)
     saved = train_in_processes(tmp_path / "saved", *options, "trainer.max_steps=2", task=task, processes=2)
-    for processes in (1, 4):
+    for processes, resume in [(1, train), (4, functools.partial(train_in_processes, processes=4))]:
         resumed = shutil.copytree(saved, tmp_path / f"resumed on {processes}")
-        train_in_processes(resumed, *options, "trainer.max_steps=4", task=task, processes=processes)
+        resume(resumed, *options, "trainer.max_steps=4", task=task)
         assert_same_to_rounding(resumed, unbroken)
 
 
@@ -55,6 +58,27 @@ def test_uneven_shares_on_two_ranks_give_the_means_and_the_gradient_of_one_proce
         assert torch.load(tmp_path / rank) == {"score": 1 / 3, "loss": 1.0, "gradient": 1 / 8}
 
 
-def test_a_mistake_that_only_the_first_rank_can_see_stops_every_rank(tmp_path):
-    words = arguments(tmp_path / "run", f"trainer.resume_from='{tmp_path}/other/checkpoints/missing.pt'")
-    assert exit_codes(start(words, processes=2)) == [1, 1]
+def use_a_seed_of_the_ranks_own(path):
+    os.environ["OWN_SEED"] = os.environ["RANK"]
+    sys.stderr = (path / os.environ["RANK"]).open("w", buffering=1)
+
+
+def test_ranks_with_different_seeds_all_stop_and_say_so_before_they_write(tmp_path):
+    words = arguments(tmp_path / "run", "data.seed=${oc.env:OWN_SEED}")
+    assert exit_codes(start(words, 2, functools.partial(use_a_seed_of_the_ranks_own, tmp_path))) == [1, 1]
+    assert all("seed" in (tmp_path / rank).read_text().partition("error:")[2] for rank in "01")
+    assert not (tmp_path / "run").exists()
+
+
+def note_the_end_of_the_process_group(path):
+    destroy = torch.distributed.destroy_process_group
+    torch.distributed.destroy_process_group = lambda: ((path / os.environ["RANK"]).touch(), destroy())
+
+
+def test_a_mistake_that_only_the_first_rank_can_see_stops_every_rank_without_destroying_the_group(tmp_path):
+    watch = functools.partial(note_the_end_of_the_process_group, tmp_path)
+    words = arguments(tmp_path / "run", "trainer.max_steps=1", "trainer.val_check_interval=0")
+    assert exit_codes(start([*words, f"trainer.resume_from={tmp_path}/other/checkpoints/no.pt"], 2, watch)) == [1, 1]
+    assert not list(tmp_path.glob("[01]"))
+    assert exit_codes(start(words, 2, watch)) == [0, 0]
+    assert len(list(tmp_path.glob("[01]"))) == 2

@@ -14,6 +14,8 @@ from aligner_data.training.journal import read_journal
 from tests.training import launching
 from tests.training.launching import TASKS, arguments, assert_same_run, exit_codes, start, train_in_processes
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("ALIGNER_DATA_KILLS", "4"))
 ENDLESS = "trainer.max_steps=1000000"
 
@@ -58,7 +60,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_steps_and_bitwise_the
             target = last_step(killed) + generator.randint(0, 3)
             ranks = start(words)
             wait_for(lambda target=target: last_step(killed) >= target, ranks)
-            time.sleep(generator.uniform(0, 0.3))
+            time.sleep(generator.uniform(0, 0.15))
             ranks[0].kill()
         assert exit_codes(ranks) == [-signal.SIGKILL]
 
