@@ -18,7 +18,7 @@ from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file, wr
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 from aligner_data.cache.pieces import SourcePiece
 from aligner_data.cache.processes import children, is_first_on_node
-from aligner_data.cache.unit import unit_path
+from aligner_data.cache.unit import chained_units, unit_path
 from aligner_data.errors import AlignerDataError
 from aligner_data.files.record import Record
 
@@ -71,12 +71,12 @@ class Preparation:
         self._working_on = (0, 0)  # a piece and a row
         self.damaged: set[Path] = set()
 
-    def stored_units(self, piece: int, *, row: int = 0, verify: bool = False) -> Iterator[StoredUnit]:
+    def stored_units(self, piece: int, *, row: int = 0) -> Iterator[StoredUnit]:
         """A piece's units from the one at `row` on, as far as they are there. A damaged one is removed."""
-        if not row and (whole := self._open(piece, None, verify)):
+        if not row and (whole := self._open(piece, None)):
             yield whole
             return
-        while unit := self._open(piece, row, verify):
+        while unit := self._open(piece, row):
             yield unit
             if unit.contents.metadata["is_last"]:
                 return
@@ -84,13 +84,16 @@ class Preparation:
 
     def present(self, *, verify: bool) -> set[Path]:
         """The units that are there. With `verify`, every byte is checked, and damaged units are removed."""
-        found = set()
-        for piece in range(len(self.pieces)):
-            if not verify and self._path(piece).exists():
-                found.add(self._path(piece))
-            else:
-                found.update(unit.path for unit in self.stored_units(piece, verify=verify))
-        return found
+        found: list[tuple[int, int | None]] = []
+        chains: dict[str, int] = {}
+        for piece, key in enumerate(self.keys):
+            if self._path(piece).exists():
+                found.append((piece, None))
+            elif verify or self._path(piece, 0).exists():
+                chains[key] = piece
+        if chains:  # Following a chain would stop at its first gap.
+            found += [(chains[key], row) for key, row in chained_units(self._cache_dir) if key in chains]
+        return {self._path(piece, row) for piece, row in found if not verify or self._open(piece, row, verify=True)}
 
     def run(self, *, processes: int, title: str) -> None:
         """Make the missing units, and return once all are there, whoever made them.
@@ -213,7 +216,7 @@ class Preparation:
             row += unit.contents.metadata["counts"]["totals"]["rows"]
         return row
 
-    def _open(self, piece: int, first_row: int | None, verify: bool) -> StoredUnit | None:
+    def _open(self, piece: int, first_row: int | None, *, verify: bool = False) -> StoredUnit | None:
         path = self._path(piece, first_row)
         contents = read_array_file(path, verify=verify)
         if contents is None and path.exists():

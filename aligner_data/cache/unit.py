@@ -47,6 +47,12 @@ def unit_path(cache_dir: Path, piece_key: str, first_row: int | None = None) -> 
     return cache_dir / "units" / (f"{piece_key}.unit" if first_row is None else f"{piece_key}-{first_row}.unit")
 
 
+def chained_units(cache_dir: Path) -> list[tuple[str, int]]:
+    """The piece's key and the first row of every unit in the cache that is one of several of its piece."""
+    names = (path.stem.partition("-") for path in (cache_dir / "units").glob("*-*.unit"))
+    return [(key, int(first_row)) for key, _, first_row in names if first_row.isdecimal()]
+
+
 def lay_out(rows: EncodedRows, *, is_last: bool, compared_documents: Sequence[str] | None) -> Arrays:
     """The contents of a unit's file.
 

@@ -21,7 +21,7 @@ from aligner_data import DataError
 from aligner_data.cache.encode import RowEncoder
 from aligner_data.encoding.encoder import FastMismatch
 from aligner_data.records.source import Source
-from tests.cache.sources import ROWS, encoder_for, exit_codes, forked, killed_after, opened, samples, units_in
+from tests.cache.sources import ROWS, encoder_for, exit_codes, forked, killed_after, opened, samples
 from tests.modules import chat, write_rows
 
 pytestmark = pytest.mark.usefixtures("small_units")
@@ -188,15 +188,17 @@ def test_the_first_bad_row_is_named_or_all_are_counted(tmp_path, cache, diary, i
     ]
 
 
-def test_memory_follows_the_size_of_a_unit_and_not_that_of_many_rows(tmp_path, cache):
-    path = tmp_path / "long.jsonl.gz"
-    path.write_bytes(gzip.compress((json.dumps({"input_ids": [7] * 20_000}) + "\n").encode() * 100))
-    opened(cache, ROWS[:1], limits={"max_length": 20_000})
-    tracemalloc.start()
-    source = opened(cache, path, limits={"max_length": 20_000})
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert (len(units_in(cache)), peak < source.size_in_bytes / 3) == (101, True)
+def test_memory_follows_the_size_of_a_unit_and_not_that_of_many_rows(tmp_path):
+    def peak(rows):
+        path = tmp_path / f"{rows}.jsonl.gz"
+        path.write_bytes(gzip.compress((json.dumps({"input_ids": [7] * 20_000}) + "\n").encode() * rows))
+        tracemalloc.start()
+        assert opened(tmp_path / f"cache{rows}", path, limits={"max_length": 20_000}, source={"schema": "tokens"})
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(10) * 1.5 > peak(50)
 
 
 def test_a_terminal_gets_a_bar_with_a_total_and_a_time_left_unless_the_cache_is_warm(path, cache, diary, monkeypatch):

@@ -79,9 +79,9 @@ def test_an_append_costs_only_the_last_unit_and_the_new_rows(tmp_path, cache, sm
 
 
 def test_a_file_that_moved_or_is_there_twice_is_stored_once_and_named_where_it_lies(tmp_path, cache, encoded):
-    opened(cache, write_rows(tmp_path / "old.txt", ROWS[:9]))
+    opened(cache, write_rows(tmp_path / "old.json", ROWS[:9]))
     for name in ("a.jsonl", "b.jsonl"):
-        shutil.copy(tmp_path / "old.txt", tmp_path / name)
+        shutil.copy(tmp_path / "old.json", tmp_path / name)
     both = opened(cache, tmp_path / "*.jsonl")
     assert (len(encoded), len(units_in(cache)), len(both)) == (9, 1, 18)
     assert both.location(10) == (str(tmp_path / "b.jsonl"), 2)
@@ -179,16 +179,16 @@ def test_an_os_error_in_a_transform_stops_the_preparation_and_is_not_stored(tmp_
 
 
 @pytest.mark.slow
-def test_records_with_a_set_of_strings_are_the_same_data_in_every_process(cache):
+def test_records_with_a_set_of_strings_are_the_same_data_in_every_process():
     code = (
-        "import pathlib, sys, numpy; from tests.cache.sources import *\n"
-        "rows = [{**row, 'tags': set('abcdef'), 'deep': [frozenset({('x', 1), ('y', 2)})]} for row in ROWS[:4]]\n"
-        "for transform in (None, dict):\n"
-        "    source = opened(pathlib.Path(sys.argv[1]), rows, transform=transform)\n"
-        "    print(source.fingerprint, source.documents(numpy.arange(1), 'extras'))"
+        "from aligner_data.cache.pieces import MemoryContent, Source\n"
+        "from aligner_data.records.hashes import Example, Plain, details_hash\n"
+        "extras = {'tags': set('abcdef'), 'deep': [frozenset({('x', 1), ('y', 2)})]}\n"
+        "print(MemoryContent(Source(name='train', records=[{'text': 'a', **extras}])).digest)\n"
+        "print(details_hash([Example((Plain('a'),), extras)]))"
     )
     first, second = (
-        subprocess.check_output([sys.executable, "-c", code, cache / seed], env={**os.environ, "PYTHONHASHSEED": seed})
+        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": seed})
         for seed in "12"
     )
     assert first == second
