@@ -8,9 +8,10 @@ import numpy as np
 
 from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file
 from aligner_data.cache.counts import Counts
-from aligner_data.cache.fingerprints import DIGITS, digest
+from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.preparation import Preparation
 from aligner_data.cache.unit import unit_path
+from aligner_data.files.pieces import short_digest
 
 # The columns of the table `units`. FIRST_ROW_IN_PIECE is -1 for a unit that holds its whole piece.
 FILE, LINES_BEFORE, FIRST_ROW_IN_PIECE, CHECKSUM, SIZE, MODIFIED = range(6)
@@ -121,7 +122,7 @@ def make_index(preparation: Preparation, **more_metadata: Any) -> Arrays | None:
         "counts": counts.to_json(),
         "layout": layouts[0] if layouts else metadata["layout"],
         "documents": sorted(documents),
-        "kept": kept.hexdigest()[:DIGITS],
+        "kept": short_digest(kept),
         "details": details,
         "key": digest(keys, table[:, FIRST_ROW_IN_PIECE : CHECKSUM + 1]),
         "size": int(table[:, SIZE].sum()),

@@ -14,7 +14,6 @@ from aligner_data.cache.encode import RowEncoder
 from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.index import Index, index_path, make_index, open_index
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
-from aligner_data.cache.merged import cached_rows
 from aligner_data.cache.pieces import FileContent, MemoryContent, SourcePiece
 from aligner_data.cache.preparation import UNIT_BYTES, Preparation
 from aligner_data.cache.source import CachedSource, FilePlace
@@ -27,14 +26,11 @@ from aligner_data.files.record import Record
 from aligner_data.records.source import Source
 from aligner_data.tasks.task import Task
 
-__all__ = ["cached_rows", "content_digest", "open_source"]
-
 logger = logging.getLogger("aligner_data")
 
 # A transform may be slow, or make a long text of a short record, so a record's bytes say little about its cost.
 TRANSFORMED_UNIT_ROWS = 1024
 _ATTEMPTS = 4
-RECORDS_VERSION = 0
 
 
 class _Built(NamedTuple):
@@ -81,8 +77,8 @@ def open_source(
     cache_dir = cache_dir.absolute()
     content = _content(source, cache_dir, threads=processes)
     kinds = sorted({*hash_kinds} - {"content", "prompt"})
-    versions = (LAYOUT_VERSION, UNIT_BYTES, TRANSFORMED_UNIT_ROWS, RECORDS_VERSION, encoder_module.VERSION)
-    reading = digest(RECORDS_VERSION, task.name, source.options(), transform.cache)
+    versions = (LAYOUT_VERSION, UNIT_BYTES, TRANSFORMED_UNIT_ROWS, encoder_module.VERSION)
+    reading = digest(task.name, source.options(), transform.cache)
     settings = digest(versions, reading, encoding, skip_bad_rows, kinds)
     path = index_path(cache_dir, digest(content.key, settings, fast))
     try:
@@ -167,7 +163,7 @@ class _Builder:
             try:
                 return self._build(fast=fast, warnings=[])
             except FastMismatch as mismatch:
-                warning = "the fast tokenizer disagreed with the reference, so the reference encoded every row."
+                warning = "a fast way of encoding disagreed with the reference, so the reference encoded every row."
                 return self._build(fast=False, warnings=[f"{warning} {mismatch}"])
         except OSError as error:
             raise DataError(
@@ -176,10 +172,14 @@ class _Builder:
             ) from error
 
     def _build(self, *, fast: bool, warnings: list[str]) -> _Built:
-        row_encoder = functools.cache(self.row_encoder)
+        @functools.cache
+        def row_encoder() -> RowEncoder:
+            made = self.row_encoder(fast)
+            made.encoder.expect(preparation.missing_bytes)
+            return made
 
         def encode(piece: SourcePiece, records: list[Record], is_last: bool) -> Arrays:
-            rows = row_encoder(fast).encode(records, piece.lines_before)
+            rows = row_encoder().encode(records, piece.lines_before)
             return lay_out(rows, is_last=is_last, compared_documents=self.compared_documents)
 
         preparation = Preparation(

@@ -1,5 +1,7 @@
 """A source as pieces that can be read alone, each named by all that decides its samples."""
 
+import json
+import re
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,18 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from aligner_data.cache.array_file import Arrays
-from aligner_data.cache.fingerprints import DIGITS, digest, digest_of_each, to_json, unsteady_column
+from aligner_data.cache.fingerprints import digest, digest_of_each
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 from aligner_data.cache.remember import recall, remembered, remembered_path
 from aligner_data.errors import DataError
-from aligner_data.files.pieces import CutFile
+from aligner_data.files.pieces import CutFile, short_digest
 from aligner_data.files.record import Record
+from aligner_data.records.hashes import listed_or_text, to_json
 from aligner_data.records.reading import Reading
 from aligner_data.records.source import Source
 
 PIECE_BYTES = 2**20
 _MOST_THREADS = 16
 _SLOWEST_BYTES_A_SECOND = 10 * 2**20
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -150,7 +154,7 @@ class MemoryContent:
                 raise DataError(
                     f"{source.where(0, stop)}: the record is not like JSON: {error}. Convert it first."
                 ) from error
-            if " at 0x" in text and (column := unsteady_column(record.value)):
+            if " at 0x" in text and (column := _column_with_address(record.value)):
                 unsteady[column] = None
             line = text.encode() + b"\n"
             total.update(line)
@@ -161,7 +165,7 @@ class MemoryContent:
                 piece, start, size = sha256(), stop, 0
         if size or not self._ranges:
             self._ranges.append((start, stop, size, piece.hexdigest()))
-        self.digest = total.hexdigest()[:DIGITS]
+        self.digest = short_digest(total)
         self.key = digest("records", self.digest, PIECE_BYTES)
         self.warnings = [
             f"the column {column!r} holds objects that are known only by their address in memory, so another process "
@@ -183,3 +187,13 @@ class MemoryContent:
             )
             for start, stop, size, piece_digest in self._ranges
         ]
+
+
+def _column_with_address(record: Any) -> str | None:
+    """The first column of a record that holds an object whose text has its address, and so differs in each process."""
+    texts: list[Any] = []
+    for column, value in record.items() if isinstance(record, dict) else ():
+        json.dumps(value, default=lambda other: texts.append(listed_or_text(other)))
+        if any(isinstance(text, str) and _ADDRESS.search(text) for text in texts):
+            return str(column)
+    return None

@@ -53,6 +53,7 @@ class Preparation:
         cache_dir: The cache's folder.
 
     Attributes:
+        missing_bytes: The size of the pieces that were unfinished when `run` began.
         damaged: The units that were found damaged, and removed.
     """
 
@@ -69,6 +70,7 @@ class Preparation:
         self._encode, self._unit_rows, self._cache_dir = encode, unit_rows, cache_dir
         self._whole_paths = [unit_path(cache_dir, key) for key in keys]
         self._working_on = (0, 0)  # a piece and a row
+        self.missing_bytes = 0
         self.damaged: set[Path] = set()
 
     def stored_units(self, piece: int, *, row: int = 0) -> Iterator[StoredUnit]:
@@ -110,11 +112,12 @@ class Preparation:
 
         pieces = [piece for piece in range(len(self.pieces)) if self._first_missing(piece) is not None]
         left = {piece: self.pieces[piece].size for piece in pieces}
+        self.missing_bytes = sum(left.values())
         expected_units, own_units = sum(math.ceil(size / UNIT_BYTES) for size in left.values()), 0
         quiet = None if pieces and is_first_on_node() else True  # None leaves it to whether there is a terminal
         with (
             children(lambda: self._share(pieces)) as start_children,
-            tqdm(desc=title, total=sum(left.values()), unit="B", unit_scale=True, disable=quiet) as bar,
+            tqdm(desc=title, total=self.missing_bytes, unit="B", unit_scale=True, disable=quiet) as bar,
         ):
             try:
                 for piece, reached, encoded in self._share(pieces):

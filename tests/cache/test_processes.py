@@ -90,7 +90,12 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
 
 def test_what_a_killed_writer_left_is_removed_but_not_what_another_is_writing(tmp_path):
     (tmp_path / "staging").mkdir()
-    for name in ("done.unit", "staging/done.unit.1.partial", "staging/old.unit.2.partial", "staging/new.unit.3.partial"):
+    for name in (
+        "done.unit",
+        "staging/done.unit.1.partial",
+        "staging/old.unit.2.partial",
+        "staging/new.unit.3.partial",
+    ):
         (tmp_path / name).touch()
     os.utime(tmp_path / "staging/old.unit.2.partial", (0, 0))
     remove_abandoned(tmp_path)

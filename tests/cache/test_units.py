@@ -206,7 +206,9 @@ def test_a_transform_that_was_edited_or_bound_to_another_value_misses(tmp_path, 
 
     monkeypatch.syspath_prepend(tmp_path)
     for limit in (5, 10):
-        code = f"def wanted(n):\n    return n < {limit}\n\ndef keep(row):\n    return row if wanted(row['id']) else None"
+        code = (
+            f"def wanted(n):\n    return n < {limit}\n\ndef keep(row):\n    return row if wanted(row['id']) else None"
+        )
         (tmp_path / "my_filter.py").write_text(code)
         importlib.reload(importlib.import_module("my_filter"))
         assert kept("my_filter.keep") == limit
