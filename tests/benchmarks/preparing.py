@@ -147,7 +147,7 @@ def huge_message(bench):
         {"role": "assistant", "content": (text * (size // len(text) + 1))[:size]},
     ]
     (path := bench.folder / "huge.jsonl").write_text(json.dumps({"messages": turns}) + "\n")
-    arguments = (path, {"max_length": 2048, "overlong": "truncate"}, ours.smollm, ours.ids_and_mask)
+    arguments = (path, {"max_length": 2048, "overlong": "truncate", "last_batch": "pad"}, ours.smollm, ours.ids_and_mask)
     our, release = bench.compare(1, ours=(ours.prepare, *arguments), release=bench.of_release(ours.prepare, *arguments))
     same_work(all(map(np.array_equal, our.output, release.output)), "the ids or the masks differ")
     bench.result("A message of 10 MB, against the release", release.cpu / our.cpu)
