@@ -49,7 +49,9 @@ def write_array_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: Map
     Raises:
         OSError: The file cannot be written.
     """
-    with publishing(path, lambda taken: read_array_file(taken, verify=True) is not None) as file:
+    # Every opening checks all of a small file, so the many that a blend has need not each wait for the disk.
+    sync = sum(array.nbytes + _ALIGNMENT for array in arrays.values()) > _CHECKED_BYTES
+    with publishing(path, lambda taken: read_array_file(taken, verify=True) is not None, sync=sync) as file:
         places, head, size, checksum = {}, b"", 0, 0
         for name, array in arrays.items():
             padding = bytes(-size % _ALIGNMENT)

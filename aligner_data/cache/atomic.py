@@ -31,7 +31,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """
     # One name for the whole folder, so that the next write reclaims what a killed one left.
     partial = path.with_name(".partial")
-    with _staged(partial, lambda: partial.replace(path)) as file:
+    with _staged(partial, lambda: partial.replace(path), sync=True) as file:
         yield file
     folder = os.open(path.parent, os.O_RDONLY)
     try:
@@ -41,7 +41,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def publishing(path: Path, is_whole: Callable[[Path], bool]) -> Iterator[BinaryIO]:
+def publishing(path: Path, is_whole: Callable[[Path], bool], *, sync: bool = True) -> Iterator[BinaryIO]:
     """Write a file that any number of processes may be writing too. The first whole one stays.
 
     Another node may have mapped that one, and replacing it could leave the node with a stale handle on NFS.
@@ -49,6 +49,7 @@ def publishing(path: Path, is_whole: Callable[[Path], bool]) -> Iterator[BinaryI
     Args:
         path: The file to write. Its folder is made if it is missing.
         is_whole: Says whether a whole file lies at a path already. A damaged one is replaced.
+        sync: Whether to wait for the disk. Without it a power cut may damage the file, which its readers must notice.
 
     Yields:
         The file, open for writing.
@@ -65,7 +66,7 @@ def publishing(path: Path, is_whole: Callable[[Path], bool]) -> Iterator[BinaryI
             if not is_whole(path):
                 partial.replace(path)
 
-    with _staged(partial, publish) as file:
+    with _staged(partial, publish, sync=sync) as file:
         yield file
 
 
@@ -83,13 +84,14 @@ def remove_abandoned(folder: Path) -> None:
 
 
 @contextmanager
-def _staged(partial: Path, finish: Callable[[], object]) -> Iterator[BinaryIO]:
+def _staged(partial: Path, finish: Callable[[], object], *, sync: bool) -> Iterator[BinaryIO]:
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         finish()
     finally:
         partial.unlink(missing_ok=True)
