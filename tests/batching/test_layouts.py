@@ -1,4 +1,5 @@
 import pickle
+import sys
 from collections import Counter
 
 import pytest
@@ -196,3 +197,40 @@ def test_a_spawned_worker_gets_the_cache_s_path_and_not_its_contents():
     plan = pickle.loads(pickle.dumps(next(iter(loader.batch_sampler))))
     assert len(sent) < 2000
     assert plain(pickle.loads(sent).__getitems__(plan)) == plain(next(iter(loader)))
+
+
+@pytest.mark.slow  # it imports megatron-core
+def test_megatron_s_four_offsets_are_one_object_after_a_move_and_a_worker():
+    batch = first_batch(tokens([1, 2, 3], [4, 5]), layout="megatron", pack_to=8, pack_fixed_shape=True, num_workers=1)
+    for each in (batch, batch.to("meta")):
+        fields = vars(each.micro_batches[0]["packed_seq_params"])
+        assert len({id(fields[f"cu_seqlens_{name}"]) for name in ("q", "kv", "q_padded", "kv_padded")}) == 1
+        assert fields.get("total_tokens", 8) == 8
+    assert batch.micro_batches[0]["packed_seq_params"].cu_seqlens_q.tolist() == [0, 2, 8]
+
+
+def test_without_megatron_core_only_its_packed_layout_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "megatron.core.packed_seq_params", None)
+    assert only(tokens([1, 2]), layout="megatron")["labels"] == [[2]]
+    with pytest.raises(ConfigError, match=r"needs megatron-core.*pip install megatron-core"):
+        module(layout="megatron", pack_to=99)
+
+
+def test_seq_idx_numbers_the_padding_too():
+    micro_batch = first_batch(tokens([1, 2], [3, 4, 5]), pack_to=8, pack_fixed_shape=True).micro_batches[0]
+    assert (micro_batch["seq_idx"].tolist(), micro_batch["seq_idx"].dtype) == ([[0, 0, 1, 1, 1, 2, 2, 2]], torch.int32)
+
+
+def test_under_context_parallelism_a_hugging_face_model_gets_positions_and_shifted_labels():
+    padded, packed = (only(tokens([1, 2, 3], [4, 5]), cp_size=2, pack_to=size) for size in (None, 8))
+    assert (padded["position_ids"], padded["shift_labels"]) == ([[0, 1, 2]] * 2, [[2, 3, -100], [5, -100, -100]])
+    assert packed["shift_labels"] == [[2, 3, -100, 5, -100]]
+
+
+def test_micro_batches_come_in_the_multiple_that_a_pipeline_needs():
+    rows = tokens(*([number] * 4 for number in range(5)))
+    for multiple, count in {1: 3, 2: 4, 8: 8}.items():
+        batch = first_batch(rows, pack_to=8, micro_batches_multiple_of=multiple)
+        assert (len(batch.micro_batches), sorted(row for _, row in batch.sample_ids)) == (count, [0, 1, 2, 3, 4])
+    with pytest.raises(ConfigError, match="micro_batches_multiple_of applies to packed batches"):
+        module(micro_batches_multiple_of=2)

@@ -44,7 +44,10 @@ def test_by_prompt_all_user_turns_count_and_no_reply_does():
 def test_sources_are_taken_in_the_order_of_their_names_and_an_undrawn_one_takes_no_part():
     rows = rows_for("sft", 9)
     sources = {"b": {"records": rows[3:], "weight": 1}, "a": {"records": rows[:6], "weight": 1}}
-    assert [each["dropped"] for each in module(blend=sources, deduplicate="row").report().values()] == [{}, {"duplicate": 3}]
+    assert [each["dropped"] for each in module(blend=sources, deduplicate="row").report().values()] == [
+        {},
+        {"duplicate": 3},
+    ]
     sources["a"]["weight"] = 0
     assert module(blend=sources, deduplicate="row").report()["b"]["kept"] == 6
 
@@ -63,7 +66,9 @@ def test_a_source_that_a_filter_empties_is_an_error():
 
 
 def test_a_benchmark_s_prompts_are_dropped_whatever_its_schema_and_their_spelling(tmp_path):
-    benchmark = write_rows(tmp_path / "test.jsonl", [{"question": " Q3", "answer": "7"}, {"question": "q5\n", "answer": "8"}])
+    benchmark = write_rows(
+        tmp_path / "test.jsonl", [{"question": " Q3", "answer": "7"}, {"question": "q5\n", "answer": "8"}]
+    )
     rows = [{"q": f"q{n}", "a": "x"} for n in range(8)]
     keys = {"columns": {"prompt": "q", "completion": "a"}, "string_prompts": "chat", "decontaminate": benchmark}
     assert trained_rows(rows, **keys) == [0, 1, 2, 4, 6, 7]

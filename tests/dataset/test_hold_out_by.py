@@ -29,7 +29,9 @@ def test_no_prompt_is_on_both_sides_whatever_its_case_or_spacing_or_source():
 
 def test_an_sft_run_never_trains_on_what_a_ppo_run_on_the_same_file_validates_on():
     options = {"train": str(real_file("gsm8k_test.jsonl")), "validation": 0.1, "hold_out_by": "prompt"}
-    sft, ppo = (sides_of(module(task=task, max_length=4096, global_batch_size=64, **options)) for task in ("sft", "ppo"))
+    sft, ppo = (
+        sides_of(module(task=task, max_length=4096, global_batch_size=64, **options)) for task in ("sft", "ppo")
+    )
     assert sft == ppo
     assert 100 < len(sft[1]) < 165
 
@@ -63,7 +65,9 @@ def test_a_column_gives_a_value_the_same_side_in_csv_and_in_json(tmp_path):
     rows = [{"prompt": f"q{n}", "completion": "a", "user": n % 25} for n in range(100)]
     (tmp_path / "b.csv").write_text("prompt,completion,user\n" + "".join(f"r{n},b,{n % 25}\n" for n in range(50)))
     sources = {"a": write_rows(tmp_path / "a.jsonl", rows), "b": str(tmp_path / "b.csv")}
-    trained, held = ({row % 25 for _, row in side} for side in sides_of(module(blend=sources, validation=0.3, hold_out_by="user")))
+    trained, held = (
+        {row % 25 for _, row in side} for side in sides_of(module(blend=sources, validation=0.3, hold_out_by="user"))
+    )
     assert held
     assert (trained & held, trained | held) == (set(), set(range(25)))
 
@@ -92,7 +96,9 @@ def test_an_empty_side_is_an_error(fraction, message):
 
 def test_a_lopsided_share_names_the_largest_group():
     rows = [chat(f"Question {n}?") for n in range(40)] + [chat("Who are you?", f"Number {n}.") for n in range(260)]
-    with pytest.warns(UserWarning, match=r'asks for 25%.* 260 rows whose prompt is "Who are you\?", first train, record 41'):
+    with pytest.warns(
+        UserWarning, match=r'asks for 25%.* 260 rows whose prompt is "Who are you\?", first train, record 41'
+    ):
         module(rows, validation=0.25, hold_out_by="prompt")
 
 

@@ -129,7 +129,10 @@ def test_a_source_s_own_settings_apply_to_it_alone():
     ("source", "keys"),
     [
         *(({key: value}, {}) for key, value in {"passes": 2, "max_rows": 99, "train_on": "last_assistant"}.items()),
-        *(({key: value}, {}) for key, value in {"system": "S", "tools": [TOOL], "chat_template_kwargs": {"x": 1}}.items()),
+        *(
+            ({key: value}, {})
+            for key, value in {"system": "S", "tools": [TOOL], "chat_template_kwargs": {"x": 1}}.items()
+        ),
         *(({}, {key: value}) for key, value in {"deduplicate": "row", "decontaminate": [{"prompt": "z"}]}.items()),
         *(({}, {key: value}) for key, value in {"weight_by": "tokens", "validation_by_source": True}.items()),
         *(({}, {key: value}) for key, value in {"match_inference": True, "keep_special_tokens": ["<|pad|>"]}.items()),
