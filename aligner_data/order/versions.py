@@ -32,7 +32,10 @@ _CHECKED_KEYS = (
 
 def without_old_values(values: Mapping[str, Any], format_1_keys: frozenset[str]) -> dict[str, Any]:
     """A copy of settings, or of a source's entry, in plain JSON types and without the later keys that do nothing."""
-    plain = json.loads(_json(values))
+    # Some writers of JSON turn 2.0 into 2, which must not spoil the checksum.
+    plain = json.loads(
+        _json(values), parse_float=lambda text: int(number) if (number := float(text)) % 1 == 0 else number
+    )
     return {key: plain[key] for key in values if key in format_1_keys or plain[key] not in (None, OLD_VALUES.get(key))}
 
 

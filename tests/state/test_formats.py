@@ -101,6 +101,11 @@ def test_format_2_survives_another_order_of_keys_another_container_and_a_key_of_
         assert read_state(form) == state
 
 
+def test_format_2_survives_a_writer_of_json_that_drops_the_point_of_a_whole_number():
+    state = state_of(SIZES, entries={"a": {"passes": 2.0}})
+    assert read_state(json.loads(json.dumps(state.to_dict()).replace("2.0", "2"))) == state
+
+
 def test_the_checksum_is_the_documented_one():
     stored = changed_run().to_dict()
     checksum = stored.pop("checksum")
