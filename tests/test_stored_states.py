@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from aligner_data import DataModule, MegatronPretrainingRandomBatchSampler
+from aligner_data import DataModule, MegatronPretrainingRandomBatchSampler, ResumeError
 from tests.modules import saved, train
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -43,7 +43,7 @@ def test_a_stored_state_opens_whole_and_goes_on_with_its_samples(path):
     data = opened(stored["config"])
     state = data.restore(stored["state"])
     again = saved(state)
-    if len(stored["state"]["changes"]) > 1:  # a recorded change is saved with a checksum
+    if stored["state"]["format_version"] == 1 and len(stored["state"]["changes"]) > 1:  # it gains a checksum
         assert data.restore(again) == state
         assert (again.pop("format_version"), len(again.pop("checksum"))) == (2, 32)
         again["format_version"] = 1
@@ -54,11 +54,21 @@ def test_a_stored_state_opens_whole_and_goes_on_with_its_samples(path):
         assert digest_of_tensors(data, stored["follows"]["steps"]) == stored["tensors"]
 
 
-def test_a_pickled_state_goes_on_with_its_samples():
-    stored = json.loads((FIXTURES / "state-v1-unchanged-blend.json").read_text())
-    state = pickle.loads((FIXTURES / "state-v1-unchanged-blend.pickle").read_bytes())
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("state-*.pickle")), ids=lambda path: path.stem)
+def test_a_pickled_state_goes_on_with_its_samples(path):
+    stored = json.loads(path.with_suffix(".json").read_text())
+    state = pickle.loads(path.read_bytes())
     assert saved(state) == stored["state"]
     assert what_follows(opened(stored["config"]), state) == stored["follows"]
+
+
+def test_a_state_whose_file_has_a_newly_read_row_is_refused_with_both_ways_out():
+    for stored in json.loads((FIXTURES / "refused-v1-newly-read-row.json").read_text()):
+        with pytest.raises(ResumeError, match=r"11 then, 12 now.*upgrade.*likely cause.*old release.*see rows again"):
+            opened(stored["config"]).restore(stored["state"])
+        data = opened({**stored["config"], "on_change": "continue"})
+        steps, _ = train(data, 3, data.restore(stored["state"]))
+        assert sorted(each.row for step in steps for each in step) == list(range(12))
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ from tests.modules import (
         {"task": "ppo", "samples_per_prompt": 3, "micro_batch_size": 2},
         {"blend": blend(a=(3, 3), b=(20, 1)), "samples_per_epoch": 11},
         {"batch_size_schedule": [[0, 1], [3, 2], [14, 6]]},
+        {"blend": blend(a=5, b=9, c=4), "weight_schedule": [[7, {"a": 1}], [18, {"b": 1, "c": 2}]], "validation": 1},
         {"pack_to": 128, "rank": 2, "ranks": 3},
         {"train": torch.utils.data.TensorDataset(torch.arange(14)), "validation": 0.2},
     ],
@@ -53,7 +54,7 @@ def test_the_offset_applies_once():
     assert sizes == [4, 12, 12]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_resume_in_the_second_epoch_starts_at_the_fifth_batch(workers):
     fifth = list(islice(walk(module(12), module(12).initial_state()), 5))[-1][0]
     data = module(12, num_workers=workers)
@@ -83,6 +84,25 @@ def test_resume_on_another_number_of_ranks_gives_the_same_steps(ranks):
     walks = [walk(data, data.restore(checkpoint)) for data in modules]
     for step in steps[2:]:
         assert sorted(each for steps in walks for each in next(steps)[0].sample_ids) == sorted(step)
+
+
+@pytest.mark.parametrize("last_batch", ["drop", "pad", "carry"])
+def test_three_phases_and_a_ramp_resume_at_every_step_on_other_ranks(last_batch):
+    keys = {
+        "blend": blend(a=(7, 3), b=(11, 1), c=(5, 0)),
+        "weight_schedule": [[13, {"b": 1, "c": 1}], [41, {"a": 1, "c": 2}]],
+        "batch_size_schedule": [[0, 2], [9, 4], [30, 6]],
+        "last_batch": last_batch,
+    }
+    data, ranks = module(**keys), [module(rank=rank, ranks=2, **keys) for rank in range(2)]
+    state, sources = data.initial_state(), {}
+    for batch, after in islice(walk(data, state), 16):
+        shares = [next(walk(each, each.restore(saved(state))))[0].sample_ids for each in ranks]
+        assert sorted(shares[0] + shares[1]) == sorted(batch.sample_ids)
+        phase = (state.consumed_samples >= 13) + (state.consumed_samples >= 41)
+        sources.setdefault(phase, set()).update(each.source for each in batch.sample_ids)
+        state = after
+    assert sources == {0: {"a", "b"}, 1: {"b", "c"}, 2: {"a", "c"}}
 
 
 def test_another_batch_size_goes_on_from_the_same_sample():
@@ -169,6 +189,7 @@ def test_a_loader_refuses_the_state_of_another_configuration():
         module(12).train_dataloader(8)
 
 
+@pytest.mark.slow
 def test_a_resume_on_other_data_says_what_changed(tmp_path):
     first = write_rows(tmp_path / "first.jsonl", rows_for("sft", 20))
     checkpoint = saved(train(module(train=first), 2)[1])
@@ -190,6 +211,15 @@ def test_a_resume_on_other_data_says_what_changed(tmp_path):
     ]:
         with pytest.raises(ResumeError, match=message):
             module(**{"train": first, **change}).restore(checkpoint)
+
+
+def test_under_deduplicate_an_edit_names_both_sources():
+    def over(rows):
+        return module(blend={"a": {"records": rows}, "b": {"records": rows_for("sft", 9)}}, deduplicate="row")
+
+    checkpoint = saved(over(rows_for("sft", 2)).initial_state())
+    with pytest.raises(ResumeError, match=r"content of source a changed.*rows of source b moved.*of source a, which"):
+        over(rows_for("sft", 3)).restore(checkpoint)
 
 
 def weighted(row, weight):
