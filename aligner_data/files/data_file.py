@@ -100,7 +100,7 @@ class LocalFile(DataFile):
                 start += len(chunk)
                 yield chunk
 
-    def open(self, mode: str = "rb") -> BinaryIO:
+    def open(self) -> BinaryIO:
         return self.local_path.open("rb")
 
     def has_changed(self) -> bool:
@@ -116,15 +116,6 @@ class LocalFile(DataFile):
     def _current_stamp(self) -> tuple[int, ...]:
         status = self.local_path.stat()
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-
-    def stat(self) -> Any:
-        """For the cache, until it uses `stamp`."""
-        return self.local_path.stat()
-
-    @property
-    def suffixes(self) -> list[str]:
-        """For the cache, until it uses pieces."""
-        return self.local_path.suffixes
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,7 @@ def _files_of(path: AnyPath, split: str | None, format: str | None) -> list[AnyP
         root, matches = _expand(path)
         # A pattern with ** matches a folder and also what is in it.
         parents = {match.parent for match in matches}
-        matches = [match for match in sorted(matches) if match not in parents and not _is_no_data(match, format)]
+        matches = [match for match in _by_name(matches) if match not in parents and not _is_no_data(match, format)]
         if not split:
             warn_of_several_splits(matches, root, path)
         elif matches and not all(match.is_dir() for match in matches):
@@ -128,7 +128,7 @@ def _walk(folder: AnyPath, format: str | None) -> Iterator[AnyPath]:
         for name in _saved_names(folder / "state.json", "_data_files"):
             yield from _files_of(folder / name, None, format)
         return
-    for path in sorted(folder.iterdir()):
+    for path in _by_name(folder.iterdir()):
         if _is_no_data(path, format):
             continue
         if path.name.startswith(_HIDDEN):
@@ -158,6 +158,10 @@ def _is_no_data(path: AnyPath, format: str | None) -> bool:
     if is_named_as_other and not is_named_as_data(name, format):
         return not path.is_dir()
     return _EXCEL_LOCK.fullmatch(name) is not None
+
+
+def _by_name(paths: Iterable[AnyPath]) -> list[AnyPath]:
+    return sorted(paths, key=lambda path: path.parts)
 
 
 def _holds(folder: AnyPath, name: str) -> bool:

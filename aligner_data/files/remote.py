@@ -59,9 +59,6 @@ class RemotePath:
     def __hash__(self) -> int:
         return hash(self.place)
 
-    def __lt__(self, other: "RemotePath") -> bool:
-        return self.parts < other.parts
-
     def __truediv__(self, name: str) -> "RemotePath":
         if "_children" not in vars(self) or "/" in name:
             return self._joined(name)
@@ -84,18 +81,23 @@ class RemotePath:
 
     @property
     def parent(self) -> "RemotePath":
+        """The folder that holds this path."""
         return RemotePath(self.store, self.path.rpartition("/")[0], self.location.rpartition("/")[0])
 
     def is_dir(self) -> bool:
+        """Whether this is a folder, a prefix in a bucket or a web server's index page."""
         return self.info is not None and self.info["type"] == "directory"
 
     def is_file(self) -> bool:
+        """Whether something other than a folder is here."""
         return self.info is not None and not self.is_dir()
 
     def iterdir(self) -> Iterator["RemotePath"]:
+        """What the folder holds. It is listed at once, and only the first time."""
         return iter(self._children.values())
 
     def read_bytes(self) -> bytes:
+        """Download the whole file."""
         return b"".join(RemoteFile(self).chunks())
 
     def expand(self) -> tuple["RemotePath", list["RemotePath"]]:

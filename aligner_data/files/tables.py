@@ -20,6 +20,7 @@ OTHER_HEADER = (
     "a line beside this row was taken for the header of a second table, whose columns differ from those of the first. "
     "If it is data, save the table as JSON Lines."
 )
+CODE_FENCE = "the row is only ```, as at the end of a table that was copied from Markdown. If so, remove that line."
 ROW_OR_HEADER = (
     "the row holds only column names, though not those of the header, and was read as data. If it is the header of "
     "a second table, give that table a file of its own."
@@ -102,6 +103,8 @@ def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str
             elif problem or any(map(str.strip, cells)):
                 if len(found) > 1 and all(name in given.known_columns for name in found):
                     notes += (ROW_OR_HEADER,)
+                if cells == ["```"]:
+                    notes += (CODE_FENCE,)
                 value = BadRow(problem) if problem else _named(names, cells, ragged_advice)
                 if held:
                     yield held

@@ -7,7 +7,7 @@ import pytest
 
 from aligner_data.errors import DataError
 from aligner_data.files.read_csv import NEEDLESS_QUOTES
-from aligner_data.files.tables import HEADER_OR_ROW, OTHER_HEADER, ROW_OR_HEADER
+from aligner_data.files.tables import CODE_FENCE, HEADER_OR_ROW, OTHER_HEADER, ROW_OR_HEADER
 from aligner_data.records.example import Chat, Plain
 from tests.records.reading import assistant, examples, saved, user, values
 
@@ -138,6 +138,10 @@ def test_a_row_of_other_column_names_stays_a_row_and_is_counted(tmp_path):
 def test_a_line_that_repeats_the_only_columns_name_is_counted_wherever_it_stands(tmp_path):
     source = saved(tmp_path / "a.csv", "text\na\nText\nb\nc\ntext\nTEXT\n")
     assert [notes.count(HEADER_OR_ROW) for _, notes in noted(source)] == [0, 1, 2]
+
+
+def test_the_fence_below_a_column_that_was_copied_from_markdown_is_counted(tmp_path):
+    assert [notes for _, notes in noted(saved(tmp_path / "a.csv", "```csv\ntext\na\n```\n"))] == [(), (CODE_FENCE,)]
 
 
 def test_tsv_cells_in_needless_quotes_are_counted_and_the_advice_keeps_the_marks(tmp_path):
