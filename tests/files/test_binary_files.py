@@ -1,5 +1,6 @@
 import gc
 import json
+import sys
 
 import datasets
 import numpy
@@ -122,6 +123,7 @@ def megatron_pair(prefix, sequences):
 
 
 @pytest.mark.parametrize("name", ["a.v1", "a.v1.bin", "a.v1.idx", "a.*", "."])
+@pytest.mark.slow
 def test_megatron_tokens_outlive_their_reader(tmp_path, name):
     megatron_pair(tmp_path / "a.v1", [[1, 2, 65535], [4]])
     source = Source(name="train", path=str(tmp_path / name))
@@ -132,6 +134,7 @@ def test_megatron_tokens_outlive_their_reader(tmp_path, name):
     assert found[0].sides[0].ids.flags.owndata
 
 
+@pytest.mark.slow
 def test_an_empty_megatron_shard_has_no_rows(tmp_path):
     megatron_pair(tmp_path / "a", [])
     assert values(Source(name="train", path=str(tmp_path / "a"))) == []
@@ -139,6 +142,7 @@ def test_an_empty_megatron_shard_has_no_rows(tmp_path):
 
 @pytest.mark.parametrize(("half", "kept"), [("bin", 4), ("bin", 0), ("idx", 40), ("idx", 12), ("idx", 0)])
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_a_megatron_pair_with_a_damaged_half_is_an_error(tmp_path, half, kept):
     megatron_pair(tmp_path / "a", [[1, 2, 3], [4]])
     path = tmp_path / f"a.{half}"
@@ -148,3 +152,21 @@ def test_a_megatron_pair_with_a_damaged_half_is_an_error(tmp_path, half, kept):
     path.unlink()
     with pytest.raises(DataError, match=f"a.{half} does not exist"):
         Source(name="train", path=str(tmp_path))
+
+
+def test_megatron_data_without_megatron_core_says_what_to_install(tmp_path, monkeypatch):
+    for half in ("a.bin", "a.idx"):
+        (tmp_path / half).touch()
+    monkeypatch.setitem(sys.modules, "megatron.core.datasets.indexed_dataset", None)
+    with pytest.raises(DataError, match="pip install megatron-core"):
+        values(Source(name="train", path=str(tmp_path / "a")))
+
+
+def test_a_megatron_pieces_name_covers_its_index(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"same")
+    names = set()
+    for index in (b"one", b"two"):
+        (tmp_path / "a.idx").write_bytes(index)
+        source = Source(name="train", path=str(tmp_path / "a"))
+        names |= {source.cut_key(0), source.cut(0, 1).pieces[0].digest}
+    assert len(names) == 4

@@ -179,6 +179,7 @@ def test_other_bytes_are_noticed_even_if_the_stamp_hides_them(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "csv", "txt", "parquet"])
+@pytest.mark.slow
 def test_large_records_are_held_a_few_at_a_time(tmp_path, kind):
     path, rows = tmp_path / f"a.{kind}", [{"text": os.urandom(50_000).hex()} for _ in range(120)]
     if kind == "parquet":

@@ -67,6 +67,7 @@ def test_a_server_without_ranges_gives_each_file_as_one_piece(folder, web, tells
         assert [record.value for record in source.read_piece(0, cut.pieces[0])] == ROWS
 
 
+@slow
 def test_globs_folders_and_splits_find_what_they_find_on_a_disk(folder, published):
     names = ["a/1.jsonl", "a/b/2.jsonl", "a-3.jsonl", "a/.4.jsonl", "a/_old/5.jsonl", "a/README.md", "a/6.txt"]
     folder_of(folder, *names, "c[1].jsonl", "c1.jsonl", "hub/train-0.jsonl", "hub/test-0.jsonl")
