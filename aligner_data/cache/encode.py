@@ -15,7 +15,8 @@ from aligner_data.records.source import Source
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import Task
 
-_ROWS_AT_A_TIME = 512
+# A call of the encoder has a fixed cost, so a unit is usually one call. Only very short rows reach this limit.
+_ROWS_AT_A_TIME = 2048
 _HASHES: dict[str, Callable[[Any], int]] = {
     "content": content_hash,
     "prompt": prompt_hash,
