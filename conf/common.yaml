@@ -13,3 +13,6 @@ hydra:
   sweep:
     dir: ${aligner_data.sweep_dir:}
     subdir: .
+  callbacks:
+    hide_secrets:
+      _target_: aligner_data.cli.overrides.HideSecrets
