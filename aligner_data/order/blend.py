@@ -17,7 +17,7 @@ import numpy as np
 
 from aligner_data.order.permutation import Draws, hash_at, hashes_at, shuffle_ranges, slot_of, stream_key
 
-MOST_DRAWS = 2**16  # that are split among the sources at once
+MOST_DRAWS = 2**16  # the most draws that are split among the sources at once
 _LARGEST_PERIOD = 2**46  # keeps the arithmetic on that many draws within int64
 _FEW_COINS = 8  # up to here, Python hashes faster than numpy
 
@@ -105,9 +105,8 @@ class Blend:
         wanted = []
         for number, draws in zip(numbers, ranges, strict=True):
             source = self._sources[number]
-            wanted.append(
-                Draws(self._keys[number], source.size, range(source.drawn + draws.start, source.drawn + draws.stop))
-            )
+            own_draws = range(source.drawn + draws.start, source.drawn + draws.stop)
+            wanted.append(Draws(self._keys[number], source.size, own_draws))
         if self._shuffle:
             found = shuffle_ranges(wanted)
         else:

@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Draws(NamedTuple):
 
     key: int
     size: int
-    draws: Any
+    draws: range
 
 
 class _Piece(NamedTuple):
@@ -86,11 +86,6 @@ def slot_of(key: int, size: int, value: int) -> int:
             left, right = (right + height - _scramble(left, round_key, height)) % height, left
         if (slot := int((left * width + right)[0])) < size:
             return slot
-
-
-def shuffle_draws(sources: Sequence[Draws]) -> list[np.ndarray]:
-    """The former way to ask for ascending draws of one pass."""
-    return [permute(hash_at(key, int(draws[0]) // size), size, draws % size) for key, size, draws in sources]
 
 
 def shuffle_ranges(sources: Sequence[Draws]) -> np.ndarray:

@@ -11,13 +11,12 @@ from aligner_data.order.stored import READ_IT_WHOLE
 from aligner_data.order.stream import next_change
 from aligner_data.order.versions import OLD_VALUES, beyond_format_1
 
-# Their values mean nothing to a reader.
-DIGESTS = ("tokenizer", "chat_template", "decontaminate", "content", "transform", "cutoff", "system", "tools")
-
+# The values of these keys mean nothing to a reader.
+_DIGESTS = ("tokenizer", "chat_template", "decontaminate", "content", "transform", "cutoff", "system", "tools")
 _FIXED_SETTINGS = ("seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed")
 _DECIDE_TEXT = ("content", "split", "schema", "columns", "transform", "format", "encoding")
-_FOLLOW_THE_ROWS = {"cutoff", "held_out"}
-_LEAVE_THE_ROWS = {"weight_by", "passes", "validation_by_source"}
+_FOLLOW_THE_ROWS = {"cutoff", "held_out"}  # these change when the kept rows do
+_LEAVE_THE_ROWS = {"weight_by", "passes", "validation_by_source"}  # these never change the kept rows
 
 
 class Rule(Enum):
@@ -121,7 +120,7 @@ def _refusal(texts: list[str], advice: list[str]) -> ResumeError:
 
 
 def _changed(label: str, key: str, old: Any, new: Any) -> str:
-    return f"{label} changed" if key in DIGESTS else f"{label} changed from {old} to {new}"
+    return f"{label} changed" if key in _DIGESTS else f"{label} changed from {old} to {new}"
 
 
 def _changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -32,9 +32,8 @@ def training_steps(state: DataState, stream: Stream) -> Iterator[Step]:
         steps = min(schedule.equal_steps(at), max(1, block // samples))
         block = min(16 * steps * samples, MOST_DRAWS)
         rotations = hashes_at(rotation_key, np.arange(step, step + steps)).tolist()
-        for indices, rotation in zip(
-            stream.indices(draw, steps * samples).reshape(steps, samples), rotations, strict=True
-        ):
+        indices_by_step = stream.indices(draw, steps * samples).reshape(steps, samples)
+        for indices, rotation in zip(indices_by_step, rotations, strict=True):
             yield Step(indices, size, consumed, rotation, (seed, changes, checksum, step, draw, samples))
             step, draw, consumed = step + 1, draw + samples, consumed + samples
         at = schedule.after(at, steps)

@@ -1,7 +1,6 @@
 """Reading a stored state, and refusing one that no run could have written."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
 from typing import Any
@@ -112,12 +111,12 @@ def _read_changes(records: list[Mapping[str, Any]]) -> tuple[Change, ...]:
     changes: list[Change] = []
     for record in records:
         mix = _read_mix(record["mix"]) if "mix" in record or not changes else changes[-1].mix
-        change = Change(_read_progress(record), _count(record, "draw"), _read_schedule(record), mix)
-        phases = (
+        at, draw, schedule = _read_progress(record), _count(record, "draw"), _read_schedule(record)
+        phases = tuple(
             Phase(start, {name: Fraction(share) for name, share in shares})
             for start, shares in record.get("phases", ())
         )
-        changes.append(replace(change, what=tuple(record["what"]), phases=tuple(phases)))
+        changes.append(Change(at, draw, schedule, mix, tuple(record["what"]), phases))
     return tuple(changes)
 
 
