@@ -4,6 +4,7 @@ Each function takes the parts of one row, as `Source.examples` returns them, and
 """
 
 import json
+import struct
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
@@ -13,6 +14,9 @@ from aligner_data.records.chat.messages import read_transcript
 from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
 
 Parts = Sequence[Example | Dropped]
+_ASCII = bytes(range(128))
+_FOLDED_ASCII = bytes(32 if code < 128 and chr(code).isspace() else code for code in range(256)).lower()
+_first_64_bits = struct.Struct("<Q").unpack_from
 
 
 def listed_or_text(value: Any) -> Any:
@@ -32,7 +36,7 @@ def content_hash(parts: Parts) -> int:
     """What a row says, before any correction. Extras, such as an id, are left out, so that duplicates hash alike."""
     texts: list[str] = []
     for part in parts:
-        if isinstance(part, Dropped):
+        if not isinstance(part, Example):
             continue
         for side in (part.uncorrected or part).sides:
             if isinstance(side, Chat):
@@ -46,7 +50,7 @@ def content_hash(parts: Parts) -> int:
                     texts += [role, text] if text else []
             else:
                 texts.append(_ids_as_text(side.ids))
-    return _hash("\0".join(texts))
+    return _hash("\0".join(texts).encode("utf-8", "surrogatepass"))
 
 
 def details_hash(parts: Parts) -> int:
@@ -82,20 +86,20 @@ def prompt_hash(parts: Parts) -> int:
 
 def turns_hash(parts: Parts) -> int:
     """All system and user turns of all parts, whatever their letter case and spacing."""
-    texts: list[str] = []
+    texts: list[bytes] = []
     for part in parts:
         if isinstance(part, Example):
             messages = _as_messages(part.sides[0])
             for message in [each for each in messages if each["role"] in ("system", "user")] or messages:
-                texts += (message["role"], _normalised(message["content"]))
-    return _hash("\0".join(texts))
+                texts += (message["role"].encode(), _normalised(message["content"]))
+    return _hash(b"\0".join(texts))
 
 
 def group_hash(parts: Parts) -> int:
     """The value of the column that `hold_out_by` names, which all parts share."""
     for part in parts:
         if isinstance(part, Example) and part.group is not None:
-            return _hash(part.group)
+            return _hash(part.group.encode(errors="surrogatepass"))
     raise ValueError("The row has no group, as its source was made without hold_out_by.")
 
 
@@ -114,12 +118,19 @@ def _ids_as_text(ids: Any) -> str:
     return ids.astype("<i8").data.hex()
 
 
-def _normalised(text: str) -> str:
-    # The space is the only white space that is printable, so most prompts need not be taken apart.
-    if "  " not in text and text.isprintable():
-        return text.casefold().strip()
-    return " ".join(text.casefold().split())
+def _normalised(text: str) -> bytes:
+    """The text in UTF-8, case-folded and stripped, with each run of white space made one space."""
+    data = text.encode()
+    if not text.isascii():
+        others = data.translate(None, _ASCII).decode()
+        if not others.isprintable() or others.casefold() != others:
+            return " ".join(text.casefold().split()).encode()
+    # Only ASCII is left to fold, which needs no object for each word.
+    data = data.translate(_FOLDED_ASCII)
+    while data.rfind(b"  ") >= 0:
+        data = data.replace(b"  ", b" ")
+    return data.strip()
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(sha256(text.encode("utf-8", "surrogatepass")).digest()[:8], "little")
+def _hash(data: bytes) -> int:
+    return _first_64_bits(sha256(data).digest())[0]

@@ -59,7 +59,7 @@ UNUSED_MASK = _note(
 )
 OTHER_SCHEMA = _note(
     "columns that another schema reads differently",
-    "As they are read, the model would miss part of the prompt or see it in the wrong form. Set data.schema=NAME.",
+    "As they are read, the model would miss part of the row or see it in the wrong form. Set data.schema=NAME.",
 )
 BAD_TEMPLATE_KWARGS = _note(
     "template arguments that cannot be read",
@@ -164,7 +164,7 @@ def about(phrase: str, name: object) -> str:
 def advice_for(note: str) -> str:
     """What the model would learn from rows with this note, and what to set. Empty for a note from elsewhere."""
     phrase, _, name = note.partition(": ")
-    return _ADVICE.get(phrase, "").replace("NAME", name)
+    return _ADVICE.get(phrase, "").replace("NAME", name.partition(" (")[0] if phrase == OTHER_SCHEMA else name)
 
 
 def deserves_warning(note: str) -> bool:

@@ -22,6 +22,3 @@ class Reading:
     detected: tuple[str, ...]
     choosable: tuple[str, ...] = ()
     nearest: str
-
-    def __hash__(self) -> int:
-        return hash(self.task)  # a source looks a reading up for every row, and one field is quicker than five

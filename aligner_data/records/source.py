@@ -16,6 +16,7 @@ from aligner_data.records.reading import Reading
 from aligner_data.records.schemas.columns import FileSchema
 from aligner_data.records.schemas.corrections import Corrections
 from aligner_data.records.schemas.fields import COLUMN_NAMES, HEADER_NAMES, SCHEMAS
+from aligner_data.records.schemas.quick import quick_example
 from aligner_data.records.schemas.rows import Defaults, RowReader
 from aligner_data.records.transforms import transformed
 from aligner_data.records.values import is_empty
@@ -71,7 +72,8 @@ class Source(RecordReader):
         self.hold_out_by = None if hold_out_by == "row" or (hold_out_by == "prompt" and not transform) else hold_out_by
         self._defaults = _checked_defaults(system, tools, name)
         self._paths = [key for key in self.columns.values() if "." in key]
-        self._readers: dict[tuple[int, Reading], RowReader] = {}
+        self._takes_rows_as_they_are = transform is None and not self._paths and self.hold_out_by is None
+        self._readers: dict[tuple[int, str], RowReader] = {}
         super().__init__(name=name, known_columns=HEADER_NAMES.union(map(folded, self.columns.values())), **files)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,8 +97,13 @@ class Source(RecordReader):
             DataError: The file cannot be read this way, or the transform met a fault that is not the row's.
             ConfigError: The source's keys do not fit its rows.
         """
+        reader, value = self._readers.get((record.file, reading.task)), record.value
+        if reader and self._takes_rows_as_they_are and type(value) is dict:
+            binding = reader.plain_chats.get(tuple(value))
+            if binding and (example := quick_example(value, binding)):
+                return [example]
         rows = self._rows(record)
-        reader = self._readers.get((record.file, reading)) or self._reader_of_usable_file(record.file, reading)
+        reader = reader or self._reader_of_usable_file(record.file, reading)
         parts: list[Example | Dropped] = []
         for row in rows:
             try:
@@ -143,7 +150,7 @@ class Source(RecordReader):
             DataError: No schema fits the file, or several do.
             ConfigError: The schema does not suit the task, or the transform remembers the rows that it has seen.
         """
-        reader = self._readers.get((file, reading)) or self._detect(file, reading)
+        reader = self._readers.get((file, reading.task)) or self._detect(file, reading)
         return reader.schema.summary() if reader else None
 
     def _rows(self, record: Record) -> list[Mapping[str, Any] | None]:
@@ -174,7 +181,7 @@ class Source(RecordReader):
             schema = FileSchema(chain([first], rows), reading=reading, schema=self.schema, columns=self.columns)
         if kept and next(self._usable_rows(iter(kept), []), None) is None:
             raise ConfigError(f"{first[0]}: the transform kept this row once, and then dropped it. {_NOT_PURE}")
-        reader = self._readers[file, reading] = RowReader(
+        reader = self._readers[file, reading.task] = RowReader(
             schema,
             reading,
             string_prompts=self.string_prompts,

@@ -33,7 +33,7 @@ def as_text(value: Any, what: str) -> str:
     """The value as text. A whole number has one spelling, so it counts; 1.50 and true do not."""
     if isinstance(value, str):
         return value
-    if isinstance(value, int | numpy.integer) and not isinstance(value, bool):
+    if isinstance(value, (int, numpy.integer)) and not isinstance(value, bool):
         return str(value)
     if is_null(value):
         raise BadRow(f"{what} is missing.")
@@ -46,7 +46,7 @@ def as_list(value: Any, what: str) -> list[Any]:
         value = parse_json(value, what)
     if isinstance(value, list):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return [value]
     if isinstance(value, numpy.ndarray | Sequence) and not isinstance(value, str | bytes):
         return list(value)
@@ -57,14 +57,14 @@ def as_object(value: Any, what: str) -> Mapping[str, Any]:
     """The value as an object. It may be written as JSON in a string."""
     if isinstance(value, str):
         value = parse_json(value, what)
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):
         raise BadRow(f"{what} is {show(value)}, but must be an object.")
     return value
 
 
 def by_lower_case_keys(value: Mapping[str, Any]) -> dict[str, Any]:
     """The object's entries that are not null, with their keys in lower case."""
-    return {str(key).strip().lower(): item for key, item in value.items() if not is_null(item)}
+    return {str(key).strip().lower(): item for key, item in value.items() if type(item) is str or not is_null(item)}
 
 
 def parse_json(text: str, what: str) -> Any:

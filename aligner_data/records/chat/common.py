@@ -44,16 +44,24 @@ def common_messages(entries: list[Any]) -> list[dict[str, Any]] | None:
 
 
 def common_tools(tools: list[Any]) -> list[dict[str, Any]] | None:
-    """The list itself, if each tool is `{"type": "function", "function": {...}}` with the usual keys."""
-    for tool in tools:
-        if type(tool) is not dict or tool.get("type") != "function":
-            return None
-        function = tool.get("function")
-        if type(function) is not dict or not function.keys() <= _FUNCTION_KEYS:
-            return None
-        if type(function.get("name")) is not str or type(function.get("parameters")) is str:
-            return None
-    return tools if is_plain_json(tools) else None
+    """The tools, if each is a function with the usual keys, bare or inside `{"type": "function", "function": ...}`."""
+    functions = [common_function(tool) for tool in tools]
+    if None in functions or not is_plain_json(tools):
+        return None
+    return [
+        {"type": "function", "function": tool} if tool is function else tool
+        for tool, function in zip(tools, functions, strict=True)
+    ]
+
+
+def common_function(tool: Any) -> dict[str, Any] | None:
+    """The function that a tool of a common shape describes."""
+    if type(tool) is not dict:
+        return None
+    function = tool.get("function") if tool.get("type") == "function" else tool
+    if type(function) is not dict or not function.keys() <= _FUNCTION_KEYS:
+        return None
+    return function if type(function.get("name")) is str and type(function.get("parameters")) is not str else None
 
 
 def _reply(entry: dict[str, Any]) -> dict[str, Any] | None:

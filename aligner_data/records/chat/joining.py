@@ -10,6 +10,9 @@ def one_turn(role: str, content: str) -> Chat:
 
 def inserted(chat: Chat, at: int, other: Chat) -> Chat:
     """The chat with another's messages before its message `at`."""
+    messages = chat.messages[:at] + other.messages + chat.messages[at:]
+    if not (chat.untrained or chat.weightless or chat.untrained_ranges or other.untrained or other.untrained_ranges):
+        return Chat(messages, chat.tools, template_kwargs=chat.template_kwargs)
 
     def moved(index: int) -> int:
         return index if index < at else index + len(other.messages)
@@ -20,7 +23,7 @@ def inserted(chat: Chat, at: int, other: Chat) -> Chat:
     ranges = {moved(index): each for index, each in (chat.untrained_ranges or {}).items()}
     ranges |= {index + at: each for index, each in (other.untrained_ranges or {}).items()}
     return Chat(
-        chat.messages[:at] + other.messages + chat.messages[at:],
+        messages,
         chat.tools,
         merged(chat.untrained, other.untrained),
         merged(chat.weightless, other.weightless),

@@ -130,10 +130,10 @@ def _message(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], bool]:
     for key in MEDIA_KEYS:
         if key in fields and not is_empty(fields[key]):
             raise BadRow(f'{where} has "{key}". Only text can be read, and the replies may make no sense without it.')
-    if read_tools(fields.get("tools")) or read_tools(fields.get("functions")):
+    if any(read_tools(fields[key]) for key in ("tools", "functions") if key in fields):
         raise BadRow(f'{where} has a list of tools. Move it to the row\'s "tools" column, as data.transform can.')
     calls = read_tool_calls(fields.get("tool_calls"), where) or read_tool_calls(fields.get("function_call"), where)
-    reasoning = next((fields[key] for key in REASONING_KEYS if not is_empty(fields.get(key))), "")
+    reasoning = next((fields[key] for key in REASONING_KEYS if key in fields and not is_empty(fields[key])), "")
     reasoning = as_text(reasoning, f"the reasoning of {where}")
     is_call_turn = isinstance(speaker, str) and speaker.strip().lower() in CALL_ROLES
     if is_call_turn:
@@ -148,7 +148,7 @@ def _message(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], bool]:
         content = ""
     elif role == "tool" and not isinstance(content, str) and not _is_list_of_parts(content):
         content = as_json_text(content, f"the content of {where}")
-    elif isinstance(content, str | int | float | bytes):
+    elif isinstance(content, (str, int, float, bytes)):
         content = as_text(content, f"the content of {where}")
     else:
         content, reasoning_in_parts, calls_in_parts = content_parts(content, where)

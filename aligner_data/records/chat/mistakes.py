@@ -9,8 +9,8 @@ _TOOL_LIST = re.compile(r"""<tools>\s*[\[{]|["'](parameters|input_schema)["']\s*
 
 
 def has_unclosed_think(reply: str) -> bool:
-    """Whether the text opens a think block and never closes it."""
-    return "<think>" in reply and "</think>" not in reply
+    """Whether the text opens a think block and never closes it. One character is much quicker to look for."""
+    return "<" in reply and (start := reply.rfind("<think>")) >= 0 and reply.find("</think>", start) < 0
 
 
 def mistakes_in(chat: Chat) -> tuple[str, ...]:

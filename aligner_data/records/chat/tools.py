@@ -74,9 +74,9 @@ def plain_json(value: Any, what: str) -> Any:
     """A copy made of JSON's types only, which a template can write."""
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return {key: plain_json(item, what) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [plain_json(item, what) for item in value]
     if isinstance(value, numpy.ndarray | numpy.number | numpy.bool_):
         return plain_json(value.tolist(), what)

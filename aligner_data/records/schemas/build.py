@@ -74,7 +74,7 @@ class Builder:
                 and not open_transcript(sides[0].prompt)
             ):
                 found.append(notes.ANSWER_IN_PROMPT)
-        elif "prompt" in fields and any(_follows_prefill(side) for side in sides):
+        elif is_messages(fields.get("prompt")) and any(map(_follows_prefill, sides)):
             found.append(notes.PREFILL_CLOSED)
         return Example(sides, extras, tuple(found))
 

@@ -43,7 +43,7 @@ class Binding:
         reply_keys: The extras that are named like a reply.
         rivals: The vendors' schemas that might read these records differently.
         is_ambiguous_if_full: The keys can be read in several ways, unless some of their values are null.
-        is_plain_chat: There is a conversation, perhaps tools and metadata, and nothing else to look at.
+        plain_chat_key: The conversation's column, if there is nothing else to look at but tools. Otherwise empty.
     """
 
     required: dict[str, Column]
@@ -57,14 +57,14 @@ class Binding:
     reply_keys: list[str]
     rivals: list[VendorSchema]
     is_ambiguous_if_full: bool = False
-    is_plain_chat: bool = False
+    plain_chat_key: str = ""
 
     def fields_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The record's values by field, without the optional ones that are empty."""
         fields = {}
         for field, (_, key) in self.required.items():
-            fields[field] = row[key]
-            if is_null(fields[field]):
+            value = fields[field] = row[key]
+            if type(value) is not str and is_null(value):
                 raise BadRow(f"{show(key)} is null.")
         for field, key in self.optional:
             if not is_empty(row[key]):
@@ -211,7 +211,8 @@ class FileSchema:
         extra_keys = [key for key in keys if key not in used]
         settings = {name: key for name in _CHAT_SETTINGS if (key := key_for(name, extra_keys)) is not None}
         unread = [key for key in extra_keys if key not in read_too]
-        unread_names = {folded(key) for key in unread}
+        # A vendor's schema may read a column that this one leaves out, or one that the user gave another meaning.
+        disputed = {*map(folded, unread), *map(folded, finder.columns.values())}
         binding = Binding(
             required=required,
             optional=optional,
@@ -222,22 +223,16 @@ class FileSchema:
             preference_key=key_for("preference", extra_keys),
             suspects=suspects(unread, self.name, self._takes),
             reply_keys=[key for key in unread if folded(key) in _LIKELY_A_REPLY],
-            rivals=[
-                each for each in self._vendors if not vendor and (finder.columns or unread_names & {*each.columns})
-            ],
+            rivals=[each for each in self._vendors if not vendor and disputed & {*each.columns}],
         )
         try:
             vendor or finder.detect(keys)
         except DataError:
             binding.is_ambiguous_if_full = True
-        binding.is_plain_chat = (
-            self._takes == "reply"
-            and self.name in ("messages", "sharegpt")
-            and [field for field, _ in optional] in ([], ["tools"])
-            and not any(
-                (settings, label_key, binding.preference_key, binding.suspects, binding.reply_keys, binding.rivals)
-            )
-        )
+        to_look_at = (settings, label_key, binding.preference_key, binding.suspects, binding.reply_keys, binding.rivals)
+        is_chat = self._takes == "reply" and self.name in ("messages", "sharegpt") and not binding.is_ambiguous_if_full
+        if is_chat and not any(to_look_at) and [field for field, _ in optional] in ([], ["tools"]):
+            (binding.plain_chat_key,) = (column.key for column in required.values())
         return binding
 
     def _required_columns(self, keys: tuple[str, ...]) -> dict[str, Column]:

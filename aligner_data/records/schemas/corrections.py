@@ -9,7 +9,7 @@ from typing import Any
 
 from aligner_data.errors import BadRow
 from aligner_data.records import notes
-from aligner_data.records.chat.common import common_tools
+from aligner_data.records.chat.common import common_function
 from aligner_data.records.chat.flags import follow_flags
 from aligner_data.records.chat.keys import ignored_keys
 from aligner_data.records.chat.messages import Turn, content_parts, read_messages, read_turn
@@ -21,6 +21,7 @@ from aligner_data.records.vendors import MESSAGE_TRANSLATORS, TOOL_TRANSLATORS, 
 from aligner_data.records.vendors.interface import Fields, Findings, holds_objects, parts_of
 
 _CONVERSATIONS = ("messages", "conversations")
+_BARE_MESSAGES = ({"role", "content"}, {"from", "value"})
 _TEXT_OR_MESSAGES = {
     "prompt": "the prompt",
     "completion": "the completion",
@@ -69,7 +70,7 @@ class Corrections:
             self.changed = True
             tools = self.findings.tools or self._tools_of_config(tool_config)
         if tools:
-            corrected["tools"] = common_tools(tools) or [each for tool in tools for each in self._tools(tool)]
+            corrected["tools"] = [each for tool in tools for each in self._tools(tool)]
         return corrected
 
     def _tools_of_config(self, tool_config: Any) -> list[Any]:
@@ -80,6 +81,8 @@ class Corrections:
             return []
 
     def _tools(self, tool: Any) -> list[Any]:
+        if common_function(tool):
+            return [tool]
         if isinstance(tool, Mapping) or (isinstance(tool, str) and tool.lstrip().startswith("{")):
             fields = by_lower_case_keys(as_object(tool, "a tool"))
             for translate in TOOL_TRANSLATORS:
@@ -102,6 +105,8 @@ class Corrections:
         return chat
 
     def _turns(self, fields: Fields, where: str) -> list[Turn]:
+        if fields.keys() in _BARE_MESSAGES and isinstance(fields.get("content", fields.get("value")), str):
+            return [read_turn(fields, where)]
         for translate in MESSAGE_TRANSLATORS:
             if (messages := translate(fields, where, self.findings)) is not None:
                 self.changed = self._is_translated = True

@@ -16,7 +16,7 @@ def text_or_chat(value: Any, what: str) -> str | Chat:
 
 def is_messages(value: Any) -> bool:
     """Whether a value that may be text or messages is the latter."""
-    return isinstance(value, Chat) or (hasattr(value, "__len__") and not isinstance(value, (str, bytes)))
+    return not isinstance(value, (str, bytes)) and (isinstance(value, Chat) or hasattr(value, "__len__"))
 
 
 def read_prompt(fields: dict[str, Any], strings_are_turns: bool) -> str | Chat | None:

@@ -1,18 +1,18 @@
 """Reads each record of one file into an example, with its corrections and its notes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, Dropped
 from aligner_data.records import notes
-from aligner_data.records.chat.common import common_messages, common_tools
 from aligner_data.records.chat.joining import with_system
 from aligner_data.records.chat.mistakes import has_unclosed_think, mistakes_in
 from aligner_data.records.example import Chat, Example, Plain, Side
 from aligner_data.records.labels import LABELS
-from aligner_data.records.lookup import folded
+from aligner_data.records.lookup import folded, key_for
 from aligner_data.records.reading import Reading
 from aligner_data.records.schemas.build import REPLIES, Builder
 from aligner_data.records.schemas.columns import Binding, FileSchema, vendor_fields
@@ -20,8 +20,11 @@ from aligner_data.records.schemas.corrections import Corrections, template_kwarg
 from aligner_data.records.schemas.unused import notes_on_unused
 from aligner_data.records.values import is_empty, parse_json
 from aligner_data.records.vendors import bedrock
-from aligner_data.records.vendors.interface import VendorSchema, holds_objects
+from aligner_data.records.vendors.interface import VendorSchema, columns_of, holds_objects
 
+_KEY_SETS_FOR_THE_QUICK_PATH = 256
+# Where these hold strings, there is nothing to correct.
+_TEXT_FIELDS = frozenset({"prompt", "instruction", "input", "text", *REPLIES})
 _MESSAGE_KEY = r"""["'](?:role|from|content|value)["']\s*:"""
 _WRITTEN_OUT_MESSAGES = re.compile(rf"\s*\[?\s*\{{\s*{_MESSAGE_KEY}.*?{_MESSAGE_KEY}", re.DOTALL | re.IGNORECASE)
 _ROLE_OR_ITEM = re.compile(r'"role":\s*"(system|user|assistant)"|"type":\s*"function_call"')
@@ -52,6 +55,8 @@ class RowReader:
         self, schema: FileSchema, reading: Reading, *, string_prompts: str, cells_are_strings: bool, defaults: Defaults
     ) -> None:
         self.schema = schema
+        # The sets of keys that were seen and that `quick_example` can take, each with its binding.
+        self.plain_chats: dict[tuple[str, ...], Binding] = {}
         self._label = LABELS.get(reading.takes)
         self._builder = Builder("reply" if self._label else reading.takes, string_prompts)
         self._cells_are_strings = cells_are_strings
@@ -67,25 +72,27 @@ class RowReader:
             DataError: It shows that the file can be read in several ways.
         """
         binding = self.schema.bind(row)
-        if binding.is_plain_chat and not self._defaults and (example := _plain_chat(row, binding)):
-            return example
+        if binding.plain_chat_key and not self._defaults and len(self.plain_chats) < _KEY_SETS_FOR_THE_QUICK_PATH:
+            self.plain_chats[tuple(row)] = binding
         found: list[str] = []
         fields = self._fields(row, binding, self.schema.vendor, found)
         example = self._corrected(fields, row, binding, found)
-        side, read_columns = example.sides[0], set()
+        side = example.sides[0]
+        read_columns: Collection[str] = ()
         if isinstance(side, Chat):
-            read_columns = set(binding.settings.values())
+            read_columns = binding.settings.values()
             if self._builder.takes == "reply" and side.messages[-1]["role"] != "assistant":
                 _refuse_reply_column(row, binding)
         if self._label:
             example.values = self._label.read(row[str(binding.label_key)], side)
             if example.uncorrected:
                 example.uncorrected.values = example.values
-        elif self._builder.takes == "reply":
+        elif self._builder.takes == "reply" and (binding.label_key or binding.preference_key):
             found += self._notes_on_label(row, binding)
-        rival = next((each for each in binding.rivals if self._reads_differently(row, binding, each, example)), None)
+        rival = self._rival(row, binding, example) if binding.rivals else None
         if rival:
-            found.append(notes.about(notes.OTHER_SCHEMA, rival.name))
+            columns = ", ".join(column for column in rival.columns if key_for(column, row) is not None)
+            found.append(f"{notes.OTHER_SCHEMA}: {rival.name} ({columns})")
         if self._defaults:
             example = self._with_defaults(example, self._defaults, found)
         if binding.suspects:
@@ -121,6 +128,8 @@ class RowReader:
             if isinstance(value := fields.get(field), str):
                 if self._cells_are_strings and field == "prompt" and not value:
                     raise BadRow("the prompt is empty.")  # a table has no other way to leave a value out
+                if "{" not in value:
+                    continue
                 starts_as_messages = bool(_WRITTEN_OUT_MESSAGES.match(value))
                 has_messages = starts_as_messages or (holds_objects(value) and _ROLE_OR_ITEM.search(value))
                 if (vendor and has_messages) or (self._cells_are_strings and starts_as_messages):
@@ -131,6 +140,8 @@ class RowReader:
 
     def _corrected(self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding, found: list[str]) -> Example:
         """The example with all corrections. If they fail on a record that can be read without them, it is read so."""
+        if not binding.settings and fields.keys() <= _TEXT_FIELDS and {*map(type, fields.values())} == {str}:
+            return self._build(fields, row, binding)
         corrections, settings = Corrections(), binding.settings
         try:
             tool_config = row[settings[bedrock.TOOLS_COLUMN]] if bedrock.TOOLS_COLUMN in settings else None
@@ -174,15 +185,15 @@ class RowReader:
             return [notes.FALSE_LABEL]
         return [notes.SCORED] if self.schema.name != "tokens" and _SCORES.fullmatch(label) else []
 
-    def _reads_differently(
-        self, row: Mapping[str, Any], binding: Binding, rival: VendorSchema, example: Example
-    ) -> bool:
-        try:
-            fields = Corrections().apply(self._fields(row, binding, rival, []))
-            other = self._builder.example(fields, {})
-        except (BadRow, Dropped, ConfigError):
-            return False
-        return [_shown(side) for side in other.sides] != [_shown(side) for side in example.sides]
+    def _rival(self, row: Mapping[str, Any], binding: Binding, example: Example) -> VendorSchema | None:
+        """A vendor's schema that the record fits too, and under which the model would see something else."""
+        columns = columns_of(row)
+        for rival in (each for each in binding.rivals if each.fits(columns)):
+            with suppress(BadRow, Dropped, ConfigError):
+                other = self._builder.example(Corrections().apply(self._fields(row, binding, rival, [])), {})
+                if [*map(_shown, other.sides)] != [*map(_shown, example.sides)]:
+                    return rival
+        return None
 
     def _with_defaults(self, example: Example, defaults: Defaults, found: list[str]) -> Example:
         """The example with the source's system prompt and tools, which are no part of its stored hashes."""
@@ -201,19 +212,6 @@ class RowReader:
                 found.append(self._builder.context_left_out("the source has a system prompt or tools for the row"))
             sides.append(side)
         return replace(example, sides=tuple(sides), uncorrected=example.uncorrected or example)
-
-
-def _plain_chat(row: Mapping[str, Any], binding: Binding) -> Example | None:
-    """The quick path: what `RowReader.example` gives for messages and tools in their common shapes, or else None."""
-    ((_, key),) = binding.required.values()
-    entries, tools = row[key], row[binding.optional[0][1]] if binding.optional else None
-    if type(entries) is not list or not (messages := common_messages(entries)):
-        return None
-    if tools is not None and (type(tools) is not list or common_tools(tools) is None):
-        return None
-    chat = Chat(messages, tools or None)
-    extras = {key: row[key] for key in binding.extra_keys} if binding.extra_keys else {}
-    return Example((chat,), extras, mistakes_in(chat), {}, binding.unused_columns)
 
 
 def _shown(side: Side) -> Any:

@@ -3,10 +3,12 @@
 Its `text`, `thinking` and `tool_use` blocks are among the usual content parts already.
 """
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
 from aligner_data.records import notes
+from aligner_data.records.chat.messages import content_parts
 from aligner_data.records.values import is_empty
 from aligner_data.records.vendors.interface import Fields, Findings, parts_of, without
 
@@ -48,5 +50,11 @@ def tools(tool: Fields) -> list[Any] | None:
 
 def _result(block: Fields) -> Fields:
     content = "" if is_empty(block.get("content")) else block["content"]
+    # A list of unknown blocks would pass as a tool's data, so they are read here, where they are refused.
+    content = (
+        content_parts(content, "a tool result")[0]
+        if not isinstance(content, Mapping) and parts_of(content)
+        else content
+    )
     result = {"role": "tool", "content": content, "tool_call_id": block.get("tool_use_id", "")}
     return without(block, "type", "tool_use_id") | result

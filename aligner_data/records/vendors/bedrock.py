@@ -65,5 +65,4 @@ def _typed(block: Fields, what: str) -> Fields:
         return {"type": "text", "text": _inner(_inner(block, "guardcontent", what), "text", what).get("text")}
     if "json" in block:
         return {"type": "text", "text": as_json_text(block["json"], what)}
-    # Every other medium is refused as a file, since a tool's result of an unknown type would pass as data.
-    return {"type": "text", **block} if "text" in block else {"type": "image" if "image" in block else "file"}
+    return {"type": "text", **block} if "text" in block else {"type": next(iter(block), "empty")}
