@@ -1,8 +1,11 @@
 """Short ways for the tests to read rows through a `Source`."""
 
+import csv
+import io
 import json
 
 from aligner_data.errors import BadRow
+from aligner_data.records.notes import advice_for
 from aligner_data.records.source import Source
 from aligner_data.tasks import TASKS
 
@@ -56,3 +59,24 @@ def example_of(row, task="sft", **options):
 def side_of(row, task="sft", **options):
     (side,) = example_of(row, task, **options).sides
     return side
+
+
+def parts_of(row, task="sft", **options):
+    """The examples of a source of one row."""
+    source = Source(name="train", records=[row], **options)
+    return source.examples(next(source.read()), TASKS[task].reading)
+
+
+def advice_of(row, task="sft", **options):
+    """Each note on the row with its advice, as a warning has them."""
+    return [f"{note}. {advice_for(note)}" for note in example_of(row, task, **options).notes]
+
+
+def saved_as_csv(path, rows, **options):
+    """A source of the rows as a spreadsheet holds them: lists and objects as JSON, and no value as an empty cell."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({key: None for row in rows for key in row}))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({key: json.dumps(each) if isinstance(each, list | dict) else each for key, each in row.items()})
+    return saved(path, "\ufeff" + text.getvalue(), **options)
