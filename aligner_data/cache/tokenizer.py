@@ -1,17 +1,19 @@
-"""A tokenizer that is loaded only when text must be encoded.
+"""A tokenizer that transformers loads only if the cache has not seen it, or if the user asks for it.
 
-Importing transformers and loading a tokenizer takes seconds. A warm start needs only a few digests, and `show` needs
-only to decode, so both are stored in the cache under the identity of the tokenizer's files.
+Importing transformers and loading a tokenizer takes seconds. A warm start needs only a few digests, and encoding and
+decoding need only the tokenizer's backend, so those are stored in the cache under the identity of its files.
 """
 
 import copy
 import warnings
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +27,7 @@ from aligner_data.encoding.tokenizers.loading import BUILTIN, check_tokenizer_kw
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import ConfigError
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 
 
 class TokenizerSummary(NamedTuple):
@@ -39,10 +41,12 @@ class TokenizerSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class _Metadata:
-    """The last two fields have a tokenizer's own names, so that `TemplateChoice` takes this in its place."""
+    """The last four fields have a tokenizer's own names, so that this can stand in for one."""
 
     digest: str
     pad_id: int
+    eos_token: str | None
+    eos_token_id: int | None
     chat_template: str | dict[str, str] | None
     special_tokens_map: dict[str, Any]
 
@@ -69,9 +73,10 @@ class LazyTokenizer:
         self._metadata: _Metadata | None = None
         self._identity: Any = None
         self._other_template_path: str | None = None
+        self._decodes_plainly = False
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: value for key, value in vars(self).items() if key not in ("vocabulary", "_decoder")}
+        state = {key: value for key, value in vars(self).items() if key not in ("vocabulary", "_stored_backend")}
         return state if self._name is None else state | {"_tokenizer": None}
 
     def load(self) -> Any:
@@ -96,8 +101,20 @@ class LazyTokenizer:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        """The loaded tokenizer's definition, which takes a moment to read and so is shared by all encoders."""
+        """The tokenizer's definition, which takes a moment to read and so is shared by all encoders."""
+        if self._tokenizer is None and self._metadata is not None and self._stored_backend is not None:
+            stored = Vocabulary(SimpleNamespace(backend_tokenizer=self._stored_backend, **vars(self._metadata)))
+            if stored.digest == self._metadata.digest:  # Reading a definition back can number its added tokens anew.
+                return stored
         return Vocabulary(self.load())
+
+    def encoder_arguments(self) -> dict[str, Any]:
+        """Give what an `Encoder` needs of the tokenizer, without importing transformers if the cache has it.
+
+        Returns:
+            The encoder's arguments `tokenizer` and `vocabulary`.
+        """
+        return {"tokenizer": self._recall(), "vocabulary": self.vocabulary}
 
     def summary(
         self, chat_template: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -136,8 +153,9 @@ class LazyTokenizer:
         Returns:
             The text, with its special tokens and its spaces as they are.
         """
-        if self._tokenizer is None and self._decoder is not None:
-            return str(self._decoder.decode(list(ids), skip_special_tokens=False))
+        self._recall()
+        if self._tokenizer is None and self._decodes_plainly and self._stored_backend is not None:
+            return str(self._stored_backend.decode(list(ids), skip_special_tokens=False))
         return str(self.load().decode(list(ids), clean_up_tokenization_spaces=False))
 
     def with_template(self, chat_template: str | None) -> Any:
@@ -164,6 +182,7 @@ class LazyTokenizer:
             stored = self._stored() or self._store()
             self._metadata = _Metadata(**stored.metadata["tokenizer"])
             self._other_template_path = stored.metadata["other_template_path"]
+            self._decodes_plainly = stored.metadata["decodes_plainly"]
         return self._metadata
 
     def _identify(self, *, ask_hub: bool = False) -> Any:
@@ -181,22 +200,23 @@ class LazyTokenizer:
     def _store(self) -> Arrays:
         was_loaded, tokenizer = self._tokenizer is not None, self.load()
         other = None if self._name in (None, BUILTIN) else processor_template(str(self._name), self._kwargs)
-        metadata = {
+        metadata: dict[str, Any] = {
             "tokenizer": asdict(_describe(tokenizer, self.vocabulary)),
             "other_template_path": other[0] if other and other[1] != tokenizer.chat_template else None,
+            "decodes_plainly": _decodes_plainly(tokenizer),
         }
         # Only what was loaded from files that stood still is stored. A read-only cache works, and starts more slowly.
         if not was_loaded and self._identity is not None and self._identity == self._identify():
-            definition = tokenizer.backend_tokenizer.to_str().encode() if _decodes_plainly(tokenizer) else b""
+            definition = tokenizer.backend_tokenizer.to_str().encode()
+            metadata["checksum"] = zlib.crc32(definition)
             with suppress(OSError):
                 write_array_file(self._path(), {"definition": np.frombuffer(definition, np.uint8)}, metadata)
         return Arrays({}, metadata)
 
     @cached_property
-    def _decoder(self) -> Any:
-        self._recall()
+    def _stored_backend(self) -> Any:
         stored = self._stored()
-        if stored is None or not len(definition := stored.arrays["definition"]):
+        if stored is None or zlib.crc32(definition := stored.arrays["definition"]) != stored.metadata["checksum"]:
             return None
         from tokenizers import Tokenizer
 
@@ -206,7 +226,9 @@ class LazyTokenizer:
 def _describe(tokenizer: Any, vocabulary: Vocabulary) -> _Metadata:
     pad_id = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
     template = getattr(tokenizer, "chat_template", None)
-    return _Metadata(vocabulary.digest, pad_id, template, dict(tokenizer.special_tokens_map))
+    return _Metadata(
+        vocabulary.digest, pad_id, vocabulary.eos_text, vocabulary.eos_id, template, dict(tokenizer.special_tokens_map)
+    )
 
 
 def _decodes_plainly(tokenizer: Any) -> bool:

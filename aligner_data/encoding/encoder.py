@@ -52,7 +52,19 @@ class Encoded:
 
 
 class Encoder:
-    """Encodes on the calling thread, and is safe to use on both sides of a fork."""
+    """Encodes on the calling thread, and is safe to use on both sides of a fork.
+
+    The arguments that are not listed here are the config's keys of the same names.
+
+    Args:
+        rules: What the task asks for.
+        tokenizer: A transformers tokenizer. Beside `vocabulary`, only its template and its special tokens are read.
+        fast: Whether frames and the fast backends may be used. Without them, the encoder is their oracle.
+        vocabulary: The tokenizer's definition, if it has been read already.
+
+    Raises:
+        ConfigError: The tokenizer, the template or the limits cannot be used.
+    """
 
     def __init__(
         self,
@@ -87,14 +99,7 @@ class Encoder:
         )
         self._targets = self._new_targets()
         self._expected_bytes: int | None = None
-        self.tokenizer_digest: str = self._vocabulary.digest
-        self.template_digest: str = templates.digest
         self.has_template: bool = templates.text is not None
-        self.pad_id: int = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
-
-    def encode(self, examples: Sequence[Example]) -> list[Encoded | Dropped | BadRow]:
-        """The first part of each example."""
-        return [parts[0] if isinstance(parts, list) else parts for parts in self.encode_parts(examples)]
 
     def encode_parts(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
         """Turn examples into samples.
@@ -107,7 +112,7 @@ class Encoder:
 
         Raises:
             ConfigError: The data holds conversations, and there is no template that can be compiled.
-            FastMismatch: The fast tokenizer disagrees with the reference, so the whole source has to be redone.
+            FastMismatch: A shortcut disagrees with the slow path, so the whole source has to be redone.
         """
         drafts = [self._draft(example) for example in examples]
         passages = [passage for draft in drafts if type(draft) is list for passage in draft]
