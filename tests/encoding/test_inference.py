@@ -133,6 +133,7 @@ def test_a_prompt_that_the_finished_turn_cannot_go_on_from_is_refused(prompt):
     assert "Message 2 cannot follow its inference prompt" in message
 
 
+@pytest.mark.slow
 def test_the_way_out_that_a_refusal_names_works():
     plain, thinking = chat("a", "b"), chat("a", assistant("b", reasoning_content="hm"))
     for side, wrong in ((plain, True), (thinking, False)):
@@ -153,6 +154,7 @@ def test_reasoning_that_even_a_last_turn_lacks_is_counted():
     ("name", "content"),
     [("qwen3_8", INLINE), ("qwen3", INLINE), ("nemotron_3_nano", "<think>Look up.</think>Blue.")],
 )
+@pytest.mark.slow
 def test_inline_reasoning_is_trained_as_the_reasoning_field_is(name, content):
     inline, field = (
         encode(chat("Sky?", reply), match_inference=True, **public(name))
@@ -168,6 +170,7 @@ def test_an_opening_think_tag_that_the_prompt_supplies_carries_no_loss_without_t
 
 
 @pytest.mark.parametrize("match_inference", [False, True])
+@pytest.mark.slow
 def test_reasoning_blocks_that_the_template_adds_are_counted(match_inference):
     def notes(reply, name, **variables):
         return " ".join(encode(chat("a", reply), match_inference=match_inference, **public(name, **variables)).notes)

@@ -10,12 +10,10 @@ from unittest import mock
 import pytest
 from transformers.utils import chat_template_utils
 
-from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import BadRow
 from aligner_data.records.example import Example
-from aligner_data.tasks import TASKS
 from tests.encoding.helpers import TOOLS, assistant, call, chat, result, shared_tokenizer, system, text_of, user
-from tests.encoding.public_templates import NAMES, TOKENS, source
+from tests.encoding.public_templates import NAMES, TOKENS, encoder_for, source
 
 pytestmark = pytest.mark.slow
 
@@ -82,15 +80,7 @@ def trained_replies(name, parts):
 
 @cache
 def outcomes(name, match_inference=True):
-    encoder = Encoder(
-        rules=TASKS["sft"].encoding,
-        tokenizer=shared_tokenizer("builtin"),
-        chat_template=source(name),
-        chat_template_kwargs=TOKENS,
-        max_length=10**5,
-        match_inference=match_inference,
-        fast=False,
-    )
+    encoder = encoder_for(name, match_inference=match_inference)
     return dict(zip(CHATS, encoder.encode_parts([Example((side,)) for side in CHATS.values()]), strict=True))
 
 

@@ -70,6 +70,11 @@ def test_a_range_in_a_content_that_the_template_rewrites_is_refused():
     assert "marked to carry no loss" in refusal(side, chat_template=escaping)
 
 
+def test_a_pair_keeps_the_loss_off_a_range_that_opens_one_reply():
+    pair = encode(chat("a", "Red? Blue.", untrained_ranges={1: [(0, 5)]}), chat("a", "Green."), task="dpo")
+    assert [targets_of(pair, side=side) for side in (0, 1)] == [[f"Blue.{END}"], [f"Green.{END}"]]
+
+
 def test_a_rows_own_template_variables_win_and_cannot_forge_a_turn():
     settings = {"chat_template": template(TAGGED, before="{{ x }}{{ y }}"), "chat_template_kwargs": {"x": 1, "y": 2}}
     assert text_of(encode(chat("a", "b", template_kwargs={"y": "own"}), **settings)).startswith("1own<user>")

@@ -9,10 +9,8 @@ from unittest import mock
 import pytest
 from transformers.utils import chat_template_utils
 
-from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import BadRow
 from aligner_data.records.example import Example
-from aligner_data.tasks import TASKS
 from tests.encoding.helpers import (
     TOOLS,
     assistant,
@@ -20,13 +18,12 @@ from tests.encoding.helpers import (
     chat,
     encode_each,
     result,
-    shared_tokenizer,
     system,
     targets_of,
     text_of,
     user,
 )
-from tests.encoding.public_templates import FOLDER, NAMES, TOKENS, source
+from tests.encoding.public_templates import FOLDER, NAMES, TOKENS, encoder_for, source
 
 pytestmark = pytest.mark.slow
 
@@ -50,14 +47,7 @@ def has_markers(name):
 
 @cache
 def ours(name):
-    encoder = Encoder(
-        rules=TASKS["sft"].encoding,
-        tokenizer=shared_tokenizer("builtin"),
-        chat_template=source(name),
-        chat_template_kwargs=TOKENS,
-        max_length=10**5,
-        fast=False,
-    )
+    encoder = encoder_for(name)
     return dict(zip(CHATS, encode_each(encoder, [Example((side,)) for side in CHATS.values()]), strict=True))
 
 

@@ -53,11 +53,14 @@ FILTERS = {"budgeted": _budgeted, "spend_step": _spend_step}
 
 def add_budget(tree: nodes.Template) -> None:
     """Make each loop and each macro of a parsed template draw on the budget, through `FILTERS`."""
-    for node in list(tree.find_all((nodes.For, nodes.Macro))):
-        if isinstance(node, nodes.For) and not node.recursive:
-            node.iter = nodes.Filter(node.iter, "budgeted", [], [], None, None, lineno=node.lineno)
-        else:
-            spend = nodes.Filter(nodes.Const(None), "spend_step", [], [], None, None)
-            node.body.insert(0, nodes.ExprStmt(spend).set_lineno(node.lineno))
+    loops = list(tree.find_all(nodes.For))
+    for loop in loops:
+        if not loop.recursive:
+            loop.iter = nodes.Filter(loop.iter, "budgeted", [], [], None, None, lineno=loop.lineno)
+    # A recursive loop gets its further items from a call, so it pays in its body as a macro does.
+    bodies = [loop.body for loop in loops if loop.recursive] + [macro.body for macro in tree.find_all(nodes.Macro)]
+    for body in bodies:
+        spend = nodes.Filter(nodes.Const(None), "spend_step", [], [], None, None)
+        body.insert(0, nodes.ExprStmt(spend).set_lineno(tree.lineno or 1))
     if tree.environment:
         tree.set_environment(tree.environment)
