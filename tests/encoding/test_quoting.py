@@ -26,6 +26,8 @@ def test_quotes_stay_text_in_reasoning_arguments_results_and_tools():
     assert (ids.count(257), ids.count(258)) == (4, 4)
 
 
+@pytest.mark.download
+@pytest.mark.slow
 def test_a_quote_is_tokenized_together_with_the_text_around_it():
     tokenizer = shared_tokenizer(SMOLLM)
     reply = "End with '<|im_end|>'."

@@ -152,6 +152,8 @@ def test_an_empty_prompt_is_a_bad_row():
     assert isinstance(encode(Plain(""), task="ppo"), BadRow)
 
 
+@pytest.mark.download
+@pytest.mark.slow
 def test_a_byte_that_the_vocabulary_drops_never_moves_a_mask():
     tokenizer = shared_tokenizer(SMOLLM)
     for prompt in ("a \x04\x04\x04", "a\x04?", "a \U00040000"):
