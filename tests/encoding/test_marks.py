@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.errors import ConfigError, Dropped
 from aligner_data.records.example import Plain
 from tests.encoding.helpers import (
@@ -131,6 +132,10 @@ def test_a_template_is_taken_out_of_its_json_wrapper(tmp_path, name):
     path = tmp_path / name
     path.write_text(json.dumps({"chat_template": template(TAGGED)}, indent=2), encoding="utf-8-sig")
     assert text_of(encode(chat("a", "b"), chat_template=str(path))) == "<user>a</s><assistant>b</s>"
+    from_file, as_read = (
+        TemplateChoice(shared_tokenizer("builtin"), given, None) for given in (str(path), path.read_text("utf-8-sig"))
+    )
+    assert from_file.digest == as_read.digest  # which a state that was saved with this file holds
     path.write_text(json.dumps({"template": template(TAGGED)}))
     with pytest.raises(ConfigError, match='has no "chat_template"'):
         encode(chat("a", "b"), chat_template=str(path))

@@ -21,6 +21,7 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _SHORT_CONVERSATION = 100  # messages; a template that cannot finish so few is at fault, not the row
 
 
@@ -44,6 +45,9 @@ class TemplateChoice:
         self.variables: dict[str, Any] = tokens | arguments
         content = json.dumps([self.text, self.text_for_tools, sorted(self.variables.items())])
         self.digest = hashlib.sha256(content.encode()).hexdigest()
+        # The digest is a stored format, and covers a file as it was read, so the wrapper comes off afterwards.
+        if chat_template is not None and chat_template != self.text and _JSON_OBJECT.match(self.text or ""):
+            self.text = self.text_for_tools = _unwrapped(chat_template, str(self.text))
 
 
 def _read(chat_template: str) -> str:
@@ -58,8 +62,6 @@ def _read(chat_template: str) -> str:
         raise ConfigError(
             f"data.chat_template={chat_template} cannot be read: {cause}. Use the path of a Jinja file, or chatml."
         ) from error
-    if Path(chat_template).suffix.lower() == ".json" or re.match(r'\s*\{\s*"', text):
-        return _unwrapped(chat_template, text)
     if "{{" not in text:
         raise ConfigError(
             f"data.chat_template={chat_template} prints no message. Use a Jinja chat template, or chatml."
@@ -70,13 +72,12 @@ def _read(chat_template: str) -> str:
 def _unwrapped(path: str, text: str) -> str:
     """The template inside a file such as chat_template.json or tokenizer_config.json."""
     try:
-        wrapper = json.loads(text)
+        template = json.loads(text).get("chat_template")
     except ValueError:
-        return text  # Jinja under such a name.
-    template = wrapper.get("chat_template") if isinstance(wrapper, dict) else None
+        template = None
     if not isinstance(template, str) or "{{" not in template:
         raise ConfigError(
-            f'data.chat_template={path} is JSON, but has no "chat_template" that is one Jinja text. '
+            f'data.chat_template={path} is not whole JSON, or has no "chat_template" that is one Jinja text. '
             "Use a model's chat_template.json, a Jinja file, or chatml."
         )
     return template
