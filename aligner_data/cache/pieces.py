@@ -39,6 +39,7 @@ class SourcePiece:
         digest: Covers its records, and all that detection took from the head of its file.
         read: Gives its records.
         check_unchanged: Raises `DataError` if what was read so far may not be what `digest` covers.
+        shows_changes: False for a file whose server tells nothing of changes, so that only the end of `read` can.
     """
 
     file: int
@@ -47,6 +48,7 @@ class SourcePiece:
     digest: str
     read: Callable[[], Generator[Record, None, None]]
     check_unchanged: Callable[[], None]
+    shows_changes: bool = True
 
 
 class FileContent:
@@ -78,7 +80,7 @@ class FileContent:
             for file, cut in enumerate(cuts)
             if len(cut.pieces) > 1
         }
-        detected = self._shared(jobs, threads=1)
+        detected = self._shared(jobs, threads=1 if source.transform else self._threads)  # It may not be thread-safe.
         return [
             SourcePiece(
                 file=file,
@@ -87,6 +89,7 @@ class FileContent:
                 digest=digest(piece.digest, detected.get(file)),
                 read=partial(source.read_piece, file, piece),
                 check_unchanged=source.files[file].check_unchanged,
+                shows_changes=self._listing[file] is not None,
             )
             for file, cut in enumerate(cuts)
             for piece in cut.pieces

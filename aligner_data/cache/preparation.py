@@ -10,7 +10,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file, wr
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 from aligner_data.cache.pieces import SourcePiece
 from aligner_data.cache.processes import children, is_first_on_node
+from aligner_data.cache.runs import Runs
 from aligner_data.cache.unit import chained_units, unit_path
 from aligner_data.errors import AlignerDataError
 from aligner_data.files.record import Record
@@ -35,11 +35,11 @@ class StoredUnit(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """How many bytes of a piece are behind us, and whether this process has just encoded some of them."""
+    """How many bytes of a piece are behind us, and the usual size of its units if this process has just made one."""
 
     piece: int
     reached: int
-    encoded: bool = False
+    unit_bytes: int = 0
 
 
 class Preparation:
@@ -108,31 +108,50 @@ class Preparation:
             DataError: A row stops the preparation. It is the source's first such row.
             OSError: The cache cannot be written.
         """
+        pieces = [piece for piece in range(len(self.pieces)) if self._first_missing(piece) is not None]
+        self.missing_bytes = sum(self.pieces[piece].size for piece in pieces)
+        try:
+            if pieces:
+                with children(lambda: self._share(pieces)) as start_children:
+                    self._lead(pieces, lambda count: start_children(min(count, processes - 1)), title)
+        except AlignerDataError:
+            self._remove_unconfirmed()
+            raise
+
+    def _lead(self, pieces: list[int], start_children: Callable[[int], None], title: str) -> None:
+        """Work as the children do, show the progress, and at the end see to it that nothing is left."""
         from tqdm import tqdm  # A warm start does not wait for this import.
 
-        pieces = [piece for piece in range(len(self.pieces)) if self._first_missing(piece) is not None]
-        left = {piece: self.pieces[piece].size for piece in pieces}
-        self.missing_bytes = sum(left.values())
-        expected_units, own_units = sum(math.ceil(size / UNIT_BYTES) for size in left.values()), 0
-        quiet = None if pieces and is_first_on_node() else True  # None leaves it to whether there is a terminal
-        with (
-            children(lambda: self._share(pieces)) as start_children,
-            tqdm(desc=title, total=self.missing_bytes, unit="B", unit_scale=True, disable=quiet) as bar,
-        ):
+        counted, left, own_units = dict.fromkeys(pieces, 0), self.missing_bytes, 0
+        quiet = None if is_first_on_node() else True  # None leaves it to whether there is a terminal
+        with tqdm(desc=title, total=left, unit="B", unit_scale=True, disable=quiet) as bar:
             try:
-                for piece, reached, encoded in self._share(pieces):
-                    advance = max(0, left[piece] - max(0, self.pieces[piece].size - reached))
-                    left[piece] -= advance
+                for piece, reached, unit_bytes in self._share(pieces):
+                    advance = max(0, min(reached, self.pieces[piece].size) - counted[piece])
+                    counted[piece] += advance
+                    left -= advance
                     bar.update(advance)
-                    own_units += encoded
-                    if encoded:  # Not before, so that a small source starts none, and all inherit a warm encoder.
-                        start_children(min(processes - 1, max(expected_units - 2, own_units - 1)))
+                    if unit_bytes:  # Not before, so that all children inherit a warm encoder.
+                        own_units += 1
+                        # Sizes may understate the work, so there are also more children the longer it goes on.
+                        start_children(max(left // unit_bytes - 1, own_units // 4))
             except AlignerDataError:
                 # A unit that another process had claimed may hold an earlier bad row: that is the one to name.
                 self._finish(pieces, before=self._working_on)
                 raise
             self._finish(pieces, before=(len(self.pieces), 0))
-            bar.update(sum(left.values()))
+            bar.update(left)
+
+    def _remove_unconfirmed(self) -> None:
+        """Remove the units of each unfinished piece whose bytes only its end could have confirmed."""
+        unconfirmed = {
+            self.keys[number]
+            for number, piece in enumerate(self.pieces)
+            if not piece.shows_changes and self._first_missing(number) is not None
+        }
+        for key, row in chained_units(self._cache_dir) if unconfirmed else ():
+            if key in unconfirmed:
+                unit_path(self._cache_dir, key, row).unlink(missing_ok=True)
 
     def _share(self, pieces: list[int]) -> Iterator[_Step]:
         """Do whatever nobody else is doing."""
@@ -174,7 +193,7 @@ class Preparation:
         if row is None:
             return
         with closing(source_piece.read()) as records:
-            runs = _Runs(records, self._unit_rows)
+            runs = Runs(records, most_bytes=UNIT_BYTES, most_rows=self._unit_rows)
             while row is not None and row < stop:
                 wait = patience if row else first_patience
                 with claiming(self._path(piece, row), wait) as ours:
@@ -187,7 +206,9 @@ class Preparation:
                         if ours or wait:
                             self._store(piece, row, run, is_last=runs.ended)
                 if not is_there:
-                    yield _Step(piece, runs.bytes_read, encoded=bool(ours or wait))
+                    # The last run of a piece may be any size, and a tiny file is not worth a process.
+                    unit_bytes = UNIT_BYTES // 2 if runs.ended else max(1, runs.last_bytes)
+                    yield _Step(piece, runs.bytes_read, unit_bytes if ours or wait else 0)
                     if runs.ended:
                         return
                     row += len(run)
@@ -228,31 +249,3 @@ class Preparation:
                     path.unlink(missing_ok=True)
                     self.damaged.add(path)
         return contents and StoredUnit(piece, first_row, path, contents)
-
-
-class _Runs:
-    """Cuts a piece's records into the runs that become units, holding one run in memory at a time."""
-
-    def __init__(self, records: Iterator[Record], most_rows: int) -> None:
-        self._records, self._most_rows = records, most_rows
-        self._ahead: list[Record] = []  # the record after the last run, which showed that the piece goes on
-        self._row = 0
-        self.bytes_read = 0
-        self.ended = False
-
-    def take(self, row: int) -> list[Record]:
-        """The run that starts at `row`, which must not lie before the end of the last one."""
-        if row > self._row:
-            skipped = islice(self._records, row - self._row - len(self._ahead))
-            self.bytes_read += sum(record.size for record in skipped) + sum(record.size for record in self._ahead)
-            self._ahead = []
-        run, self._ahead = self._ahead, []
-        size = sum(record.size for record in run)
-        for record in self._records:
-            if size >= UNIT_BYTES or len(run) == self._most_rows:
-                self._ahead = [record]
-                break
-            run.append(record)
-            size += record.size
-        self._row, self.bytes_read, self.ended = row + len(run), self.bytes_read + size, not self._ahead
-        return run

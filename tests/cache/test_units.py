@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from aligner_data import DataError
+from aligner_data.files.data_file import LocalFile
 from aligner_data.records.source import Source
 from tests.cache.sources import ROWS, opened, samples, units_in
 from tests.modules import chat, module, rows_for, write_rows
@@ -160,6 +161,23 @@ def test_nothing_is_stored_of_a_file_that_changes_after_it_was_hashed(tmp_path, 
         opened(cache, path)
     assert units_in(cache) == []
     assert samples(opened(cache, write_rows(path, ROWS[:9]))) == samples(opened(tmp_path / "cold", path))
+
+
+def test_nothing_is_kept_of_a_large_file_whose_change_shows_only_at_its_end(tmp_path, cache, small_units, monkeypatch):
+    path, read_piece = tmp_path / "a.json", Source.read_piece
+    path.write_text(json.dumps(ROWS))
+
+    def disturbed(*arguments):
+        path.write_text(json.dumps(ROWS[::-1]))
+        yield from read_piece(*arguments)
+
+    # As with a web server that sends neither an ETag nor a date.
+    monkeypatch.setattr(Source, "cut_key", lambda *_: None)
+    monkeypatch.setattr(LocalFile, "has_changed", lambda _: False)
+    monkeypatch.setattr(Source, "read_piece", disturbed)
+    with pytest.raises(DataError, match="changed while it was read"):
+        opened(cache, path)
+    assert units_in(cache) == []
 
 
 def test_an_os_error_in_a_transform_stops_the_preparation_and_is_not_stored(tmp_path, cache, small_units):
