@@ -49,7 +49,8 @@ class Cutter:
         for message in chat.messages:
             content = message["content"]
             is_plain = len(message) == 2 and next(iter(message)) == "role"
-            if is_plain and content and content.strip() == content and "think>" not in content:
+            # A search for one character is many times quicker than one for a word, and rules out most text.
+            if is_plain and content and content.strip() == content and (">" not in content or "think>" not in content):
                 turns.append(message["role"])
                 slots.append(content)
             else:
@@ -78,7 +79,7 @@ class Cutter:
     def _text(self, text: str) -> Shape:
         """The text around the slots of a string."""
         gaps = [""]
-        for number, piece in enumerate(_REASONING_TAG.split(text) if "think>" in text else [text]):
+        for number, piece in enumerate(_REASONING_TAG.split(text) if ">" in text else [text]):
             if number % 2 or not (core := piece.strip()):
                 gaps[-1] += piece
                 continue
