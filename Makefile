@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-quick lint bench
 
 install: .venv/has-package
 
@@ -13,6 +13,9 @@ demo: .venv/has-package
 
 test: .venv/has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: .venv/has-test
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not download'
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

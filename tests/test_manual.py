@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# tests/huggingface runs these, on several ranks or with a smaller model.
+RUN_ELSEWHERE = ("sft_trainer.py", "accelerate_loop.py", "fsdp_resume.py")
+EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.name not in RUN_ELSEWHERE]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?^```(bash|python)\n((?s:.*?))^```$", re.MULTILINE)
 
 
@@ -23,6 +26,7 @@ def run(*command, folder):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -34,7 +38,8 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
             exec(compile(code, str(page), "exec"), names)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.slow
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_runs(example, tmp_path):
     run(sys.executable, example, folder=tmp_path)
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import aligner_data
 from aligner_data import DataConfig
 from aligner_data.config.command import CommandConfig
+from aligner_data.config.sources import SourceSpec
 from aligner_data.lightning import LightningData
 from tests.modules import module
 
@@ -30,7 +31,13 @@ SIGNATURES = {
     "DataModule.train_dataloader": "self, state",
     "DataModule.validation_dataloaders": "self, state",
     "DataModule.report": "self",
-    "DataModule.batch_of": "self, sample_ids",
+    "DataModule.batch_of": "self, sample_ids, *, parts=None, group_ids=None",
+    "DataModule.check_ranks": "self, state",
+    "Cursor": "data, state=None",
+    "Cursor.state_dict": "self",
+    "Cursor.load_state_dict": "self, saved",
+    "pack": "samples, *, pack_to, pad_id, layout='huggingface', topology=None",
+    "Topology.from_mesh": "mesh, dp='dp', cp=None",
     "DataState.advance": "self, batch",
     "DataState.advance_validation": "self",
     "DataState.to_dict": "self",
@@ -56,10 +63,13 @@ DATA_KEYS = """{
     micro_batch_size: 4, batch_size_schedule: null, last_batch: drop, on_change: error,
     validation_global_batch_size: null, validation_micro_batch_size: null, validation_shuffle: fresh,
     limit_val_batches: 1.0, layout: huggingface, pack_to: null, pack_fixed_shape: false, balance: true,
-    pad_to_multiple_of: null, num_workers: 0, pin_memory: false, cache_dir: null, prepare_processes: null
+    pad_to_multiple_of: null, num_workers: 0, pin_memory: false, cache_dir: null, prepare_processes: null,
+    match_inference: false, keep_special_tokens: null, tokenizer_kwargs: null, hold_out_by: row, deduplicate: null,
+    validation_by_source: false, decontaminate: null, weight_by: samples, weight_schedule: null,
+    micro_batches_multiple_of: 1
 }"""
 COMMAND_KEYS = {
-    "": "model trainer dpo ppo data format run step source row",
+    "": "model trainer dpo ppo data format run step source row verify to",
     "model": "name",
     "trainer": (
         "output_dir max_steps max_epochs val_check_interval save_interval keep_checkpoints learning_rate warmup_steps "
@@ -98,15 +108,18 @@ def test_the_attributes():
     data = module()
     state = data.initial_state()
     assert public(data) == (
-        "batch_of config from_config initial_state report restore skip state_from_consumed_samples steps_per_epoch "
-        "tokenizer total_steps train_dataloader validation_dataloaders"
+        "batch_of check_ranks config from_config initial_state report restore skip state_from_consumed_samples "
+        "steps_per_epoch tokenizer total_steps train_dataloader validation_dataloaders"
     )
     assert public(state) == "advance advance_validation consumed_samples epoch seed step to_dict validation_runs"
     assert public(next(iter(data.train_dataloader(state)))) == (
-        "extras global_loss_tokens global_sample_ids group_ids micro_batch_ids micro_batches pin_memory "
-        "sample_ids span to"
+        "extras global_loss_tokens global_sample_ids global_sample_parts group_ids micro_batch_ids micro_batches "
+        "pin_memory prompts sample_ids sample_parts span to"
     )
-    assert set(data.report()["train"]) == {"rows", "kept", "cut", "held_out", "dropped", "locations", "notes"}
+    assert set(data.report()["train"]) == {
+        *("rows", "kept", "cut", "held_out", "dropped", "locations", "notes"),
+        *("samples", "tokens", "loss_tokens", "dropped_parts", "unused_columns"),
+    }
     sharded = aligner_data.distribute(DataLoader(range(4)))
     assert (sharded.repeated_samples, sharded.consumed_samples_after(steps=2)) == (0, 2)
     assert signature_of(LightningData) == "config, *, tokenizer=None, collate_fn=None"
@@ -117,7 +130,10 @@ def test_the_data_keys_and_their_defaults_are_pinned_and_documented():
     defaults = DataConfig().to_dict()
     defaults["columns"] = {name: key for name, key in defaults["columns"].items() if key}
     assert defaults == yaml.safe_load(DATA_KEYS)
-    documented = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", (DOCS / "config.md").read_text(), re.MULTILINE)
+    page = (DOCS / "config.md").read_text()
+    documented = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", page, re.MULTILINE)
+    source_keys = {each.name for each in dataclasses.fields(SourceSpec)} - {"name", "key"}
+    assert [key for key in source_keys if f"`{key}`" not in page.partition("## A source")[2]] == []
     assert {key: yaml.safe_load(default) for key, default in documented} == defaults
 
 

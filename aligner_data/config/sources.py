@@ -11,7 +11,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from aligner_data.config.paths import absolute, checked_paths, is_paths  # noqa: F401
+from aligner_data.config.paths import checked_paths, is_paths
 from aligner_data.config.schema import DataConfig
 from aligner_data.config.values import CHOICES, exact_number
 from aligner_data.errors import ConfigError, suggest

@@ -7,9 +7,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from aligner_data.batching.batch import Batch
+from aligner_data.cache.fingerprints import digest
+from aligner_data.loaders.planner import Plan
 from aligner_data.loaders.steps import LoaderSteps
 from aligner_data.loaders.transport import reduce_batch
+from aligner_data.order.stored import read_state
 from aligner_data.samplers.megatron import MegatronPretrainingRandomBatchSampler
+from aligner_data.samplers.resumable import ResumableIterator
 from aligner_data.samplers.worker_seeds import worker_generator
 
 ForkingPickler.register(Batch, reduce_batch)
@@ -42,7 +46,12 @@ class StepSampler(MegatronPretrainingRandomBatchSampler):
         return self.steps.count
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.steps.plans(self.steps.state())
+        # torchdata's StatefulDataLoader would otherwise skip, on a resume, the steps that the state has counted too.
+        settings = {"a digest of the config": digest(self.steps.run.start.to_dict())}
+        return ResumableIterator(self._plans_from, self.steps.state().to_dict(), settings)
+
+    def _plans_from(self, saved: dict[str, Any]) -> Iterator[Plan]:
+        return self.steps.plans(self.steps.run.own(read_state(saved)))
 
 
 class StepLoader(DataLoader[Batch]):
@@ -62,10 +71,10 @@ class StepLoader(DataLoader[Batch]):
 
     def __iter__(self) -> Any:
         sampler: Any = self.batch_sampler
+        state = sampler.steps.state()
         if not self.num_workers and not self.pin_memory:
             # All that torch's iterator would do here, without its bookkeeping, which costs a quarter of a batch.
-            return map(self.collate_fn, map(sampler.steps.run.pool.__getitems__, sampler))
-        state = sampler.steps.state()
+            return map(self.collate_fn, map(sampler.steps.run.pool.__getitems__, sampler.steps.plans(state)))
         self.generator = worker_generator(state.seed, sampler.data_parallel_rank, state.step)
         return super().__iter__()
 

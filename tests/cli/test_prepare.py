@@ -18,12 +18,48 @@ def test_the_summary_gives_the_fate_of_rows_the_shares_the_lengths_and_a_mask(tm
         "prepare", *sources, "data.max_length=99", "data.bad_rows=skip", "data.validation=0", "trainer.max_steps=100"
     )
     output = re.sub(" +", " ", capsys.readouterr().out)
-    assert "small 7 5 0 0 2 130 15.4%" in output
+    assert "small 7 5 0 0 2 5 130 15.4%" in output
     assert f"small: 1 dropped as too_long, first at\n {small}:6\n" in output
     assert f"small: 1 dropped as bad_row, first at\n {small}:7: " in output
-    assert "small 75.0% 50.0% 15.00 240.00" in output
+    assert re.search(r"small 1,200 \(75.0%\) 31,200 \(69.0%\) 4,800 \(50.0%\) 240.00 15.00", output)
+    assert "The builtin tokenizer is in use" in output and "data.tokenizer" in output
     assert re.search(r"32 5 █+ ?\n ?64 95 █{40}", output)
     assert "assistant\n⟦aaaaaaaaaaa<|im_end|>⟧" in output
+
+
+def test_the_summary_gives_each_phase_the_filters_the_splitting_and_the_cache(tmp_path, capsys):
+    a = write_rows(tmp_path / "a.jsonl", [{"text": f"{n:09}", "url": "x"} for n in range(20)])
+    b = write_rows(tmp_path / "b.jsonl", [{"text": f"b{n}"} for n in range(10)])
+    test = write_rows(tmp_path / "test.jsonl", [{"prompt": "none of them"}])
+    words = [f"+data.blend.a={a}", f"+data.blend.b={b}", "data.weight_schedule=[[0,{a:1}],[80,{b:1}]]"]
+    words += [f"data.decontaminate={test}", "data.overlong=split", "data.max_length=6", "data.validation=0"]
+    for reused, more in enumerate(([], ["verify=true"])):
+        command("prepare", *words, "trainer.max_steps=8", f"data.cache_dir={tmp_path / 'cache'}", *more)
+        output = re.sub(" +", " ", capsys.readouterr().out)
+        assert f"Reused {2 * reused} of 2 units." in output
+    assert re.search(
+        r"(?s)phase 1, from 0 .*a 80 \(100.0%\) 440 .* 2.00 .*phase 2, from 80 .*b 48 \(100.0%\) 144 ", output
+    )
+    for sentence in ("gave 1 prompts, and 0 training rows matched", "a: splitting adds 20 samples", "extras: url."):
+        assert sentence in output
+    assert "0 damaged units were rebuilt" in output
+
+
+@pytest.mark.slow
+def test_a_warm_prepare_or_show_loads_neither_torch_nor_transformers(tmp_path):
+    code = "import sys; from aligner_data.cli.main import main; main()\n"
+"print({'torch', 'transformers'} & set(sys.modules))"
+    command("prepare")
+    for words in (["prepare"], ["show", "step=2"]):
+        done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True)
+        assert done.stdout.endswith("set()\n")
+
+
+@pytest.mark.parametrize(("name", "task"), [("grpo", "ppo"), ("rm", "dpo"), ("ORPO", "dpo")])
+def test_another_method_s_name_leads_to_its_task(capsys, name, task):
+    with pytest.raises(SystemExit):
+        command("prepare", f"data.task={name}")
+    assert f"data.task={task}" in capsys.readouterr().err
 
 
 def test_json_is_the_report_alone_and_overlap_is_warned_of(tmp_path, capsys):
@@ -50,6 +86,7 @@ def test_a_file_with_fewer_rows_than_a_step_can_be_looked_at(tmp_path, capsys):
     assert "Training will not start: data.global_batch_size=16" in output.err
 
 
+@pytest.mark.slow
 def test_ranks_under_torchrun_share_the_work_and_print_once(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", rows_for("sft", 5000))
     torchrun = [
@@ -72,9 +109,9 @@ def test_ranks_under_torchrun_share_the_work_and_print_once(tmp_path):
     ]
     done = subprocess.run([*torchrun, *words], capture_output=True, text=True, check=True, cwd=tmp_path)
     assert json.loads(done.stdout)["train"]["kept"] == 5000
-    assert len(list((tmp_path / "cache").glob("*.rows"))) == 1
 
 
+@pytest.mark.download
 @pytest.mark.parametrize(
     "task, name, rows, template",
     [

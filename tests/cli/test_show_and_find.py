@@ -1,12 +1,15 @@
 import io
 import json
 import shutil
+from itertools import islice
 
 import pytest
 
 from aligner_data.inspection import describe_step
-from tests.modules import chat, module, rows_for, write_rows
+from tests.modules import chat, module, rows_for, walk, write_rows
 from tests.training.launching import arguments, command, exit_codes, lines, start, train
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -71,7 +74,7 @@ def test_a_sample_is_shown_on_the_rank_that_gets_it(keys):
             for rank, data in enumerate(modules)
             for _, row in next(iter(data.train_dataloader(state))).sample_ids
         }
-        assert {each["row"]: each["rank"] for each in describe_step(modules[0], state)} == dealt
+        assert {each["row"]: each["rank"] for each in describe_step(modules[0]._run, state)} == dealt
 
 
 def test_find_agrees_with_the_log_for_every_row(changed_run, ask):
@@ -160,6 +163,41 @@ def test_a_sweep_s_folder_can_be_named_as_it_is(tmp_path, ask, refusal):
 @pytest.mark.parametrize("task, sides", [("dpo", ["chosen", "rejected"]), ("ppo", ["prompt"])])
 def test_pairs_and_prompts_are_shown_side_by_side(ask, task, sides):
     assert list(ask("show", "--config-name", task, "step=1")[0]["spans"]) == sides
+
+
+def test_kto_s_label_and_regression_s_scores_are_shown_and_their_rows_found(tmp_path, ask):
+    for task, values in {"kto": {"desirable": True}, "regression": {"scores": [0.0, None]}}.items():
+        words = [f"data.task={task}", f"data.train={write_rows(tmp_path / 'a.jsonl', rows_for(task, 16))}"]
+        words += ["data.validation=0", "data.shuffle=false"]
+        assert ask("prepare", *words)["train"]["samples"] == 16
+        assert ask("show", *words, "step=1")[0]["values"] == values
+        assert ask("find", *words, "row=3") == {"steps": [1]}
+
+
+def test_show_and_find_agree_with_the_loader_on_parts_phases_and_filters(tmp_path, ask, capsys):
+    documents = [{"text": f"{n}" * (1 + n)} for n in range(10)]
+    rows = {"a": documents[:7], "b": documents[5:]}
+    paths = {name: write_rows(tmp_path / f"{name}.jsonl", own) for name, own in rows.items()}
+    keys = {"max_length": 4, "overlong": "split", "deduplicate": "row", "global_batch_size": 4, "micro_batch_size": 1}
+    data = module(blend=paths, weight_schedule=[[6, {"b": 1}], [17, {"a": 2, "b": 1}]], **keys)
+    batches = [batch for batch, _ in islice(walk(data, data.initial_state()), 9)]
+    steps = [
+        [(*id, part) for id, part in zip(b.global_sample_ids, b.global_sample_parts, strict=True)] for b in batches
+    ]
+    words = [f"+data.blend.{name}={path}" for name, path in paths.items()] + [f"data.{k}={v}" for k, v in keys.items()]
+    words += ["data.weight_schedule=[[6,{b:1}],[17,{a:2,b:1}]]", "data.validation=0", "trainer.max_steps=9"]
+    for number in (2, 3, 6, 9):
+        shown = ask("show", *words, f"step={number}")
+        assert [(each["source"], each["row"], each["part"]) for each in shown] == steps[number - 1]
+    for name, row, parts in (("a", 6, 3), ("b", 4, 4)):
+        held = {str(part): [n for n, step in enumerate(steps, 1) if (name, row, part) in step] for part in range(parts)}
+        expected = {"steps": sorted(set().union(*held.values())), "parts": held}
+        assert ask("find", *words, f"source={name}", f"row={row}") == expected
+    assert ask("find", *words, "source=b", "row=1")["reason"].endswith(
+        "b.jsonl:2 was dropped before training: duplicate."
+    )
+    command("show", *words, "step=3")
+    assert "b row {1}, part {2}, ".format(*steps[2][0]) in capsys.readouterr().out
 
 
 def test_a_row_stays_text_and_its_mask_is_marked_with_or_without_colour(tmp_path, capsys, monkeypatch):

@@ -14,6 +14,7 @@ from aligner_data import (
     build_dataloader,
     distribute,
 )
+from tests.modules import module, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
 
@@ -80,3 +81,20 @@ def test_a_count_of_batches_from_other_ranks_is_refused():
 def test_distribute_refuses_a_loader_that_keeps_its_own_position():
     with pytest.raises(ConfigError, match="Cursor"):
         distribute(StatefulDataLoader(ROWS))
+
+
+def test_a_data_module_s_sampler_skips_once_too_and_refuses_a_count_of_other_steps():
+    def wrapped(data, state, saved=None):
+        ours = data.train_dataloader(state)
+        loader = StatefulDataLoader(ours.dataset, batch_sampler=ours.batch_sampler, collate_fn=ours.collate_fn)
+        if saved:
+            loader.load_state_dict(saved)
+        return loader
+
+    data = module(20)
+    saved, later = state_after(wrapped(data, data.initial_state()), 2), data.skip(data.initial_state(), 2)
+    for state in (later, data.initial_state()):
+        assert plain(list(wrapped(data, state, saved))) == plain(list(data.train_dataloader(later)))
+    smaller = module(20, global_batch_size=2)
+    with pytest.raises(ResumeError, match="Cursor"):
+        list(wrapped(smaller, smaller.restore(later.to_dict()), saved))
