@@ -67,8 +67,8 @@ class Corrections:
                 corrected[field] = content_parts(blocks, "the system prompt")[0]
         tools = as_list(fields["tools"], "the tools") if "tools" in fields else []
         if not tools and (self.findings.tools or not is_empty(tool_config)):
-            self.changed = True
             tools = self.findings.tools or self._tools_of_config(tool_config)
+            self.changed |= bool(tools)
         if tools:
             corrected["tools"] = [each for tool in tools for each in self._tools(tool)]
         return corrected

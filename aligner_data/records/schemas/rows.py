@@ -28,8 +28,7 @@ _TEXT_FIELDS = frozenset({"prompt", "instruction", "input", "text", *REPLIES})
 _MESSAGE_KEY = r"""["'](?:role|from|content|value)["']\s*:"""
 _WRITTEN_OUT_MESSAGES = re.compile(rf"\s*\[?\s*\{{\s*{_MESSAGE_KEY}.*?{_MESSAGE_KEY}", re.DOTALL | re.IGNORECASE)
 _ROLE_OR_ITEM = re.compile(r'"role":\s*"(system|user|assistant)"|"type":\s*"function_call"')
-_NUMBER = r"\s*(-?[\d.]+(e[-+]?\d+)?|nan|none|null)\s*"
-_SCORES = re.compile(rf"(?![01]\.0$)-?\d+\.\d+|\[{_NUMBER}([, ]{_NUMBER})*\]")
+_SCORES = re.compile(r"(?![01]\.0$)-?\d+\.\d+|\[(?=\D*\d)([-+\d\s.,e]|nan|none|null)+\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,12 +153,15 @@ class RowReader:
         if corrections.changed:
             example.uncorrected = self._uncorrected(fields, row, binding)
         found += corrections.findings.notes
+        as_before = example.uncorrected.sides if example.uncorrected else ()
         if isinstance(example.sides[0], Chat) and (settings or corrections.findings.template_kwargs):
             kwargs = corrections.findings.template_kwargs | template_kwargs(row, settings, found)
-            example.sides = tuple(
-                replace(side, template_kwargs=kwargs or None) if isinstance(side, Chat) else side
-                for side in example.sides
-            )
+            if kwargs:
+                as_before = as_before if corrections.changed else example.sides
+                chats = [side for side in example.sides if isinstance(side, Chat)]
+                example.sides = tuple(replace(chat, template_kwargs=kwargs) for chat in chats)
+        if as_before and not (self._label or self._defaults or self.schema.vendor):
+            example.fallback = Example(as_before, notes=(notes.NOT_RENDERED,))
         return example
 
     def _uncorrected(self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding) -> Example | None:

@@ -14,7 +14,7 @@ _TYPES = ("STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "OBJECT", "NULL")
 
 def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | None:
     """A `Content`, as the usual messages. One without a role is the user's."""
-    if "parts" not in fields or "content" in fields or "value" in fields:
+    if "parts" not in fields or not fields.keys().isdisjoint(("content", "value", "tool_calls", "function_call")):
         return None
     parts = [fields["parts"]] if isinstance(fields["parts"], str) else as_list(fields["parts"], f"the parts of {where}")
     blocks = [_block(part, f"a part of {where}") for part in parts]
