@@ -6,7 +6,7 @@ This arithmetic is a stored format: changing a constant changes what every saved
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ _MASK = 2**64 - 1
 _GAMMA, _FIRST_MIX, _SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _LARGEST_SORTED = 1024  # a Feistel network is biased at small sizes, so those sort hashes instead
 _FEWEST_ALONE = 2048  # so many slots of one permutation repay a trip through the network of their own
+_SLOTS_PER_TABLE_ENTRY = 8  # with fewer, building the tables costs more than it saves
 _ROUNDS = np.arange(6, dtype=np.uint64)[:, None]  # four rounds are measurably biased
 # numpy converts a Python int on every use, which costs as much as the operation on a short array.
 _U1, _U27, _U30, _U31, _U32, _U_GAMMA, _U_FIRST_MIX, _U_SECOND_MIX = (
@@ -70,7 +71,10 @@ def permute(key: int, size: int, slots: np.ndarray) -> np.ndarray:
     """The values at `slots` of the permutation of range(size) that `key` names."""
     if size <= _LARGEST_SORTED:
         return _sorted_hashes(key, size)[slots]
-    return _feistel(_networks([key], [size]), slots)
+    if len(slots) >= max(_FEWEST_ALONE, _SLOTS_PER_TABLE_ENTRY * _grid(size)[0]):
+        return _feistel_by_tables(key, size, slots.astype(np.int64, copy=False))
+    network = _networks([key], [size])
+    return _in_blocks(lambda block: _feistel(network, block), slots)
 
 
 def slot_of(key: int, size: int, value: int) -> int:
@@ -102,7 +106,7 @@ def shuffle_ranges(sources: Sequence[Draws]) -> np.ndarray:
             continue
         for piece in _pieces(key, size, draws.start, out):
             if len(piece.out) >= _FEWEST_ALONE:
-                _permute_together([piece])
+                piece.out[:] = permute(piece.key, size, np.arange(piece.first_slot, piece.first_slot + len(piece.out)))
                 continue
             short.append(piece)
             if (short_slots := short_slots + len(piece.out)) >= LARGEST_BLOCK:
@@ -114,10 +118,10 @@ def shuffle_ranges(sources: Sequence[Draws]) -> np.ndarray:
 
 
 def _pieces(key: int, size: int, draw: int, out: np.ndarray) -> Iterator[_Piece]:
-    """Cut the draws from `draw` on, which fill `out`, at each pass's end and into blocks."""
+    """Cut the draws from `draw` on, which fill `out`, at the end of each pass."""
     while len(out):
         pass_number, slot = divmod(draw, size)
-        count = min(len(out), size - slot, LARGEST_BLOCK)
+        count = min(len(out), size - slot)
         yield _Piece(hash_at(key, pass_number), size, slot, out[:count])
         draw, out = draw + count, out[count:]
 
@@ -135,6 +139,15 @@ def _permute_together(pieces: Sequence[_Piece]) -> None:
         values = _feistel(networks.repeat(counts, axis=1), slots + np.repeat(shifts, counts))
     for out, start in zip(outs, starts, strict=False):
         out[:] = values[start : start + len(out)]
+
+
+def _in_blocks(function: Callable[[np.ndarray], np.ndarray], slots: np.ndarray) -> np.ndarray:
+    if len(slots) <= LARGEST_BLOCK:
+        return function(slots)
+    values = np.empty(len(slots), np.int64)
+    for at in range(0, len(slots), LARGEST_BLOCK):
+        values[at : at + LARGEST_BLOCK] = function(slots[at : at + LARGEST_BLOCK])
+    return values
 
 
 def _sorted_hashes(keys: int | np.ndarray, size: int) -> np.ndarray:
@@ -186,3 +199,29 @@ def _feistel(networks: np.ndarray, slots: np.ndarray) -> np.ndarray:
     if len(outside):
         values[outside] = _feistel(networks if networks.shape[1] == 1 else networks[:, outside], values[outside])
     return values.view(np.int64)
+
+
+def _feistel_by_tables(key: int, size: int, slots: np.ndarray) -> np.ndarray:
+    """What `_feistel` gives. A round has only as many inputs as a side of the grid, so each is computed once."""
+    height, width = _grid(size)
+    heights = np.array([height, width] * (len(_ROUNDS) // 2), np.uint64)[:, None]
+    tables = _scramble(np.arange(height, dtype=np.uint64), hashes_at(key, _ROUNDS), heights).view(np.int64)
+    # Each half is added to in every second round, and is reduced only at the end. The tables repeat to cover that.
+    repeats = len(_ROUNDS) // 2 + 1
+    to_left, to_right = np.tile(tables[0::2, :width], repeats), np.tile(tables[1::2], repeats)
+    rows, columns = np.tile(np.arange(height) * width, repeats), np.tile(np.arange(width), repeats)
+
+    def trip(cells: np.ndarray) -> np.ndarray:
+        left = cells // width
+        right = cells - left * width
+        for even_round, odd_round in zip(to_left, to_right, strict=True):
+            left += even_round.take(right)
+            right += odd_round.take(left)
+        return rows.take(left) + columns.take(right)
+
+    values = _in_blocks(trip, slots)
+    (outside,) = (values >= size).nonzero()
+    while len(outside):
+        values[outside] = trip(values[outside])
+        outside = outside[values[outside] >= size]
+    return values

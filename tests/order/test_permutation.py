@@ -22,6 +22,13 @@ def test_every_value_appears_once_and_the_inverse_finds_it(size):
         assert slot_of(99, size, int(values[slot])) == slot
 
 
+@pytest.mark.parametrize("size", [2048, 2117, 10_007, 10**8])
+def test_many_slots_at_once_get_what_a_few_at_a_time_get(size):
+    slots = np.arange(min(size, 20_000))
+    few_at_a_time = np.concatenate([permute(3, size, each) for each in np.array_split(slots, 20)])
+    assert permute(3, size, slots).tolist() == few_at_a_time.tolist()
+
+
 def test_a_huge_permutation_inverts():
     size, slots = 10**15 + 7, np.array([0, 1, 10**15])
     assert [slot_of(5, size, int(value)) for value in permute(5, size, slots)] == slots.tolist()
