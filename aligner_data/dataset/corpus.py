@@ -128,7 +128,7 @@ class Corpus:
         """Sources with equal settings share one, since it takes a moment to set up."""
         if (key, fast) not in made:
             options = {name: getattr(config, name) for name in (*_ENCODER_KEYS, "train_on", "chat_template_kwargs")}
-            options |= {"tokenizer": self.tokenizer.load(), "vocabulary": self.tokenizer.vocabulary}
+            options |= self.tokenizer.encoder_arguments()
             made[key, fast] = Encoder(rules=self.task.encoding, fast=fast, **options)
         return made[key, fast]
 
