@@ -45,7 +45,7 @@ def examples(source, task="sft"):
     results = []
     for record in source.read():
         try:
-            results.append(source.example(record, TASKS[task].reading))
+            results.append(source.examples(record, TASKS[task].reading)[0])
         except BadRow as error:
             results.append(error)
     return results
@@ -53,7 +53,7 @@ def examples(source, task="sft"):
 
 def example_of(row, task="sft", **options):
     source = Source(name="train", records=[row], **options)
-    return source.example(next(source.read()), TASKS[task].reading)
+    return source.examples(next(source.read()), TASKS[task].reading)[0]
 
 
 def side_of(row, task="sft", **options):
