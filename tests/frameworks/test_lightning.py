@@ -119,8 +119,8 @@ def assert_goes_on(resumed, unbroken, step):
 
 SMALL = {"train": records(16)}
 RUNS = {
-    "defaults": ({}, {"max_epochs": 2}, 20),
-    "ten validations": ({}, {"max_epochs": 2, "val_check_interval": 2}, 20),
+    "defaults": (SMALL, {"max_epochs": 2}, 8),
+    "several validations an epoch": (SMALL, {"max_epochs": 2, "val_check_interval": 2}, 8),
     "an interval that does not divide the epoch": (SMALL, {"max_epochs": 3, "val_check_interval": 3}, 12),
     "a fraction of every other epoch": (
         SMALL,

@@ -236,7 +236,8 @@ for name in "cloudpickle fastokens filelock fsspec jinja2 platformdirs pyarrow r
     sys.modules[name] = None
 from aligner_data import build_dataloader
 cfg = {"model": {"seed": 1, "data": {"num_workers": 0}}}
-assert [len(list(build_dataloader(cfg, range(8), 4, 2, 4, order=order))) for order in ("nemo", "aligner_data")] == [1, 1]
+for order in ("nemo", "aligner_data"):
+    assert len(list(build_dataloader(cfg, range(8), 4, 2, 4, order=order))) == 1
 print(json.dumps([module.__file__ for name, module in sys.modules.items() if name.startswith("aligner_data")]))
 """
 ADDED_IN_PYTHON_3_11 = {"Self", "StrEnum", "tomllib", "ExceptionGroup", "LiteralString", "Never", "NotRequired", "UTC"}

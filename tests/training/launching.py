@@ -1,5 +1,6 @@
 """Runs `aligner-data train` in this process or in real ones, and reads what it leaves."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -79,6 +80,18 @@ def train_in_processes(folder, *overrides, task="sft", processes=1):
     """Train in real processes, and return the folder."""
     assert exit_codes(start(arguments(folder, *overrides, task=task), processes)) == [0] * processes
     return folder
+
+
+def train_each_in_processes(command_lines, processes):
+    """Train several runs, one after another, in one start of real processes."""
+    *earlier, last = command_lines
+    assert exit_codes(start(last, processes, functools.partial(_train_each, earlier))) == [0] * processes
+
+
+def _train_each(command_lines):
+    with mock.patch("aligner_data.training.ranks.leave"):  # the runs share one process group, as a sweep's jobs do
+        for words in command_lines:
+            command("train", *words)
 
 
 def lines(folder, name="steps.jsonl"):

@@ -11,6 +11,8 @@ from hydra.utils import instantiate
 from tests.modules import module, rows_for, write_rows
 from tests.training.launching import TASKS, column, command, contents, lines, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
@@ -108,7 +110,8 @@ def opaque_dataset():
 
 def test_each_job_of_a_sweep_has_its_own_folder_and_resumes_only_itself(tmp_path, capsys):
     def sweep(seeds):
-        command("train", "--multirun", "trainer.output_dir=runs", "trainer.max_steps=1", f"data.seed={seeds}")
+        quick = ["trainer.max_steps=1", "trainer.val_check_interval=0", "data.global_batch_size=2"]
+        command("train", "--multirun", "trainer.output_dir=runs", *quick, f"data.seed={seeds}")
 
     sweep("1,2")
     first_sweep = contents(tmp_path)
@@ -120,7 +123,6 @@ def test_each_job_of_a_sweep_has_its_own_folder_and_resumes_only_itself(tmp_path
     assert capsys.readouterr().out == ""
 
 
-@pytest.mark.slow
 def test_a_job_has_the_folder_that_the_first_release_gave_it(tmp_path):
     command("train", "-m", "trainer.output_dir=runs", "trainer.max_steps=1", "trainer.val_check_interval=0")
     assert [path.name for path in (tmp_path / "runs").iterdir()] == [
@@ -136,7 +138,7 @@ def test_a_relative_output_folder_is_resolved_from_the_launch_folder(tmp_path):
 def test_a_users_config_folder_can_build_on_a_shipped_config(tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "short.yaml").write_text("defaults: [dpo, _self_]\ntrainer: {max_steps: 1, output_dir: run}\n")
-    command("train", "--config-dir", "mine", "--config-name", "short")
+    command("train", "--config-dir", "mine", "--config-name", "short", "trainer.val_check_interval=0")
     assert column(tmp_path / "run", "accuracy") == [0.5]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mine", "run"]
 

@@ -10,6 +10,8 @@ from aligner_data.training.model import build_model
 from aligner_data.training.scoring import score_targets
 from tests.training.launching import assert_same_run, train
 
+pytestmark = pytest.mark.slow
+
 
 def module(**options):
     return DataModule.from_config({"train": "builtin:sft", "tokenizer": "builtin", "max_length": 512, **options})

@@ -177,10 +177,9 @@ def test_a_run_behind_a_login_resumes_and_is_inspected_and_no_file_holds_the_log
         "password": [f"data.train=http://me:{PASSWORD}@{address}"],
         "query": [f"data.train=http://{address}?sig={PASSWORD}&v=1"],
     }[way]
+    writing_here = ["data.cache_dir=cache", "hydra.output_subdir=.hydra"]
     for steps in (1, 2):
-        command(
-            "train", *login, *QUICK, "data.cache_dir=cache", "hydra.output_subdir=.hydra", f"trainer.max_steps={steps}"
-        )
+        command("train", *login, *QUICK, *writing_here, f"trainer.max_steps={steps}")
     assert (tmp_path / ".hydra" / "config.yaml").exists()
     command("show", *login, "run=run", "step=2", "format=json")
     _, second = column(tmp_path / "run", "global_sample_ids")

@@ -12,7 +12,7 @@ from aligner_data.config.training import TrainingConfig
 from aligner_data.training import ranks
 from aligner_data.training.metrics import Metrics
 from aligner_data.training.optimizer import Optimizer
-from tests.training.launching import TASKS, arguments, exit_codes, lines, start, train, train_in_processes
+from tests.training.launching import TASKS, arguments, command, exit_codes, lines, start, train_each_in_processes
 
 pytestmark = pytest.mark.slow
 
@@ -25,16 +25,21 @@ def assert_same_to_rounding(folder, other):
             assert line == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_saved_on_two_processes_and_resumed_on_one_and_four_a_run_has_the_same_samples_and_metrics(tmp_path, task):
-    # Step 3 has 3 real samples, so on 4 ranks one holds only filler.
-    options = ["data.micro_batch_size=2", "data.samples_per_epoch=19", "data.last_batch=pad"]
-    unbroken = train(tmp_path / "unbroken", *options, "trainer.max_steps=4", task=task)
-    saved = train_in_processes(tmp_path / "saved", *options, "trainer.max_steps=2", task=task, processes=2)
-    for processes, resume in [(1, train), (4, functools.partial(train_in_processes, processes=4))]:
-        resumed = shutil.copytree(saved, tmp_path / f"resumed on {processes}")
-        resume(resumed, *options, "trainer.max_steps=4", task=task)
-        assert_same_to_rounding(resumed, unbroken)
+def test_saved_on_two_processes_and_resumed_on_one_and_four_a_run_has_the_same_samples_and_metrics(tmp_path):
+    def run(folder, steps, task):
+        # Step 3 has 3 real samples, so on 4 ranks one holds only filler.
+        options = ["data.micro_batch_size=2", "data.samples_per_epoch=19", "data.last_batch=pad"]
+        return arguments(tmp_path / folder / task, *options, f"trainer.max_steps={steps}", task=task)
+
+    for task in TASKS:
+        command("train", *run("unbroken", 4, task))
+    train_each_in_processes([run("on four", 2, task) for task in TASKS], processes=2)
+    shutil.copytree(tmp_path / "on four", tmp_path / "on one")
+    train_each_in_processes([run("on four", 4, task) for task in TASKS], processes=4)
+    for task in TASKS:
+        command("train", *run("on one", 4, task))
+        for resumed in ("on one", "on four"):
+            assert_same_to_rounding(tmp_path / resumed / task, tmp_path / "unbroken" / task)
 
 
 def reduce_uneven_shares(path):

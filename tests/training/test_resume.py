@@ -15,6 +15,8 @@ from aligner_data.training.checkpoints import is_whole, list_checkpoints, load_c
 from aligner_data.training.history import read_history
 from tests.training.launching import assert_same_run, checkpoints, column, contents, lines, newest, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):

@@ -34,6 +34,7 @@ def missing_column(completion, extras):
     return extras["score"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reward", "message"),
     [

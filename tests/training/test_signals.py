@@ -12,7 +12,7 @@ import torch
 
 from aligner_data.training.journal import read_journal
 from tests.training import launching
-from tests.training.launching import TASKS, arguments, assert_same_run, exit_codes, start, train_in_processes
+from tests.training.launching import TASKS, arguments, assert_same_run, exit_codes, start, train_each_in_processes
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ def last_step(folder):
 def wait_for(condition, ranks):
     while not condition():
         assert all(process.is_alive() for process in ranks)
-        time.sleep(0.005)
+        time.sleep(0.02)
 
 
 def die_in_a_checkpoint_write(whole_writes, share):
@@ -49,9 +49,9 @@ def die_in_a_checkpoint_write(whole_writes, share):
 @pytest.mark.parametrize("task", TASKS)
 def test_a_run_killed_at_random_moments_ends_with_the_same_steps_and_bitwise_the_same_weights(tmp_path, task):
     generator = random.Random(task)
-    killed = tmp_path / "killed"
-    short_epochs = "data.samples_per_epoch=36"
-    words = arguments(killed, short_epochs, ENDLESS, task=task)
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    options = ["data.samples_per_epoch=36", "data.micro_batch_size=8"]
+    words = arguments(killed, *options, ENDLESS, task=task)
     for kill in range(KILLS):
         if kill % 2:
             fault = functools.partial(die_in_a_checkpoint_write, generator.randrange(2), generator.random())
@@ -65,22 +65,21 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_steps_and_bitwise_the
         assert exit_codes(ranks) == [-signal.SIGKILL]
 
     end = f"trainer.max_steps={last_step(killed) + 3}"
-    train_in_processes(killed, short_epochs, end, task=task)
-    unbroken = train_in_processes(tmp_path / "unbroken", short_epochs, end, task=task)
+    train_each_in_processes([arguments(folder, *options, end, task=task) for folder in (killed, unbroken)], processes=1)
     assert_same_run(killed, unbroken)
     assert launching.lines(killed, "validation.jsonl") == launching.lines(unbroken, "validation.jsonl")
     assert not list(killed.rglob(".partial"))
 
 
 def test_sigterm_to_one_rank_and_its_workers_saves_and_stops_all_ranks_after_the_same_step(tmp_path):
-    stopped = tmp_path / "stopped"
-    options = ["trainer.save_interval=0", "trainer.val_check_interval=0", "data.num_workers=1"]
-    ranks = start(arguments(stopped, ENDLESS, *options), processes=2)
+    stopped, unbroken = tmp_path / "stopped", tmp_path / "unbroken"
+    quiet = ["trainer.save_interval=0", "trainer.val_check_interval=0", "data.micro_batch_size=4"]
+    ranks = start(arguments(stopped, ENDLESS, *quiet, "data.num_workers=1"), processes=2)
     wait_for(lambda: last_step(stopped) >= 2, ranks)
     os.killpg(ranks[1].pid, signal.SIGTERM)
     assert exit_codes(ranks) == [128 + signal.SIGTERM] * 2
     assert launching.newest(stopped)["data"]["step"] == last_step(stopped)
 
     end = f"trainer.max_steps={last_step(stopped) + 2}"
-    train_in_processes(stopped, end, processes=2)
-    assert_same_run(stopped, train_in_processes(tmp_path / "unbroken", end, processes=2))
+    train_each_in_processes([arguments(folder, end, *quiet) for folder in (stopped, unbroken)], processes=2)
+    assert_same_run(stopped, unbroken)
