@@ -78,7 +78,7 @@ class LightningData(LightningDataModule):
             self._topology = topology
         if self._loaded is not None and self._loaded.step > self._finished_steps:
             self._loaded = None  # an earlier Trainer's, or one that was loaded only to validate
-        self._data.check_ranks(self._data.initial_state())
+        self._check_ranks(self._data.initial_state())
         self._position_is_checked = False  # Lightning loads its checkpoint after this hook
 
     def teardown(self, stage: str) -> None:
@@ -157,6 +157,11 @@ class LightningData(LightningDataModule):
     def _finished_steps(self) -> int:
         # `completed` lags behind when a checkpoint is saved at a batch's end, and `global_step` counts optimizers.
         return self._attached.fit_loop.epoch_loop.batch_progress.total.processed
+
+    def _check_ranks(self, state: DataState) -> None:
+        # A Trainer on one device may run on one process of a larger group, where a collective would wait for ever.
+        if self._attached.world_size > 1:
+            self.data.check_ranks(state)
 
     def _detect_topology(self) -> Topology:
         """A strategy with tensor parallelism, or without torch.distributed, knows its data-parallel ranks best."""
@@ -263,7 +268,7 @@ class _TrainingSteps:
             )
         state = owner.state
         if not owner._position_is_checked:
-            owner.data.check_ranks(state)
+            owner._check_ranks(state)
             owner._position_is_checked = True
         end = state.step + trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready
         while state.step < end:

@@ -32,6 +32,7 @@ class Group:
     """A prompt that was handed to the rollout workers, and the rewards that they send back."""
 
     sample_id: SampleId
+    part: int  # which sample of its row it is, if a transform makes several
     rewards: list[float]
 
 
@@ -42,7 +43,7 @@ def roll_out(batch: Batch) -> list[Group]:
         sample_id, answer = batch.sample_ids[first], int(batch.extras[first]["answer"])
         policy = random.Random(sample_id.row)
         guesses = [answer + policy.randint(-2, 2) for _ in range(GENERATIONS)]
-        groups.append(Group(sample_id, [float(guess == answer) for guess in guesses]))
+        groups.append(Group(sample_id, batch.sample_parts[first], [float(guess == answer) for guess in guesses]))
     return groups
 
 
@@ -52,8 +53,8 @@ def train(checkpoint: dict[str, Any] | None, updates: int) -> tuple[list[list[Sa
     state = data.restore(checkpoint["data"]) if checkpoint else data.initial_state()
     in_flight: deque[Group] = deque()
     if checkpoint:
-        ids = [SampleId(*saved) for saved in checkpoint["in_flight"] for _ in range(GENERATIONS)]
-        in_flight.extend(roll_out(data.batch_of(ids)))
+        ids, parts = zip(*(saved for saved in checkpoint["in_flight"] for _ in range(GENERATIONS)), strict=True)
+        in_flight.extend(roll_out(data.batch_of(ids, parts=parts)))
 
     trained, passed_over = [], []
     for _ in range(updates):
@@ -66,7 +67,7 @@ def train(checkpoint: dict[str, Any] | None, updates: int) -> tuple[list[list[Sa
             group = in_flight.popleft()
             (useful if len(set(group.rewards)) > 1 else passed_over).append(group.sample_id)
         trained.append(useful)  # The policy's update goes here.
-    saved = {"data": state.to_dict(), "in_flight": [group.sample_id for group in in_flight]}
+    saved = {"data": state.to_dict(), "in_flight": [(group.sample_id, group.part) for group in in_flight]}
     return trained, passed_over, json.dumps(saved)
 
 
@@ -79,7 +80,7 @@ def main() -> None:
     final = json.loads(saved)
 
     accounted_for = {sample_id for update in first + later for sample_id in update}
-    accounted_for |= {*first_passed_over, *later_passed_over, *(SampleId(*each) for each in final["in_flight"])}
+    accounted_for |= {*first_passed_over, *later_passed_over, *(SampleId(*each) for each, _ in final["in_flight"])}
     fetched = DataModule.from_config(CONFIG).restore(final["data"]).consumed_samples
     if first + later != unbroken or len(accounted_for) != fetched:
         raise SystemExit("The resumed run lost or repeated a prompt.")

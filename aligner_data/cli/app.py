@@ -18,7 +18,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from aligner_data.cli.overrides import hide_secrets, parse_error_message, rewrite_overrides
+from aligner_data.cli.overrides import hide_secrets, parse_error_message, rewrite_overrides, without_references
 from aligner_data.cli.sweeps import hydra_sweep_folder
 from aligner_data.cli.terminal import printable
 from aligner_data.config import DataConfig
@@ -173,7 +173,7 @@ def _mistakes_as_messages(full_errors: bool) -> Iterator[None]:
     except (AlignerDataError, HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if full_errors:
             raise
-        print(f"error: {printable(_describe(error))}", file=sys.stderr)
+        print(f"error: {printable(without_references(_describe(error)))}", file=sys.stderr)
         sys.exit(1)
 
 

@@ -57,6 +57,18 @@ def parse_error_message(override: str) -> str:
     return f"Hydra cannot read the override that starts with {override.partition('=')[0]}. {_HOW_TO_QUOTE}"
 
 
+def without_references(message: str) -> str:
+    """Keep the names of our variables out of a message in which Hydra repeats an override as advice.
+
+    Args:
+        message: The text of an error.
+
+    Returns:
+        The text, with "..." in the place of each hidden value.
+    """
+    return re.sub(rf"(\$\{{oc\.decode:)?\$\{{oc\.env:{_SECRET_VARIABLE}\d+\}}(?(1)\}})", "...", message)
+
+
 def hide_secrets(config: DictConfig) -> None:
     """Replace the secrets that a config file spells out. The config still resolves to the same values.
 
@@ -81,13 +93,9 @@ class HideSecrets(Callback):
 def _rewritten(word: str, multirun: bool) -> str:
     head, _, text = word.partition("=")
     key, override = head.lstrip("+~"), _parsed(word)
-    if not text.startswith(("[", "{", "'", '"')) and (override is None or override.is_sweep_override()):
-        is_never_swept = key in _FOLDERS_TO_WRITE or is_url(text) or _has_secret(key, text)
-        is_one_value = os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 (these never raise)
-        is_one_value |= not multirun and (override is None or is_never_swept)
-        if is_one_value or override is None:
-            word = f"{head}={','.join(map(_text_of, [text] if is_one_value else text.split(',')))}"
-            override = _parsed(word)
+    if (override is None or override.is_sweep_override()) and (texts := _texts_to_quote(key, text, override, multirun)):
+        word = f"{head}={','.join(map(_text_of, texts))}"
+        override = _parsed(word)
     if override is None:
         raise ConfigError(parse_error_message(word))
     values = [override.value()]
@@ -97,6 +105,17 @@ def _rewritten(word: str, multirun: bool) -> str:
     if not any(_has_secret(key, value) for value in values):
         return word
     return f"{head}={','.join(_text_of(_with_hidden_secrets(key, value)) for value in values)}"
+
+
+def _texts_to_quote(key: str, text: str, sweep: Override | None, multirun: bool) -> list[str]:
+    """What is meant by a value that Hydra cannot parse, or takes for a sweep. Nothing, if quotes would be a guess."""
+    if os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 (these never raise)
+        return [text]
+    if text.startswith(("[", "{", "'", '"')):
+        return []
+    if multirun:
+        return [] if sweep else text.split(",")
+    return [text] if not sweep or key in _FOLDERS_TO_WRITE or is_url(text) or _has_secret(key, text) else []
 
 
 def _parsed(word: str) -> Override | None:

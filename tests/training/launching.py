@@ -76,12 +76,6 @@ def exit_codes(ranks):
     return codes
 
 
-def train_in_processes(folder, *overrides, task="sft", processes=1):
-    """Train in real processes, and return the folder."""
-    assert exit_codes(start(arguments(folder, *overrides, task=task), processes)) == [0] * processes
-    return folder
-
-
 def train_each_in_processes(command_lines, processes):
     """Train several runs, one after another, in one start of real processes."""
     *earlier, last = command_lines

@@ -45,6 +45,7 @@ def as_hydra_reads(word):
         "chats (1).jsonl",
         "it's.jsonl",
         "lang=en",
+        "[old] a.jsonl",
         "a[1]#&;\\é",
     ],
 )
