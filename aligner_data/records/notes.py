@@ -3,6 +3,8 @@
 A note is a short fixed phrase, which the report counts. Some end in a colon and the name of a column or a key.
 """
 
+import re
+
 from aligner_data.records.lookup import folded, printable
 
 _ADVICE: dict[str, str] = {}
@@ -33,9 +35,22 @@ SCORED = _note(
 # Columns
 UNUSED_PROMPT = _note(
     "a column that is not part of the prompt",
-    "The model would learn to answer without seeing it. To put a text before the question, set "
-    "data.columns.passage=NAME. Write anything else, such as a list of choices, into the prompt with data.transform.",
+    "The model would learn to answer without seeing it. To put it before the question, set data.columns.passage=NAME.",
 )
+# The advice on such a column where it is no passage, by its name.
+_NO_PASSAGE = {
+    "(image|audio|video)s?": (
+        "Only text can be read, so the model would learn to answer without it. Drop these rows with data.transform."
+    ),
+    ".*(choice|option|ending|target).*|op[a-d]|[a-e]": (
+        "The model would learn to pick among choices that it never sees. Write them into the prompt with "
+        "data.transform, labelled as the answers refer to them."
+    ),
+    "history|system|tools|chat_template_kwargs": (
+        "These rows have no place for it, so the model would learn to answer without it. Turn them into messages "
+        "with data.transform."
+    ),
+}
 UNUSED_SYSTEM = _note(
     "a column that looks like a system prompt, and is not read",
     "The model would learn to answer without it. To read it, set data.columns.system=NAME.",
@@ -169,7 +184,10 @@ def about(phrase: str, name: object) -> str:
 def advice_for(note: str) -> str:
     """What the model would learn from rows with this note, and what to set. Empty for a note from elsewhere."""
     phrase, _, name = note.partition(": ")
-    return _ADVICE.get(phrase, "").replace("NAME", name.partition(" (")[0] if phrase == OTHER_SCHEMA else name)
+    advice = _ADVICE.get(phrase, "")
+    if phrase == UNUSED_PROMPT:
+        advice = next((text for names, text in _NO_PASSAGE.items() if re.fullmatch(names, folded(name))), advice)
+    return advice.replace("NAME", name.partition(" (")[0] if phrase == OTHER_SCHEMA else name)
 
 
 def deserves_warning(note: str) -> bool:

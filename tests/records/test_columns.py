@@ -77,6 +77,7 @@ def test_a_rows_template_arguments_are_read_and_still_reach_the_extras():
         ("Passage", "A boat.", [user("A boat.\n\nhi"), CHAT[1]], None),
         ("contexts", ["One.", "Two."], [user("One.\n\nTwo.\n\nhi"), CHAT[1]], None),
         ("system_message", "Be kind.", [system("Be kind."), *CHAT], None),
+        ("systemInstruction", {"parts": [{"text": "Be kind."}]}, [system("Be kind."), *CHAT], None),
         ("available_tools", TOOLS, CHAT, TOOLS),
         ("Complex_CoT", "Think first.", [CHAT[0], assistant("yo", reasoning_content="Think first.")], None),
     ],
@@ -93,10 +94,13 @@ def test_following_the_advice_on_an_unused_column_reads_it(row, column, value, m
     )
 
 
-@pytest.mark.parametrize("columns", [{"options": {"A": "x"}}, {"choices": ["h", "x"]}, dict.fromkeys("ABCD", "x")])
-def test_choices_that_the_prompt_leaves_out_are_noted(columns):
+@pytest.mark.parametrize(
+    "columns", [{"images": ["a.png"]}, {"options": {"A": "x"}}, {"choices": ["h", "x"]}, dict.fromkeys("ABCD", "x")]
+)
+def test_choices_and_images_that_the_prompt_leaves_out_are_noted_and_called_no_passage(columns):
     found = example_of({"question": "hi", "answer": "A", **columns}).notes
     assert found == tuple(f"{notes.UNUSED_PROMPT}: {key}" for key in columns)
+    assert not any("passage" in notes.advice_for(note) for note in found)
 
 
 @pytest.mark.parametrize(

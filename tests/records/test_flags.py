@@ -69,11 +69,12 @@ def test_text_without_loss_leaves_the_calls_beside_it_trained():
         (assistant([text("a", weight=0.5)]), "weight"),
         (assistant([{"type": "reasoning", "text": "r", "train": False}, text("a")]), "train"),
         (assistant("a", train_detail=[span(5, 9, False)]), "train_detail"),
+        (assistant("a", tool_calls=[call("f", {}) | {"weight": 0}]), "weight"),
         (assistant("a", train_detail="first word"), "train_detail"),
     ],
 )
 def test_a_flag_that_cannot_be_followed_is_noted_and_the_row_is_kept(reply, key):
-    example = read(reply)
+    example = read(reply, tools=[{"name": "f"}])
     assert (example.sides[0].untrained, example.notes) == (frozenset(), (f"{notes.UNFOLLOWED_FLAG}: {key}",))
 
 

@@ -51,6 +51,12 @@ def follow_flags(turn: Turn, fields: dict[str, Any], parts: list[dict[str, Any]]
         turn.untrained_ranges = _gaps(_gaps(ranges, len(message["content"])), len(message["content"]))
 
 
+def note_if_off(piece: dict[str, Any], found: list[str]) -> None:
+    """Adds a note to `found` if a flag switches off one call or the reasoning, which cannot lose their loss alone."""
+    if not _is_on(piece, found):
+        found.append(notes.about(notes.UNFOLLOWED_FLAG, min(FLAG_KEYS.intersection(piece))))
+
+
 def _is_on(fields: Mapping[str, Any], found: list[str]) -> bool:
     is_on = True
     for key in sorted(FLAG_KEYS.intersection(fields)):
@@ -70,8 +76,8 @@ def _ranges_of_parts(parts: list[dict[str, Any]], switches: list[bool], found: l
             end = start + len(str(value))
             ranges += [] if is_on or start == end else [(start, end)]
             start = end
-        elif not is_on and any(switches):
-            found.append(notes.about(notes.UNFOLLOWED_FLAG, min(FLAG_KEYS.intersection(part))))
+        elif any(switches):
+            note_if_off(part, found)
     return ranges
 
 

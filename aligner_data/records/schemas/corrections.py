@@ -10,7 +10,7 @@ from typing import Any
 from aligner_data.errors import BadRow
 from aligner_data.records import notes
 from aligner_data.records.chat.common import common_function
-from aligner_data.records.chat.flags import follow_flags
+from aligner_data.records.chat.flags import follow_flags, note_if_off
 from aligner_data.records.chat.keys import ignored_keys
 from aligner_data.records.chat.messages import Turn, content_parts, read_messages, read_turn
 from aligner_data.records.chat.tools import plain_json
@@ -126,6 +126,8 @@ class Corrections:
         ):
             parts = []
         follow_flags(turn, fields, parts, self.findings.notes)
+        for call in parts_of(fields.get("tool_calls")) if turn.trained else ():
+            note_if_off(call, self.findings.notes)
         self.findings.notes += ignored_keys(role, fields, parts)
         self.changed |= turn.trained != was_trained or bool(turn.untrained_ranges)
         if self._follows_untrained_reasoning and turn.trained and role == "assistant":
@@ -139,7 +141,7 @@ class Corrections:
 def _system_blocks(value: Any) -> list[Fields]:
     """The blocks of a system prompt that is no string, or that is a list of them written as JSON, as in a table."""
     if not isinstance(value, str):
-        return parts_of(value)
+        return [block for part in parts_of(value) for block in parts_of(part.get("parts")) or [part]]
     try:
         parts = parts_of(as_list(value, "the system prompt")) if holds_objects(value) else []
     except BadRow:

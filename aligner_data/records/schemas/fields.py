@@ -61,7 +61,7 @@ SCHEMAS = {
 def names_read_by(schema: str) -> set[str]:
     """The keys of `data.columns` that make sense with the schema. The others rule it out."""
     fields = {*SCHEMAS[schema].required, *SCHEMAS[schema].optional, "label"}
-    if schema not in ("text", "tokens"):
+    if schema != "tokens":
         fields |= {*NAMED_ONLY}
     if schema == "preference":
         fields |= {*PROMPT_FIELDS, "input"}

@@ -32,7 +32,7 @@ def messages_of_blocks(fields: Fields, blocks: list[Fields], findings: Findings)
     readable = [block for block in blocks if str(block.get("type")) != "redacted_thinking"]
     if len(readable) < len(blocks):
         findings.notes.append(notes.HIDDEN_REASONING)
-    translated = []
+    translated: list[Fields] = []
     for are_results, run in groupby(readable, key=lambda block: str(block.get("type")) == "tool_result"):
         alike = list(run)
         translated += [fields | _result(block) for block in alike] if are_results else [fields | {"content": alike}]

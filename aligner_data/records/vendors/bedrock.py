@@ -26,7 +26,7 @@ def tools(tool: Fields) -> list[Any] | None:
     if "toolspec" not in tool:
         return [] if tool.keys() == {"cachepoint"} else None
     spec = _inner(tool, "toolspec", "a tool")
-    function = {key: spec[key] for key in ("name", "description") if key in spec}
+    function: Fields = {key: spec[key] for key in ("name", "description") if key in spec}
     if "inputschema" in spec:
         schema = as_object(spec["inputschema"], "a tool's inputSchema")
         function["parameters"] = schema.get("json", schema)

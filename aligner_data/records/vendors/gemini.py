@@ -30,7 +30,7 @@ def tools(tool: Fields) -> list[Any] | None:
     functions = []
     for entry in as_list(declarations, "functionDeclarations"):
         declared = _in_one_case(entry, "a function declaration")
-        function = {key: declared[key] for key in ("name", "description") if key in declared}
+        function: Fields = {key: declared[key] for key in ("name", "description") if key in declared}
         if (schema := declared.get("parameters", declared.get("parametersjsonschema"))) is not None:
             function["parameters"] = _as_json_schema(schema)
         functions.append(function)
