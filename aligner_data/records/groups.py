@@ -62,6 +62,6 @@ def _spelling(value: Any) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    if isinstance(value, bool | list | tuple | dict):
+    if isinstance(value, (bool, list, tuple, dict)):
         return json.dumps(value, sort_keys=True, ensure_ascii=False, default=str)
     return str(value)

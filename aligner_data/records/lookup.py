@@ -35,6 +35,8 @@ def value_at(path: str, value: Any) -> Any:
         path: Keys of objects and indices of lists, joined by dots. A negative index counts from the end.
         value: A record or a value in it. An object or a list may be written as JSON, as in a table's cell.
     """
+    if type(value) is dict and path in value:
+        return value[path]
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         try:
             value = json.loads(value)

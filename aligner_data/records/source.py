@@ -72,7 +72,7 @@ class Source(RecordReader):
         self.hold_out_by = None if hold_out_by == "row" or (hold_out_by == "prompt" and not transform) else hold_out_by
         self._defaults = _checked_defaults(system, tools, name)
         self._paths = [key for key in self.columns.values() if "." in key]
-        self._takes_rows_as_they_are = transform is None and not self._paths and self.hold_out_by is None
+        self._takes_rows_as_they_are = transform is None and not self._paths
         self._readers: dict[tuple[int, str], RowReader] = {}
         super().__init__(name=name, known_columns=HEADER_NAMES.union(map(folded, self.columns.values())), **files)
 
@@ -101,6 +101,8 @@ class Source(RecordReader):
         if reader and self._takes_rows_as_they_are and type(value) is dict:
             binding = reader.plain_chats.get(tuple(value))
             if binding and (example := quick_example(value, binding)):
+                if self.hold_out_by is not None:
+                    assign_group([value], [example], self.hold_out_by)
                 return [example]
         rows = self._rows(record)
         reader = reader or self._reader_of_usable_file(record.file, reading)

@@ -7,6 +7,7 @@ import pytest
 
 from aligner_data.errors import BadRow
 from aligner_data.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
+from aligner_data.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.records.reading import assistant, parts_of, saved_as_csv, system, user
 
@@ -92,10 +93,11 @@ def test_the_turns_hash_tells_later_user_turns_apart_but_no_replies():
 
 def test_a_group_is_the_same_in_json_and_in_a_table(tmp_path):
     values = [7, 8.0, 1.5, True, "Doc 7", "007", [1, "a"], {"b": 1, "a": 2}]
-    rows = [{"text": "t", "Doc": value} for value in values]
+    rows = [{"messages": CHAT, "Doc": value} for value in values]
     table = saved_as_csv(tmp_path / "a.csv", rows, hold_out_by="doc")
     from_table = [group_hash(table.examples(record, TASKS["sft"].reading)) for record in table.read()]
-    assert from_table == [group_hash(parts_of(row, hold_out_by="doc")) for row in rows]
+    typed = Source(name="train", records=rows, hold_out_by="doc")
+    assert from_table == [group_hash(typed.examples(record, TASKS["sft"].reading)) for record in typed.read()]
     assert len(set(from_table)) == len(values)
     assert from_table[1] == group_hash(parts_of({"text": "t", "a": {"b": 8}}, hold_out_by="a.b")) == first_64_bits("8")
 
