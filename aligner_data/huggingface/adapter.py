@@ -186,7 +186,8 @@ class Adapter(Trainer):
         self, dataloader: dict[str, Any], *others: Any, metric_key_prefix: str = "eval", **keywords: Any
     ) -> EvalLoopOutput:
         """Go through all the sets in one evaluation, so that a callback such as early stopping is called once."""
-        metrics, pooled, self._validation_samples = {}, Means(), 0
+        metrics: dict[str, float] = {}
+        pooled, self._validation_samples = Means(), 0
         for name, loader in dataloader.items():
             self._means = Means()
             super().evaluation_loop(loader, *others, metric_key_prefix=metric_key_prefix, **keywords)

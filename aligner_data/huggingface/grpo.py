@@ -91,7 +91,7 @@ class GrpoAdapter(TrlAdapter):
         return args
 
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
-        rows = PromptRows(batch.prompts, batch.extras, self._columns)
+        rows = self._rows_of(batch, slice(None))
         fewest = -(-len(rows) // self.args.per_device_train_batch_size)
         passes = next(number for number in count(fewest) if len(rows) % number == 0)
         return [MicroBatch(inputs=rows, count=len(rows) / passes, weight=1.0) for _ in range(passes)]
@@ -99,11 +99,15 @@ class GrpoAdapter(TrlAdapter):
     def _validation_micro_batches(self, batch: Batch) -> list[MicroBatch]:
         micro_batches, size = [], self.args.per_device_eval_batch_size
         for start in range(0, size * len(batch.micro_batches), size):
-            rows = PromptRows(batch.prompts[start : start + size], batch.extras[start : start + size], self._columns)
+            rows = self._rows_of(batch, slice(start, start + size))
             if rows:
                 # TRL's metrics are those of all ranks, so each rank stands for an equal part of the real rows.
                 micro_batches.append(MicroBatch(inputs=rows, count=len(rows) * rows.real_share, weight=1.0))
         return micro_batches
+
+    def _rows_of(self, batch: Batch, part: slice) -> PromptRows:
+        assert batch.prompts is not None
+        return PromptRows(batch.prompts[part], batch.extras[part], self._columns)
 
     @functools.cached_property
     def _columns(self) -> set[str]:

@@ -55,6 +55,12 @@ def test_two_processes_resumed_on_one_end_with_a_plain_loops_weights_and_losses(
     assert (resumed.data_state.step, resumed.data_state.consumed_samples) == (7, 42)
 
 
+def test_two_processes_resumed_on_two_keep_adams_moments(two_ranks):
+    expected = tiny_model()
+    plain_loop("sft", data_config("sft"), expected, optimizer=torch.optim.Adam(expected.parameters(), 0.1, eps=0.1))
+    torch.testing.assert_close(two_ranks.results[1]["adam"], expected.state_dict(), atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_eval_loss_on_two_processes_is_the_exact_mean_over_the_validation_rows(name, two_ranks):
     kind = RUNS[name][0]

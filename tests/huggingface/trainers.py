@@ -75,7 +75,8 @@ class Reward:
     def __init__(self):
         self.seen = []
 
-    def __call__(self, prompts, completion_ids, answer, trainer_state, **others):
+    def __call__(self, prompts, completion_ids, answer, trainer_state, log_extra, **others):
+        log_extra("answer", answer)
         self.seen += [(trainer_state.global_step, *row) for row in zip(prompts, answer, completion_ids, strict=True)]
         return [place % 2 + float(number) for place, number in enumerate(answer)]
 

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 from aligner_data import ConfigError, Cursor, DataModule, build_dataloader, distribute
-from tests.huggingface.trainers import Reward, StopAfter, data_config, lora_config, tiny_model, trainer
+from tests.huggingface.trainers import Reward, StopAfter, data_config, lora_config, trainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # By name, the trainer, and what else trainers.trainer gets.
@@ -39,8 +39,18 @@ def stopped_run(name, folder):
     return {"start": weights, "history": run.state.log_history[:], "metrics": run.evaluate()}
 
 
+def adam_resumed_at_an_epochs_end(folder):
+    # With Adam's usual epsilon, a gradient that is only rounding noise would move its weight by a whole step.
+    fields = {"optim": "adamw_torch", "adam_epsilon": 0.1}
+    trainer("sft", folder / "adam", fields=fields, callbacks=[StopAfter(3)]).train()
+    torch.distributed.barrier()
+    run = trainer("sft", folder / "adam", fields=fields)
+    run.train(resume_from_checkpoint=True)
+    return run.model.state_dict()
+
+
 def grpo_run(loss_type, folder):
-    reward, fields = Reward(), {"loss_type": loss_type}
+    reward, fields = Reward(), {"loss_type": loss_type, "log_completions": loss_type == "grpo"}
     run = trainer("grpo", folder / loss_type, reward_funcs=reward, fields=fields, callbacks=[StopAfter(STOP)])
     run.train()
     trained, reward.seen = reward.seen, []
@@ -80,13 +90,12 @@ def main(folder):
     rank = int(os.environ["RANK"])
     results = {name: stopped_run(name, folder) for name in RUNS}
     results |= {loss_type: grpo_run(loss_type, folder) for loss_type in GRPO_LOSSES}
+    results["adam"] = adam_resumed_at_an_epochs_end(folder)
     results["prepared"] = prepared_loaders()
     results["other seeds"] = refusal(trainer("plain", folder / "seeds", keys={"seed": rank}).train)
     example("accelerate_loop.py")(folder / "accelerate", 3)
     example("fsdp_resume.py")(folder / "fsdp", 3)
-    if not torch.accelerator.is_available():
-        options = {"fields": {"use_cpu": False}, "model": tiny_model()}
-        results["without use_cpu"] = refusal(lambda: trainer("plain", folder / "alone", **options))
+    results["without use_cpu"] = refusal(lambda: trainer("plain", folder / "alone", fields={"use_cpu": False}))
     torch.save(results, folder / f"rank-{rank}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
