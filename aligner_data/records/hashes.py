@@ -50,7 +50,7 @@ def content_hash(parts: Parts) -> int:
                     texts += [role, text] if text else []
             else:
                 texts.append(_ids_as_text(side.ids))
-    return _hash("\0".join(texts).encode("utf-8", "surrogatepass"))
+    return _first_64_bits(sha256("\0".join(texts).encode("utf-8", "surrogatepass")).digest())[0]
 
 
 def details_hash(parts: Parts) -> int:
@@ -79,7 +79,7 @@ def prompt_hash(parts: Parts) -> int:
             messages = side.messages if isinstance(side, Chat) else _as_messages(side)
             for message in messages:
                 if message["role"] == "user":
-                    return _hash(_normalised(message["content"]))
+                    return _first_64_bits(sha256(_normalised(message["content"])).digest())[0]
             return _hash(_normalised(messages[0]["content"]))
     raise ValueError("A row with no example has no prompt.")
 
@@ -126,10 +126,8 @@ def _normalised(text: str) -> bytes:
         if not others.isprintable() or others.casefold() != others:
             return " ".join(text.casefold().split()).encode()
     # Only ASCII is left to fold, which needs no object for each word.
-    data = data.translate(_FOLDED_ASCII)
-    while data.rfind(b"  ") >= 0:
-        data = data.replace(b"  ", b" ")
-    return data.strip()
+    pieces = data.translate(_FOLDED_ASCII).rsplit(b"  ")
+    return pieces[0].strip() if len(pieces) == 1 else b" ".join(filter(None, map(bytes.strip, pieces)))
 
 
 def _hash(data: bytes) -> int:

@@ -194,6 +194,7 @@ def test_malformed_tokens_are_a_bad_row(columns, problem):
         example_of({"input_ids": [5, 6], **columns})
 
 
+@pytest.mark.slow
 def test_a_value_of_any_type_in_any_place_gives_an_example_or_a_message():
     reply = assistant([{"type": "text", "text": "a"}], tool_calls=[call("f", {"a": 1})], weight=1, reasoning="r")
     chat = [user("hi"), reply, {"role": "tool", "content": [{"type": "text", "text": "a"}], "name": "f"}, CHAT[1]]

@@ -28,7 +28,7 @@ def quick_example(row: dict[str, Any], binding: Binding) -> Example | None:
         return None
     if len(row) == 1:
         # Nothing but roles and texts: one pass reads them, and shows that they are within the limits.
-        messages, size, is_ascii = [], 0, True
+        messages, size = [], _CHARACTERS_OF_KEYS * len(entries)
         for entry in entries:
             if type(entry) is not dict or len(entry) != 2:
                 break
@@ -36,10 +36,9 @@ def quick_example(row: dict[str, Any], binding: Binding) -> Example | None:
             if type(content) is not str or type(role) is not str or (role := ROLES.get(role, "tool")) == "tool":
                 break
             messages.append({"role": role, "content": content})
-            size += len(content) + _CHARACTERS_OF_KEYS
-            is_ascii = is_ascii and content.isascii()
+            size += len(content) if content.isascii() else MAX_RECORD_BYTES  # other text may not be Unicode
         else:
-            if not is_ascii or size > _SURELY_SMALL:
+            if size > _SURELY_SMALL:
                 check_row(row)
             chat = Chat(messages)
             return Example(
