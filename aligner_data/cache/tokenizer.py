@@ -203,7 +203,7 @@ class LazyTokenizer:
         metadata: dict[str, Any] = {
             "tokenizer": asdict(_describe(tokenizer, self.vocabulary)),
             "other_template_path": other[0] if other and other[1] != tokenizer.chat_template else None,
-            "decodes_plainly": _decodes_plainly(tokenizer),
+            "decodes_plainly": not was_loaded and _decodes_plainly(tokenizer),
         }
         # Only what was loaded from files that stood still is stored. A read-only cache works, and starts more slowly.
         if not was_loaded and self._identity is not None and self._identity == self._identify():
