@@ -9,6 +9,8 @@ import numpy as np
 # A micro-batch is a list of places in the step. A place past the step's last real sample is filler.
 MicroBatch = list[int]
 
+_WORTH_A_ROUND = 64  # for fewer items, a heap is faster than numpy
+
 
 def deal_in_order(*, size: int, ranks: int, micro_batch_size: int) -> np.ndarray:
     """The places, as [rank, micro-batch, sample]. Micro-batch j of the step goes to rank j mod `ranks`."""
@@ -24,9 +26,9 @@ def deal_by_length(lengths: np.ndarray, *, size: int, ranks: int, micro_batch_si
         # With one micro-batch a rank, the longest sample sets the step's time whoever is beside it. So single samples
         # are dealt, which evens the ranks' tokens. Otherwise whole micro-batches are, which leaves the least padding.
         bundles = places.reshape(-1, micro_batch_size if size > ranks * micro_batch_size else 1)
-        owners = _share_out(costs[bundles[:, 0]].tolist(), ranks, most=len(bundles) // ranks)
-        places = bundles[_stable_order(np.array(owners))]
-    return np.sort(places.reshape(ranks, -1, micro_batch_size))
+        owners = _share_out(costs[bundles[:, 0]], ranks, most=len(bundles) // ranks)
+        places = bundles.take(stable_order(owners), axis=0)
+    return places.reshape(ranks, -1, micro_batch_size)
 
 
 def deal_packed(
@@ -34,9 +36,9 @@ def deal_packed(
 ) -> list[list[MicroBatch]]:
     """Each rank's micro-batches of at most `capacity` tokens. All get as many, a multiple of `multiple_of`."""
     costs, order = lengths.tolist(), _longest_first(lengths) if balance else np.arange(len(lengths))
-    owners = _share_out(lengths[order].tolist(), ranks, most=len(costs)) if balance else (order % ranks).tolist()
+    owners = _share_out(lengths[order], ranks, most=len(costs)) if balance else order % ranks
     rank_samples: list[list[int]] = [[] for _ in range(ranks)]
-    for place, rank in zip(order.tolist(), owners, strict=True):
+    for place, rank in zip(order.tolist(), owners.tolist(), strict=True):
         rank_samples[rank].append(place)
     packs = [_best_fit(places, costs, capacity) for places in rank_samples]
     most = -(-max(map(len, packs)) // multiple_of) * multiple_of
@@ -44,31 +46,48 @@ def deal_packed(
         while len(own) < most:
             fullest = max(own, key=len, default=[])
             own.append([fullest.pop()] if len(fullest) > 1 else [len(costs)])
-    return [[sorted(micro_batch) for micro_batch in own] for own in packs]
+    return packs
 
 
 def _longest_first(lengths: np.ndarray) -> np.ndarray:
-    return _stable_order(lengths.max() - lengths)
+    return stable_order(lengths.max() - lengths)
 
 
-def _stable_order(counts: np.ndarray) -> np.ndarray:
+def stable_order(counts: np.ndarray) -> np.ndarray:
+    """The places of these counts in rising order, with equal ones in the order that they have."""
     # numpy sorts 16-bit integers by radix, several times as fast as wider ones.
     narrow = len(counts) > 256 and counts.max() < 2**16
     return (counts.astype(np.uint16) if narrow else counts).argsort(kind="stable")
 
 
-def _share_out(costs: Sequence[int], ranks: int, *, most: int) -> list[int]:
+def _share_out(costs: np.ndarray, ranks: int, *, most: int) -> np.ndarray:
     """The rank of each item. Each, costliest first, goes to the least loaded rank that holds fewer than `most`."""
-    owners, room = [], [most] * ranks
-    loads = list(range(ranks))  # a heap of load * ranks + rank, which compares faster than a pair
-    for cost in costs:
-        rank = loads[0] % ranks
+    # A key is load * ranks + rank, so that the least key is the least loaded rank, and the first of equals.
+    keys, room, owners, done = np.arange(ranks), np.full(ranks, most), np.empty(len(costs), np.intp), 0
+    steps, dealt = costs * ranks, ranks
+    while min(dealt, len(costs) - done) >= _WORTH_A_ROUND:
+        # A round gives an item to each rank in turn, up to the first rank that would not be the least loaded by then.
+        raised = keys[: len(costs) - done] + steps[done : done + len(keys)]
+        overtaken = np.flatnonzero(np.minimum.accumulate(raised)[:-1] < keys[1 : len(raised)])
+        dealt = int(overtaken[0]) + 1 if len(overtaken) else len(raised)
+        owners[done : done + dealt] = keys[:dealt] % ranks
+        room[owners[done : done + dealt]] -= 1
+        keys[:dealt], done = raised[:dealt], done + dealt
+        keys = np.sort(keys[room[keys % ranks] > 0])
+    owners[done:] = _one_by_one(steps[done:].tolist(), keys.tolist(), room.tolist())
+    return owners
+
+
+def _one_by_one(steps: list[int], keys: list[int], room: list[int]) -> list[int]:
+    owners = []
+    for step in steps:
+        rank = keys[0] % len(room)
         owners.append(rank)
         room[rank] -= 1
         if room[rank]:
-            heapq.heapreplace(loads, loads[0] + cost * ranks)
+            heapq.heapreplace(keys, keys[0] + step)
         else:
-            heapq.heappop(loads)
+            heapq.heappop(keys)
     return owners
 
 

@@ -71,7 +71,8 @@ def pack(
             f"pack: sample {costs.argmax()} takes {costs.max()} tokens, more than pack_to={pack_to}, and nothing is "
             "cut. Raise pack_to."
         )
-    places = deal_packed(costs, ranks=topology.dp_size, capacity=capacity, balance=True)[topology.dp_rank]
+    deal = deal_packed(costs, ranks=topology.dp_size, capacity=capacity, balance=True)
+    places = [sorted(each) for each in deal[topology.dp_rank]]
     own = concatenate([step, filler(step, 1, pad_id)]).take(np.fromiter(chain(*places), np.intp))
     is_target = step.columns[LOSS_MASK] != 0
     loss_tokens = int(is_target.sum() - is_target[step.starts].sum())

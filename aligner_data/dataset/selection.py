@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aligner_data.batching.batch import SampleId
+from aligner_data.batching.deal import stable_order
 from aligner_data.dataset.opened import Indices, OpenedSource
 
 
@@ -47,8 +48,7 @@ class Selection:
 
     def __init__(self, sources: Mapping[str, OpenedSource], chosen: Mapping[str, Indices]) -> None:
         numbers = {name: number for number, name in enumerate(sources)}
-        self._parts = [(sources[name], own) for name, own in chosen.items()]
-        self._numbers = np.array([numbers[name] for name in chosen])
+        self._sources = [(numbers[name], sources[name], own) for name, own in chosen.items()]
         self._firsts = np.cumsum([0, *map(len, chosen.values())])
 
     def __len__(self) -> int:
@@ -56,22 +56,22 @@ class Selection:
 
     def describe(self, indices: np.ndarray) -> Samples:
         """One or more samples of the selection. The work in Python goes by source, not by sample."""
-        parts = self._firsts.searchsorted(indices, "right") - 1
-        indices, found = indices - self._firsts[parts], []
-        groups = list(places_by_value(parts))
-        for part, places in groups:
-            source, chosen = self._parts[part]
-            own = indices[places] if isinstance(chosen, range) else chosen[indices[places]]
-            found.append((own, *source.describe(own)))
-        if len(groups) == 1:
-            return Samples(self._numbers[parts], *found[0])
+        if len(self._sources) == 1:
+            return self._describe(0, indices)
+        groups = list(places_by_value(self._firsts.searchsorted(indices, "right") - 1))
+        found = [self._describe(number, indices[places] - self._firsts[number]) for number, places in groups]
         order = inverse(np.concatenate([places for _, places in groups]))
-        return Samples(self._numbers[parts], *(np.concatenate(arrays)[order] for arrays in zip(*found, strict=True)))
+        return Samples._make(np.concatenate(arrays).take(order, axis=0) for arrays in zip(*found, strict=True))
+
+    def _describe(self, number: int, indices: np.ndarray) -> Samples:
+        number_among_all, source, chosen = self._sources[number]
+        own = indices if isinstance(chosen, range) else chosen[indices]
+        return Samples(np.full(len(own), number_among_all, np.int32), own, *source.describe(own))
 
 
 def places_by_value(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each distinct value, with the places that hold it."""
-    order = values.argsort(kind="stable")
+    order = stable_order(values)
     if values[order[0]] == values[order[-1]]:
         yield int(values[0]), order
         return

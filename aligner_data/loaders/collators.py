@@ -1,6 +1,7 @@
 """From a rank's plan to its micro-batches, for each of the two kinds of source."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from aligner_data.loaders.planner import Plan
 from aligner_data.tasks.task import Task
 
 
-class Collated(NamedTuple):
-    """The members of a `Batch` that depend on what its samples hold."""
+class Gathered(NamedTuple):
+    """The members of a `Batch` that depend on what its samples hold. The tensors are still to be made."""
 
-    micro_batches: list[Any]
+    make_micro_batches: Callable[[], list[Any]]
     extras: list[dict[str, Any]]
     global_loss_tokens: int | None = None
     prompts: list[dict[str, Any]] | None = None
@@ -35,11 +36,11 @@ class TokenCollator:
     def __init__(self, sources: Mapping[int, CachedSource], task: Task, layout: Layout) -> None:
         self.sources, self.task, self.layout = sources, task, layout
 
-    def collate(self, plan: Plan) -> Collated:
-        """The tensors of the plan's micro-batches."""
+    def gather(self, plan: Plan) -> Gathered:
+        """Read the plan's samples."""
         step = _RankStep(self, plan)
-        micro_batches = self.task.micro_batches(step, self.layout)
-        return Collated(micro_batches, step.documents("extras"), step.loss_tokens, self.task.prompts(step))
+        make = partial(self.task.micro_batches, step, self.layout)
+        return Gathered(make, step.documents("extras"), step.loss_tokens, self.task.prompts(step))
 
     def item(self, source: int, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids and the loss mask of each sequence of one sample."""
@@ -62,8 +63,11 @@ class ItemCollator:
     def __init__(self, datasets: Mapping[int, Any], collate_fn: Callable[..., Any] | None, layout: Layout) -> None:
         self._datasets, self._collate_fn, self._layout = datasets, collate_fn, layout
 
-    def collate(self, plan: Plan) -> Collated:
-        """What the collate function makes of each micro-batch."""
+    def gather(self, plan: Plan) -> Gathered:
+        """A Dataset may be slow or random, so no item is read before its step is asked for."""
+        return Gathered(partial(self._micro_batches, plan), [{} for index in plan if index != -1])
+
+    def _micro_batches(self, plan: Plan) -> list[Any]:
         from torch.utils.data import default_collate
 
         sources, indices = plan.samples.sources.tolist(), plan.samples.indices.tolist()
@@ -75,7 +79,7 @@ class ItemCollator:
                 self.item(sources[place], indices[place]) if place < len(indices) else stand_in for place in places
             ]
             micro_batches.append(self._layout.own_share((self._collate_fn or default_collate)(items)))
-        return Collated(micro_batches, [{} for index in plan if index != -1])
+        return micro_batches
 
     def item(self, source: int, index: int) -> Any:
         """What the Dataset has at `index`."""
@@ -94,9 +98,12 @@ class _RankStep:
         self.size, self.loss_tokens = len(plan.samples.rows), int(plan.samples.loss_tokens.sum())
         self.places, self.counts = plan.places, plan.counts
         self._own_groups = self._groups(plan.places)
+        self.own_sequences = self._read(plan.places, self._own_groups)
 
     def sequences(self, places: np.ndarray) -> Sequences:
-        groups = self._own_groups if places is self.places else self._groups(places)
+        return self._read(places, self._groups(places))
+
+    def _read(self, places: np.ndarray, groups: list[tuple[CachedSource, np.ndarray, np.ndarray]]) -> Sequences:
         found = [
             Sequences(source.sequences(self._samples.indices[own]), self._samples.lengths[own].ravel())
             for source, own, _ in groups

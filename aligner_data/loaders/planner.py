@@ -1,8 +1,9 @@
 """From a step over all ranks to one rank's plan."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import reduce
+from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 
@@ -50,18 +51,10 @@ class Planner:
         # One step at first, so that a resume starts at once; then growing blocks, whose samples are looked up together.
         steps, count = iter(steps), 1
         while block := list(islice(steps, count)):
-            samples, stop = selection.describe(np.concatenate([step.indices for step in block])), 0
-            for step in block:
-                start, stop = stop, stop + len(step.indices)
-                own = samples.between(start, stop)
-                yield self._plan(
-                    own, self.deal(step, own, self.rank), step.first_sample, step.span and tuple(step.span)
-                )
+            samples = selection.describe(np.concatenate([step.indices for step in block]))
+            edges = pairwise(accumulate((len(step.indices) for step in block), initial=0))
+            yield from [self._plan(step, samples.between(*own)) for step, own in zip(block, edges, strict=True)]
             count = max(1, min(4 * count, _LOOK_AHEAD_SAMPLES // block[-1].size))
-
-    def deal(self, step: Step, samples: Samples, rank: int) -> Sequence[MicroBatch]:
-        """The micro-batches of `rank`."""
-        return self._deal(step, samples)[(rank + step.rotation) % self.ranks]
 
     def ranks_of(self, step: Step, samples: Samples) -> list[int]:
         """The rank that gets each sample."""
@@ -91,17 +84,17 @@ class Planner:
         sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
         if self.balance and step.size > self.micro_batch_size and samples.lengths.size:
             # A sample's sequences are padded to one width, so the longest is what it costs.
-            return deal_by_length(samples.lengths.max(axis=1), **sizes)
+            return deal_by_length(reduce(np.maximum, samples.lengths.T), **sizes)
         return deal_in_order(**sizes)
 
-    def _plan(
-        self, samples: Samples, micro_batches: Sequence[MicroBatch], group: int, span: tuple[int, ...] | None
-    ) -> Plan:
-        places = micro_batches.ravel() if isinstance(micro_batches, np.ndarray) else np.concatenate(micro_batches)
+    def _plan(self, step: Step, samples: Samples) -> Plan:
+        own = self._deal(step, samples)[(self.rank + step.rotation) % self.ranks]
+        # Within a micro-batch, the samples are in stream order.
+        places = np.sort(own).ravel() if isinstance(own, np.ndarray) else np.concatenate([*map(sorted, own)])
         if self.samples_per_prompt > 1:
             places = places.repeat(self.samples_per_prompt)
-        counts = [len(each) * self.samples_per_prompt for each in micro_batches]
-        return self._new_plan(samples, places, counts, group, span)
+        counts = [len(each) * self.samples_per_prompt for each in own]
+        return self._new_plan(samples, places, counts, step.first_sample, step.span)
 
     def _new_plan(
         self,

@@ -1,7 +1,8 @@
 """All sources' samples under one running index, and the step from a planned deal to a `Batch`."""
 
-from collections.abc import Callable
-from itertools import accumulate
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from aligner_data.dataset.selection import SampleIds
 from aligner_data.errors import ConfigError
 from aligner_data.loaders.collators import ItemCollator, TokenCollator
 from aligner_data.loaders.planner import Plan
+
+_LOOK_AHEAD_STEPS, _LOOK_AHEAD_TOKENS = 16, 2**18
 
 
 class Pool:
@@ -40,6 +43,23 @@ class Pool:
 
     def __getitems__(self, plan: Plan) -> Batch:
         """A DataLoader calls this with whatever its batch sampler yields."""
+        return _finished(*self._gather(plan))
+
+    def batches(self, plans: Iterator[Plan]) -> Iterator[Batch]:
+        """The batch of each plan, in this process.
+
+        Writing a step's tensors empties the processor's cache, which makes all code after it several times slower. So
+        everything else is done for some steps in a row.
+        """
+        count = 1  # so that a resume starts at once
+        while block := list(islice(plans, count)):
+            gathered = deque(map(self._gather, block))
+            while gathered:
+                yield _finished(*gathered.popleft())
+            tokens = max(int(block[-1].samples.lengths.sum()), len(block[-1]))
+            count = max(1, min(4 * count, _LOOK_AHEAD_STEPS, _LOOK_AHEAD_TOKENS // tokens))
+
+    def _gather(self, plan: Plan) -> tuple[Batch, Callable[[], list[Any]]]:
         samples, has_filler = plan.samples, -1 in plan
         real = plan.places[plan.places < len(samples.rows)] if has_filler else plan.places
         ids: list[SampleId | None] = list(SampleIds(self.names, samples.sources[real], samples.rows[real]))
@@ -47,8 +67,12 @@ class Pool:
             remaining = iter(ids)
             ids = [None if index == -1 else next(remaining) for index in plan]
         ends = zip(plan.counts, accumulate(plan.counts), strict=True)
-        return Batch(
-            **self.collators[samples.sources[0]].collate(plan)._asdict(),
+        gathered = self.collators[samples.sources[0]].gather(plan)
+        batch = Batch(
+            micro_batches=[],
+            extras=gathered.extras,
+            prompts=gathered.prompts,
+            global_loss_tokens=gathered.global_loss_tokens,
             micro_batch_ids=[ids[stop - count : stop] for count, stop in ends],
             sample_parts=samples.parts[real].tolist(),
             group_ids=_group_ids(plan.groups, real),
@@ -56,6 +80,12 @@ class Pool:
             global_sample_parts=samples.parts.tolist(),
             span=plan.span,
         )
+        return batch, gathered.make_micro_batches
+
+
+def _finished(batch: Batch, make_micro_batches: Callable[[], list[Any]]) -> Batch:
+    batch.micro_batches = make_micro_batches()
+    return batch
 
 
 def _group_ids(groups: int | np.ndarray, places: np.ndarray) -> list[int]:

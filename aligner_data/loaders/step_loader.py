@@ -74,7 +74,7 @@ class StepLoader(DataLoader[Batch]):
         state = sampler.steps.state()
         if not self.num_workers and not self.pin_memory:
             # All that torch's iterator would do here, without its bookkeeping, which costs a quarter of a batch.
-            return map(self.collate_fn, map(sampler.steps.run.pool.__getitems__, sampler.steps.plans(state)))
+            return map(self.collate_fn, sampler.steps.run.pool.batches(sampler.steps.plans(state)))
         self.generator = worker_generator(state.seed, sampler.data_parallel_rank, state.step)
         return super().__iter__()
 

@@ -22,7 +22,7 @@ class Dpo(Task):
     encoding = EncodingRules(task=name, is_pair=True, train_on={"all": "assistant"})
 
     def micro_batches(self, step: RankStep, layout: Layout) -> list[dict[str, Any]]:
-        sequences = step.sequences(step.places)
+        sequences = step.own_sequences
         if not layout.pack_to:
             chosen = np.arange(0, len(sequences.lengths), 2)
             sequences = sequences.take(firsts_then_seconds(step.counts, chosen, chosen + 1))

@@ -43,7 +43,7 @@ class Kto(Task):
     def micro_batches(self, step: RankStep, layout: Layout) -> list[dict[str, Any]]:
         from torch import from_numpy
 
-        own, rows = step.sequences(step.places), np.arange(len(step.places))
+        own, rows = step.own_sequences, np.arange(len(step.places))
         both = concatenate([own, _mismatched(step, layout.max_length)])
         order = firsts_then_seconds(step.counts, rows, rows + len(rows))
         micro_batches = layout.micro_batches(both.take(order), [2 * count for count in step.counts])

@@ -1,5 +1,6 @@
 """Prompts to generate from, for PPO, GRPO and other online RL."""
 
+from itertools import compress
 from typing import Any
 
 from aligner_data.batching.layout import split_by
@@ -40,9 +41,6 @@ class Ppo(Task):
         return sample
 
     def prompts(self, step: RankStep) -> list[dict[str, Any]]:
-        places = step.places[step.places < step.size]
-        if not len(places):
-            return []
-        columns, lengths = step.sequences(places)
-        all_ids = split_by(columns[INPUT_IDS], lengths.tolist())
+        columns, lengths = step.own_sequences
+        all_ids = compress(split_by(columns[INPUT_IDS], lengths.tolist()), step.places < step.size)
         return [{INPUT_IDS: ids.tolist(), **each} for ids, each in zip(all_ids, step.documents("prompt"), strict=True)]

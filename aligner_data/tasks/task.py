@@ -20,6 +20,7 @@ class RankStep(Protocol):
     loss_tokens: int  # of the whole step
     places: np.ndarray  # this rank's, micro-batch after micro-batch
     counts: list[int]  # how many of them each micro-batch takes
+    own_sequences: Sequences  # those of `places`
 
     def sequences(self, places: np.ndarray) -> Sequences:
         """The sequences of any of the step's samples, sample after sample."""
@@ -67,7 +68,7 @@ class Task:
     def micro_batches(self, step: RankStep, layout: Layout) -> list[dict[str, Any]]:
         """This rank's tensors. Unless a task says otherwise, a micro-batch has its samples' sequences in order."""
         counts = [count * len(self.sequence_names) for count in step.counts]
-        return layout.micro_batches(step.sequences(step.places), counts)
+        return layout.micro_batches(step.own_sequences, counts)
 
     def prompts(self, step: RankStep) -> list[dict[str, Any]] | None:
         """`Batch.prompts`, for a task that generates."""

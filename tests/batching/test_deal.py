@@ -30,9 +30,27 @@ def test_every_deal_gives_each_sample_once_and_each_rank_as_many_micro_batches()
         assert all(0 < sum([*lengths, 2][place] for place in each) <= 60 for hand in deal for each in hand)
 
 
+def test_many_ranks_get_what_dealing_one_sample_at_a_time_gives_them():
+    rng = random.Random(1)
+    for _ in range(20):
+        ranks, each = rng.randint(64, 150), rng.randint(2, 6)
+        real = rng.choice([ranks * each, rng.randint(1, ranks * each)])
+        lengths = [int(rng.lognormvariate(3, rng.choice([0.1, 2]))) + 2 for _ in range(real)]
+        costs, loads, expected = [*lengths, *[0] * (ranks * each - real)], [0] * ranks, [[] for _ in range(ranks)]
+        for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
+            rank = min((rank for rank in range(ranks) if len(expected[rank]) < each), key=loads.__getitem__)
+            expected[rank].append(place)
+            loads[rank] += costs[place]
+        deal = deal_by_length(np.array(lengths), size=len(costs), ranks=ranks, micro_batch_size=1)
+        assert deal[:, :, 0].tolist() == expected
+
+
 def test_like_lengths_share_a_micro_batch_and_long_ones_go_with_short_ones():
     lengths = np.array([90, 10, 40, 60, 11, 91, 61, 41])
-    assert deal_by_length(lengths, size=8, ranks=2, micro_batch_size=2).tolist() == [[[0, 5], [1, 4]], [[3, 6], [2, 7]]]
+    assert np.sort(deal_by_length(lengths, size=8, ranks=2, micro_batch_size=2)).tolist() == [
+        [[0, 5], [1, 4]],
+        [[3, 6], [2, 7]],
+    ]
 
 
 @pytest.mark.download
