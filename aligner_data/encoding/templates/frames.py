@@ -30,11 +30,12 @@ from aligner_data.records.example import Chat
 
 Render = Callable[[Chat], list[Passage]]
 
-_SIGHTINGS_TO_LEARN = 8  # Learning costs about as much as this many conversations on the slow path.
+_SIGHTINGS_TO_LEARN = 3  # Learning costs about as much as this many conversations on the slow path.
 _CHECKED_EVERY = 1024
 _MOST_FRAMES = 2048
 _MOST_COUNTED_SHAPES = 2**16
-_SENTINEL_START = "zqx"  # of the words that the slow path plants in a conversation
+# The slow path plants words that start with "zqx" in a conversation, and counts the tags that end its reasoning.
+_RESERVED = ("zqx", "</think>")
 
 
 class Frames:
@@ -48,7 +49,7 @@ class Frames:
 
     def __init__(self, render: Render, render_traced: Render, control_tokens: Iterable[str]) -> None:
         self._render, self._render_traced = render, render_traced
-        self._always_absent = frozenset([*control_tokens, _SENTINEL_START])
+        self._always_absent = frozenset([*control_tokens, *_RESERVED])
         self._frames: dict[Shape, _Frame | None] = {}
         self._sightings: Counter[int] = Counter()
         self._searches: dict[frozenset[str], list[tuple[str, Any]]] = {}

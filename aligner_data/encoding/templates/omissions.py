@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from aligner_data.encoding.templates.anchors import CALL, CONTENT, REASONING, Anchor, Anchored, TaggedChat
@@ -25,6 +26,9 @@ def _dropped(what: str) -> BadRow:
 
 
 def _lacks_words(content: str, printed: str) -> bool:
+    # Reasoning is long, and where it is lost, one of its first words usually shows that.
+    if any(word[0] not in printed for word in islice(_WORD.finditer(content), 16)):
+        return True
     return not set(_WORD.findall(content)) <= set(_WORD.findall(printed))
 
 

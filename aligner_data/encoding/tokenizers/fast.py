@@ -27,7 +27,7 @@ from aligner_data.errors import BadRow
 # The reference takes about fifty times as long as fastokens, so these bound what the checks cost.
 _CHECKED_EVERY = 1024  # rows
 _CHECKED_CHARACTERS = 2048  # of such a row
-_CHECKED_ODD_CHARACTERS = 256  # of each batch's two oddest rows
+_CHECKED_ODD_CHARACTERS = 256  # of the two oddest rows in each call
 _PROBES = (
     "It's 3.14159, isn't it? I'LL say 1234567890 and they'Re $5,000!",
     "  two  spaces\tand a tab \n\n\n \r\n trailing   ",
@@ -75,7 +75,7 @@ class FastBackend:
             return None
         with _one_thread():
             try:
-                encode = fastokens.Tokenizer.from_json_str(orjson.dumps(definition).decode()).encode_batch_flat
+                encode = fastokens.Tokenizer.from_json_str(_compact_json(definition)).encode_batch_flat
                 encode(["one two " * 4096] * 2)
             except ValueError:
                 return None
@@ -184,6 +184,14 @@ def _oddest_part(passage: Passage, size: int) -> Passage:
     found = None if passage.text.isascii() else _NOT_ASCII.search(passage.text)
     start = max(0, found.start() - size // 8 if found else len(passage.text) - size)
     return excerpt(passage, start, start + size)
+
+
+def _compact_json(definition: dict[str, Any]) -> str:
+    """With each merge as "a b" where that is unambiguous, which fastokens reads in less time and memory than a pair."""
+    model = definition["model"]
+    if all(type(merge) is list for merge in model["merges"][:1]) and " " not in "".join(model["vocab"]):
+        definition = definition | {"model": model | {"merges": list(map(" ".join, model["merges"]))}}
+    return orjson.dumps(definition).decode()
 
 
 def _byte_lengths(definition: dict[str, Any], size: int) -> np.ndarray | None:
