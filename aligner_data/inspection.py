@@ -44,7 +44,7 @@ def describe_sample(run: Run, samples: Samples, place: int) -> dict[str, Any]:
     name = run.pool.names[number]
     file, line = run.corpus.sources[name].location(index)
     sequences, values = run.pool.collators[number].text(number, index)
-    spans = {
+    spans: dict[str, list[dict[str, Any]]] = {
         label: [{"text": each, "loss": False}] if isinstance(each, str) else _spans(run.corpus.tokenizer, *each)
         for label, each in sequences.items()
     }

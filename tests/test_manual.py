@@ -36,7 +36,7 @@ def run_in_shell(code):
 
     reading, writing = os.pipe()
     script = ["bash", "-euo", "pipefail", "-c", HAND_OVER.format(requests=writing) + code]
-    with subprocess.Popen(script, stdin=subprocess.PIPE, pass_fds=[writing]) as shell, open(reading) as requests:
+    with subprocess.Popen(script, stdin=subprocess.PIPE, pass_fds=[writing]) as shell, os.fdopen(reading) as requests:
         os.close(writing)
         for request in requests:
             folder, *words, _ = request.split("\0")

@@ -30,7 +30,7 @@ class MegatronLayout(Layout):
 
         columns, lengths = self._columns(sequences)
         grid = self._grid(lengths, counts)
-        cells = {
+        cells: dict[str, np.ndarray] = {
             name: grid.spread(columns.pop(name), self.pad_id, np.int64)
             for name in ("tokens", "labels")
             if name in columns

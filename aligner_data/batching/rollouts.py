@@ -62,8 +62,14 @@ def pack(
         if not isinstance(value, int | np.integer) or value < least:
             raise ConfigError(f"pack: {name}={value!r} cannot work. Pass a whole number, {least} or more.")
     topology = topology or Topology.detect()
-    shape = {"pack_to": pack_to, "max_length": pack_to, "cp_rank": topology.cp_rank, "cp_size": topology.cp_size}
-    chosen = LAYOUTS[layout](use="predict", pad_id=pad_id, **shape)
+    chosen = LAYOUTS[layout](
+        use="predict",
+        pad_id=pad_id,
+        pack_to=pack_to,
+        max_length=pack_to,
+        cp_rank=topology.cp_rank,
+        cp_size=topology.cp_size,
+    )
     step, dtypes = _joined(samples)
     costs, capacity = chosen.packed_length(step.lengths), chosen.capacity or 0
     if costs.max() > capacity:

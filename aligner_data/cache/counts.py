@@ -25,10 +25,10 @@ class Counts:
         value_widths: For each column of values, each width that occurs, with the file and line where it first does.
     """
 
-    totals: dict[str, int] = field(default_factory=Counter)
-    dropped: dict[str, int] = field(default_factory=Counter)
-    dropped_parts: dict[str, int] = field(default_factory=Counter)
-    notes: dict[str, int] = field(default_factory=Counter)
+    totals: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    dropped_parts: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
     locations: dict[str, list[Any]] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
     longest: int = 0

@@ -92,7 +92,7 @@ def make_index(preparation: Preparation, **more_metadata: Any) -> Arrays | None:
     layouts: list[dict[str, Any]] = []
     documents: set[str] = set()
     for number, piece in enumerate(preparation.pieces):
-        metadata = {"is_last": False}
+        metadata: dict[str, Any] = {"is_last": False}
         for _, first_row, path, (arrays, metadata, checksum) in preparation.stored_units(number):
             status, place = path.stat(), -1 if first_row is None else first_row
             keys.append(preparation.keys[number])

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from aligner_data.cache.array_file import Arrays, write_array_file
 from aligner_data.cache.atomic import remove_abandoned
@@ -33,7 +33,8 @@ TRANSFORMED_UNIT_ROWS = 1024
 _ATTEMPTS = 4
 
 
-class _Built(NamedTuple):
+@dataclass
+class _Built:
     index: Index
     reused_units: int
     repaired_units: int
@@ -112,7 +113,7 @@ def open_source(
         "columns": dict(sorted((source.columns or {}).items())) or None,
         "transform": transform.state and digest(transform.state, metadata["details"]),
     }
-    names = [str(file) for file in source.files] or [None]
+    names: list[str | None] = [str(file) for file in source.files] or [None]
     return CachedSource(
         built.index,
         places=[FilePlace(name, source.where(file, 0).removesuffix("0")) for file, name in enumerate(names)],

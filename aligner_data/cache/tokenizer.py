@@ -216,7 +216,7 @@ class LazyTokenizer:
     @cached_property
     def _stored_backend(self) -> Any:
         stored = self._stored()
-        if stored is None or zlib.crc32(definition := stored.arrays["definition"]) != stored.metadata["checksum"]:
+        if stored is None or zlib.crc32(definition := stored.arrays["definition"].data) != stored.metadata["checksum"]:
             return None
         from tokenizers import Tokenizer
 

@@ -34,7 +34,8 @@ def check_sources(config: DataConfig, training: Sequence[SourceSpec], validation
         if config.match_inference and (spec.train_on or config.train_on) == "all":
             raise ConfigError(
                 "data.match_inference=true trains each reply after its own prompt, but "
-                f"{spec.key if spec.train_on else 'data'}.train_on=all trains on the prompts too. Remove one of the two."
+                f"{spec.key if spec.train_on else 'data'}.train_on=all trains on the prompts too. "
+                "Remove one of the two."
             )
     if len({spec.dataset is None for spec in training}) > 1:
         raise ConfigError(

@@ -93,8 +93,9 @@ class Corpus:
 
     def _reader(self, spec: SourceSpec) -> Source:
         hold_out_by = self.config.hold_out_by if self._is_trained(spec) else None
-        options = {"string_prompts": self.config.string_prompts, "hold_out_by": hold_out_by}
-        return Source(name=spec.name, **options, **spec.reading_options())
+        return Source(
+            name=spec.name, string_prompts=self.config.string_prompts, hold_out_by=hold_out_by, **spec.reading_options()
+        )
 
     def _is_trained(self, spec: SourceSpec) -> bool:
         return all(spec is not each for each in self.validation.values())

@@ -32,7 +32,7 @@ def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember) -> Promp
     source = Source(name=spec.name, string_prompts="chat", **spec.reading_options())
 
     def compute() -> Arrays:
-        found = set()
+        found: set[int] = set()
         for record in source.read():
             try:
                 parts = source.examples(record, Ppo.reading)

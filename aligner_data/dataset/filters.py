@@ -47,7 +47,8 @@ def filter_rows(corpus: Corpus, hold_outs: Mapping[str, HoldOut], drawn: Collect
         fates = {name: _fates(corpus, name, hold_outs[name]) for name in names}
         if deduplicate:
             _mark_duplicates(fates, sources, {"row": "samples", "prompt": "turns"}[deduplicate])
-        arrays, metadata = {}, {}
+        arrays: dict[str, np.ndarray] = {}
+        metadata = {}
         for number, name in enumerate(names):
             if limit := limits[name]:
                 _mark_over_max_rows(fates[name], sources[name], limit, config.split_seed)

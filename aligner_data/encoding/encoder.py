@@ -1,7 +1,7 @@
 """Examples to token ids and loss masks, for every task."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 4
+VERSION = 5
 
 
 @dataclass(slots=True)
@@ -83,6 +83,7 @@ class Encoder:
         vocabulary: Vocabulary | None = None,
     ) -> None:
         self._rules, self._wants_fast = rules, fast
+        self._falls_back = not match_inference  # The first release had no such key, so it promised nothing under it.
         self._lengths = LengthRules(
             rules=rules, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens
         )
@@ -114,6 +115,20 @@ class Encoder:
             ConfigError: The data holds conversations, and there is no template that can be compiled.
             FastMismatch: A shortcut disagrees with the slow path, so the whole source has to be redone.
         """
+        results = self._encode(examples)
+        for place, (example, result) in enumerate(zip(examples, results, strict=True)):
+            if type(result) is BadRow and example.fallback and self._falls_back:
+                (parts,) = self._encode([example.fallback])
+                if isinstance(parts, list):
+                    notes = example.fallback.notes
+                    results[place] = [
+                        replace(part, notes=part.notes + notes) if isinstance(part, Encoded) else part for part in parts
+                    ]
+                elif isinstance(parts, Dropped):
+                    results[place] = parts
+        return results
+
+    def _encode(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
         drafts = [self._draft(example) for example in examples]
         passages = [passage for draft in drafts if type(draft) is list for passage in draft]
         longest = shortest_cut_text(self._lengths.limit)

@@ -137,7 +137,7 @@ class _RankStep:
             return []
         real = places[slots]
         if len(self._sources) == 1:
-            return [(*self._sources.values(), real, slots)]
+            return [(source, real, slots) for source in self._sources.values()]
         by_source = places_by_value(self._samples.sources[real])
         return [(self._sources[number], real[own], slots[own]) for number, own in by_source]
 

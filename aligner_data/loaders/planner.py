@@ -79,8 +79,8 @@ class Planner:
 
     def _deal(self, step: Step, samples: Samples) -> np.ndarray | list[list[MicroBatch]]:
         if capacity := self.layout.capacity:
-            options = {"balance": self.balance, "multiple_of": self.micro_batches_multiple_of}
-            return deal_packed(self._packed_lengths(samples), ranks=self.ranks, capacity=capacity, **options)
+            lengths, multiple = self._packed_lengths(samples), self.micro_batches_multiple_of
+            return deal_packed(lengths, ranks=self.ranks, capacity=capacity, balance=self.balance, multiple_of=multiple)
         sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
         if self.balance and step.size > self.micro_batch_size and samples.lengths.size:
             # A sample's sequences are padded to one width, so the longest is what it costs.

@@ -56,6 +56,6 @@ class ResumableIterator(Iterator[Any]):
                 )
         rest = islice(self._batches_from(saved["start"]), saved["taken"], None)
         upcoming = list(islice(rest, 1))
-        # After an epoch's last batch, a trainer's count already stands in the next epoch, which must not come out empty.
+        # After an epoch's last batch, a trainer's count stands in the next epoch, which must not come out empty.
         if upcoming or saved["start"] == self._start:
             self._batches, self._start, self._taken = chain(upcoming, rest), saved["start"], saved["taken"]

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import fastokens
@@ -39,7 +39,7 @@ def transformers_jinja(template):
             [row["messages"]], tools=row.get("tools"), chat_template=template, return_assistant_tokens_mask=True
         )
         edges = [0, *(edge for span in spans for edge in span), len(text)]
-        return [text[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+        return [text[start:end] for start, end in pairwise(edges)]
 
     return pieces
 

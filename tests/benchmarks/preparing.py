@@ -80,7 +80,7 @@ def tools(bench):
 
 
 def inference(bench):
-    """The same with match_inference: under Qwen2.5's template, which keeps a chat whole, and Qwen3's, which splits it."""
+    """The same with match_inference: Qwen2.5's template keeps a chat whole, and Qwen3's splits it."""
     path = bench.file_with_tools(bench.scaled(10_000))
     for name, label in (("qwen2_5", "Qwen2.5"), ("qwen3", "Qwen3")):
         keys = {"chat_template": trl_template(name)}
@@ -147,7 +147,12 @@ def huge_message(bench):
         {"role": "assistant", "content": (text * (size // len(text) + 1))[:size]},
     ]
     (path := bench.folder / "huge.jsonl").write_text(json.dumps({"messages": turns}) + "\n")
-    arguments = (path, {"max_length": 2048, "overlong": "truncate", "last_batch": "pad"}, ours.smollm, ours.ids_and_mask)
+    arguments = (
+        path,
+        {"max_length": 2048, "overlong": "truncate", "last_batch": "pad"},
+        ours.smollm,
+        ours.ids_and_mask,
+    )
     our, release = bench.compare(1, ours=(ours.prepare, *arguments), release=bench.of_release(ours.prepare, *arguments))
     same_work(all(map(np.array_equal, our.output, release.output)), "the ids or the masks differ")
     bench.result("A message of 10 MB, against the release", release.cpu / our.cpu)

@@ -178,3 +178,17 @@ def test_ordinary_metadata_raises_no_warning(tmp_path):
     report = data.report()["train"]
     assert (warned, report["notes"]) == ([], {"a key in a message that is ignored: id": 1})
     assert sorted(report["unused_columns"]) == ["category", "id", "score", "source", "title"]
+
+
+def test_a_row_that_the_first_release_took_is_not_refused_because_the_template_cannot_write_its_tools(tmp_path):
+    rows = CASES["bedrock-toolconfig-no-call"]["rows"]
+    without_tools = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    config = {"chat_template": without_tools + "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"}
+    data, warned = opened(tmp_path / "a.jsonl", rows, config)
+    plain, _ = opened(
+        tmp_path / "b.jsonl", [{key: row[key] for key in row.keys() - {"toolConfig"}} for row in rows], config
+    )
+    assert samples(data) == samples(plain) != []
+    assert any("the chat template cannot follow" in warning for warning in warned), warned
+    with pytest.raises(DataError, match="tools"):
+        opened(tmp_path / "a.jsonl", rows, config | MATCH)

@@ -47,8 +47,9 @@ def test_the_summary_gives_each_phase_the_filters_the_splitting_and_the_cache(tm
 
 @pytest.mark.slow
 def test_a_warm_prepare_or_show_loads_neither_torch_nor_transformers(tmp_path):
-    code = "import sys; from aligner_data.cli.main import main; main()\n"
-"print({'torch', 'transformers'} & set(sys.modules))"
+    code = (
+        "import sys; from aligner_data.cli.main import main; main(); print({'torch', 'transformers'} & {*sys.modules})"
+    )
     command("prepare")
     for words in (["prepare"], ["show", "step=2"]):
         done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True)

@@ -233,7 +233,8 @@ def test_a_branch_that_a_marker_does_not_take_is_still_followed(expression):
         "{{ tools | tojson }}",
         "{{ tools | tojson(indent=2) }}",
         "{{ tools[0].function | tojson(sort_keys=true, ensure_ascii=true) }}",
-        "{{ tools[0].function.name }}{{ '!' if tools[0].function.parameters.properties.city.description | length < 7 }}",
+        "{{ tools[0].function.name }}"
+        "{{ '!' if tools[0].function.parameters.properties.city.description | length < 7 }}",
         "{{ tools }}",
     ],
 )

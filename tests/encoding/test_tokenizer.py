@@ -176,7 +176,8 @@ from aligner_data.records.example import Example, Plain
 from aligner_data.tasks import TASKS
 lazy = LazyTokenizer({name!r}, cache_dir={str(tmp_path / "cache")!r})
 assert lazy.summary().tokenizer_digest == {digest!r}
-((part,),) = Encoder(rules=TASKS["sft"].encoding, **lazy.encoder_arguments()).encode_parts([Example((Plain("", "ab é"),))])
+encoder = Encoder(rules=TASKS["sft"].encoding, **lazy.encoder_arguments())
+((part,),) = encoder.encode_parts([Example((Plain("", "ab é"),))])
 assert part.sides[0][0].tolist() == {ids}
 assert lazy.decode({ids}) == "<s>ab é</s>"
 assert not {{"transformers", "torch"}} & set(sys.modules)

@@ -20,12 +20,11 @@ from aligner_data.encoding.templates.sandbox import Sandbox
 from aligner_data.encoding.templates.template import ChatTemplate
 from aligner_data.errors import BadRow
 
-_TYPE_TESTS = frozenset(
-    "boolean callable defined false float integer iterable mapping none number sequence string true undefined".split()
-)
+_TYPE_TESTS = {"boolean", "callable", "float", "integer", "iterable", "mapping", "number", "sequence", "string"}
+_TYPE_TESTS |= {"defined", "undefined", "none", "true", "false"}
 # These look at a container's items only through the sandbox's other filters, tests and look-ups.
-_CONTAINER_FILTERS = frozenset("count first items last length list map reject rejectattr select selectattr".split())
-_CONTAINER_FILTERS |= {"budgeted", "dictsort", "reverse"}
+_CONTAINER_FILTERS = {"budgeted", "count", "dictsort", "first", "items", "last", "length", "list", "reverse"}
+_CONTAINER_FILTERS |= {"map", "reject", "rejectattr", "select", "selectattr"}
 _STRIPPING = ("trim", "strip", "lstrip", "rstrip")
 _SEARCHING = ("split", "rsplit", "replace", "startswith", "endswith", "partition", "rpartition", "count")
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -91,7 +90,7 @@ class TracingSandbox(Sandbox):
             _trace().guard(self.binop_table[operator], left, right) if _any_slot(left, right) else function(left, right)
         )
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A string's methods are guarded. Other callables may get a slot only if they just pass it on."""
         owner, name = getattr(obj, "__self__", None), getattr(obj, "__name__", "")
         options = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}
@@ -188,7 +187,7 @@ def _is_free(name: str, value: Any, args: tuple[Any, ...]) -> bool:
     return name in ("string", "safe")
 
 
-def _traced_test(name: str, test: Callable[..., bool]) -> Callable[..., bool]:
+def _traced_test(name: str, test: Any) -> Callable[..., bool]:
     @wraps(test)
     def traced(*args: Any, **kwargs: Any) -> bool:
         if name not in _TYPE_TESTS:

@@ -10,6 +10,7 @@ If a real conversation passes every guard, each step of its rendering is the pro
 So, by induction over the steps, is the result.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -190,7 +191,7 @@ class Trace:
         if one.startswith(other) or not self.holds_slot(one + other):
             return
         one, other = "".join(one.split()), "".join(other.split())
-        shared = len(commonprefix([one, other]))
+        shared = len(commonprefix([one, other]))  # noqa: RUF071 (these are texts, not paths)
         if shared == min(len(one), len(other)):
             return
         rests = []
@@ -216,7 +217,7 @@ class Trace:
         if len(needle) < 4 or any(needle in self.slot_texts[piece] for piece in pieces if isinstance(piece, int)):
             return False
         # An occurrence that is not inside one slot would have to cross a slot's edge.
-        for left, right in zip(pieces, pieces[1:], strict=False):
+        for left, right in itertools.pairwise(pieces):
             if isinstance(right, int) and (isinstance(left, int) or left[-1] in needle[:-1]):
                 return False
             if isinstance(right, str) and right[0] in needle[1:]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -153,7 +153,7 @@ class _Frame:
         edges = sorted({0, len(passage.text), *(edge for span in passage.spans for edge in span)})
         pieces: list[str | int] = []
         before = {0: 0}
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in pairwise(edges):
             pieces += trace.split(passage.text[start:end])
             before[end] = len(pieces)
         if sum(isinstance(piece, int) for piece in pieces) != passage.text.count(MARKER_START):
