@@ -16,7 +16,7 @@ from typing import NamedTuple
 from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file, write_array_file
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 from aligner_data.cache.pieces import SourcePiece
-from aligner_data.cache.processes import children, is_first_on_node
+from aligner_data.cache.processes import children, progress_bar
 from aligner_data.cache.runs import Runs
 from aligner_data.cache.unit import chained_units, unit_path
 from aligner_data.errors import AlignerDataError
@@ -120,11 +120,8 @@ class Preparation:
 
     def _lead(self, pieces: list[int], start_children: Callable[[int], None], title: str) -> None:
         """Work as the children do, show the progress, and at the end see to it that nothing is left."""
-        from tqdm import tqdm  # A warm start does not wait for this import.
-
         counted, left, own_units = dict.fromkeys(pieces, 0), self.missing_bytes, 0
-        quiet = None if is_first_on_node() else True  # None leaves it to whether there is a terminal
-        with tqdm(desc=title, total=left, unit="B", unit_scale=True, disable=quiet) as bar:
+        with progress_bar(title, left) as bar:
             try:
                 for piece, reached, unit_bytes in self._share(pieces):
                     advance = max(0, min(reached, self.pieces[piece].size) - counted[piece])

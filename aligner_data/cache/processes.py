@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 
 def usable_cores() -> int:
@@ -97,3 +99,15 @@ def children(work: Callable[[], Iterator[object]]) -> Iterator[Callable[[int], N
             child.kill()
         for child in started:
             child.join()
+
+
+def progress_bar(title: str, total_bytes: int) -> Any:
+    """A bar that the first process of each node shows, if it has a terminal."""
+    from tqdm import tqdm  # A warm start does not wait for this import.
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # no thread, as we are about to fork
+
+    # Forked processes share tqdm's own lock, so one that is killed while it holds it would block the others for good.
+    Bar.set_lock(threading.RLock())
+    return Bar(desc=title, total=total_bytes, unit="B", unit_scale=True, disable=None if is_first_on_node() else True)

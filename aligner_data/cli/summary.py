@@ -114,8 +114,9 @@ def _planned_mix(run: Run, steps: int) -> Iterator[tuple[str, Table]]:
     timeline, totals = Timeline(run.start), {name: rows.totals for name, rows in run.split_of(None).trained.items()}
     end, epoch = timeline.skip(steps).consumed_samples, timeline.schedule.samples_per_epoch
     phases = timeline.phases
+    edges = [min(timeline.reaching(start).consumed_samples, end) for start, _ in phases] + [end]
     for number, (start, shares) in enumerate(phases, 1):
-        draws = max(0, min(phases[number].start if number < len(phases) else end, end) - start)
+        draws = edges[number] - edges[number - 1]
         heading = f"The mix in {steps:,} steps, with {epoch:,} samples an epoch"
         if len(phases) > 1:
             heading += f": phase {number}, from {start:,} samples on" + ("" if draws else ", which they do not reach")

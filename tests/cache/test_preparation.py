@@ -5,6 +5,7 @@ import fcntl
 import gzip
 import io
 import json
+import multiprocessing
 import os
 import random
 import resource
@@ -114,6 +115,14 @@ def test_five_kills_at_random_moments_each_end_in_the_same_samples(tmp_path, pat
         interrupted += killed_after(moments.uniform(0.01, 0.15), prepare, with_children=kill > 1)
         assert samples(prepare()) == expected
     assert interrupted
+
+
+def test_a_sibling_that_died_with_the_lock_of_tqdm_holds_nobody_up(path, cache, monkeypatch):
+    from tqdm import tqdm
+
+    monkeypatch.setattr(tqdm, "_lock", multiprocessing.get_context("fork").RLock(), raising=False)
+    assert exit_codes([forked(lambda: tqdm.get_lock().acquire())]) == [0]
+    assert exit_codes([forked(lambda: opened(cache, path))]) == [0]
 
 
 def test_a_killed_preparation_keeps_its_finished_units(path, expected, cache, encoded):
