@@ -129,6 +129,8 @@ class _Walk:
                 return [value.co_code, value.co_names, *value.co_consts]
             case FunctionType() if self._is_users(value.__globals__.get("__name__", "")):
                 return [value.__code__, value.__defaults__, value.__kwdefaults__, *self._named_by(value)]
+            case ModuleType():  # One that is passed around counts by its file, and `_named_by` follows its members.
+                return [value.__name__, self._is_users(value.__name__)]
             case property():
                 return [value.fget]
             case type():
@@ -150,12 +152,14 @@ class _Walk:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         names = sorted({name for code in codes for name in code.co_names})
         namespaces = [function.__globals__]
-        for namespace in namespaces:
-            for value in (namespace[name] for name in names if name in namespace):
-                if not isinstance(value, ModuleType):
-                    found.append(value)
-                elif self._is_users(value.__name__) and all(vars(value) is not known for known in namespaces):
-                    namespaces.append(vars(value))
+        found += [namespaces[0][name] for name in names if name in namespaces[0]]
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        found += [value for value in defaults if isinstance(value, ModuleType)]
+        for value in found:  # which grows
+            is_users = isinstance(value, ModuleType) and self._is_users(value.__name__)
+            if is_users and all(vars(value) is not known for known in namespaces):
+                namespaces.append(vars(value))
+                found += [vars(value)[name] for name in names if name in vars(value)]
         return found
 
 

@@ -81,6 +81,23 @@ def test_a_change_in_the_data_of_another_module_that_the_transform_uses_misses(f
         assert module(ROWS, transform="cleaning.keep").report()["train"]["kept"] == limit
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def make():\n    import rules\n    return lambda row: row if rules.wanted(row['n']) else None\nkeep = make()",
+        "import rules as r\ndef keep(row, rules=r):\n    return row if rules.wanted(row['n']) else None",
+        "import rules\nALL = [rules]\ndel rules\ndef keep(row):\n    return row if ALL[0].wanted(row['n']) else None",
+    ],
+    ids=["closure", "default", "list"],
+)
+def test_an_edit_of_a_module_that_is_no_global_of_the_transform_misses(folder, text):
+    (folder / "cleaning.py").write_text(text)
+    for limit in (5, 9):
+        (folder / "rules.py").write_text(f"LIMIT = {limit}\n{WANTED}")
+        forget()
+        assert module(ROWS, transform="cleaning.keep").report()["train"]["kept"] == limit
+
+
 def test_an_edit_that_only_a_library_s_object_holds_misses(folder):
     for limit in (5, 9):
         write(folder, f"import torch\nEND = torch.tensor({limit})", "row['n'] < rules.END", 0)
