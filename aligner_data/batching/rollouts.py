@@ -32,7 +32,8 @@ def pack(
 ) -> Batch:
     """Balance sequences over the ranks, and pack this rank's share into micro-batches.
 
-    Every rank passes the same whole step. The ranks then agree on the deal without any communication.
+    Every rank passes the same whole step, so gather the sequences first if each rank made its own. The ranks then agree
+    on the deal without any communication, which also means that a list that differs between them goes unnoticed.
 
     Args:
         samples: A dict for each sequence, with `input_ids`, `loss_mask` and any other arrays that have a value for
@@ -136,6 +137,9 @@ def _tensors(number: int, sample: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     ids = row[INPUT_IDS]
     if ids.ndim != 1 or len(ids) < 2 or ids.is_floating_point() or row[LOSS_MASK].ndim != 1:
         raise DataError(f"{where}: input_ids must be a flat list of at least two token ids, and loss_mask flat too.")
+    if not ((mask := row[LOSS_MASK].double()).isfinite() & (mask >= 0)).all():
+        raise DataError(f"{where}: loss_mask has a negative or non-finite value. Use 0 for a token without loss.")
+    row[INPUT_IDS] = ids.long()
     for name, values in row.items():
         if values.shape[:1] != ids.shape:
             raise DataError(

@@ -1,12 +1,14 @@
 """What RL takes from a batch, and gives back."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from aligner_data import ConfigError, DataError, Topology, pack
+from tests.frameworks.processes import on_processes
 from tests.modules import module, plain
 
 
@@ -60,6 +62,8 @@ GOOD = {"input_ids": [1, 2, 3], "loss_mask": [0, 1, 1]}
         ([GOOD, {**GOOD, "loss_mask": [1, 1]}], r"sample 1: loss_mask has the shape \[2\], but there are 3 tokens"),
         ([{**GOOD, "reward": 0.5}], r"reward has the shape \[\].*one value for each token"),
         ([{**GOOD, "text": "abc"}], "text is not an array of numbers"),
+        ([{**GOOD, "loss_mask": [-100, 2, 3]}], "negative or non-finite"),
+        ([{**GOOD, "loss_mask": [0, np.nan, 1]}], "negative or non-finite"),
         ([{**GOOD, "labels": [1, 2, 3]}], "has labels"),
         ([{"input_ids": [1], "loss_mask": [1]}], "at least two token ids"),
     ],
@@ -97,3 +101,34 @@ def test_batch_of_gives_rollouts_in_flight_their_groups_back():
     assert (again.sample_ids, again.group_ids, again.global_sample_ids) == (ids, groups, [ids[0], ids[2]])
     with pytest.raises(DataError, match="and to another sample"):
         data.batch_of(ids, group_ids=[7] * 4)
+    assert data.batch_of([]).prompts == []
+
+
+def test_ids_of_different_types_share_a_pack():
+    samples = [GOOD, {**GOOD, "input_ids": np.array([4, 5, 6], np.uint16)}]
+    assert pack(samples, pack_to=8, pad_id=0).micro_batches[0]["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6]]
+
+
+def test_a_prompt_comes_with_all_the_arguments_that_its_template_got():
+    asked = [{"role": "user", "content": "Why?"}]
+    rows = [{"messages": asked}, {"messages": asked, "chat_template_kwargs": {"b": 3}}]
+    data = module(rows * 2, task="ppo", chat_template_kwargs={"a": 1, "b": 2})
+    prompts = data.batch_of([("train", 0), ("train", 1)]).prompts
+    assert [each["chat_template_kwargs"] for each in prompts] == [{"a": 1, "b": 2}, {"a": 1, "b": 3}]
+
+
+@pytest.mark.slow
+def test_the_manuals_example_trains_every_rollout_on_two_ranks():
+    blocks = (Path(__file__).parents[2] / "docs" / "batches.md").read_text().split("```")
+    (code,) = (block.removeprefix("python") for block in blocks if "= pack(" in block)
+
+    def run():
+        from aligner_data import DataModule
+
+        torch.distributed.init_process_group("gloo")
+        names = {"DataModule": DataModule, "config": {"tokenizer": "builtin", "global_batch_size": 8}}
+        exec(code, names)
+        return [each.row for each in names["packed"].sample_ids]
+
+    first, second = on_processes(2, run)
+    assert sorted(first + second) == list(range(16))
