@@ -10,11 +10,13 @@ import cloudpickle
 
 from aligner_data.batching import LAYOUTS
 from aligner_data.batching.layout import round_up
+from aligner_data.cache.fingerprints import digest
 from aligner_data.config import DataConfig
 from aligner_data.config.check import schedule_of
 from aligner_data.config.sources import hold_out
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.opened import described_in_blocks
+from aligner_data.dataset.settings import source_settings
 from aligner_data.dataset.split import TrainValidationSplit, hold_outs_of
 from aligner_data.errors import ConfigError, NoStepFitsError, ResumeError
 from aligner_data.loaders.planner import Planner
@@ -150,7 +152,9 @@ class Run:
             "data.validation_global_batch_size": self.config.validation_global_batch_size,
             "data.validation_micro_batch_size": self.config.validation_micro_batch_size,
             **{
-                f"the content of validation source {name}": [sources[spec.name].kept_digest, len(sources[spec.name])]
+                f"the content of validation source {name}": digest(
+                    source_settings(self.corpus, spec), sources[spec.name].kept_digest, len(sources[spec.name])
+                )
                 for name, spec in self.corpus.validation.items()
             },
         }

@@ -36,13 +36,13 @@ def validated_samples(
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """Each source's held-out rows whose content no drawn source trains on, and their samples.
 
-    Sources have cutoffs of their own, so one may hold out what another trains on. The filters are left out of this,
-    so that they never change a hold-out.
+    Under `hold_out_by=row`, sources have cutoffs of their own, so one may hold out what another trains on. The filters
+    are left out of this, so that they never change a hold-out.
     """
 
     def compute() -> Arrays:
         rows = {name: np.asarray(each.held) for name, each in hold_outs.items()}
-        if len(hold_outs) > 1 and corpus.trains_on_text:
+        if len(hold_outs) > 1 and corpus.trains_on_text and corpus.config.hold_out_by == "row":
             shared = shared_with_training(corpus, "content", rows, {name: hold_outs[name].trained for name in drawn})
             rows = {name: own[~shared[name]] for name, own in rows.items()}
         samples = {f"samples {name}": samples_of_rows(corpus.sources[name], own) for name, own in rows.items()}

@@ -132,7 +132,7 @@ class TrainValidationSplit:
                 f"data.validation={hold_out(config)} holds out no row, so there is no validation.", stacklevel=2
             )
             return {}
-        if config.hold_out_by == "row":
+        if config.hold_out_by != "prompt":
             fraction = "" if isinstance(hold_out(config), float) else ", and data.validation to a fraction"
             self._warn_of_leaks(rows, f"To keep a prompt's rows on one side, set data.hold_out_by=prompt{fraction}.")
         if config.validation_by_source:

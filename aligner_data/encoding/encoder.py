@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aligner_data.encoding.lengths import LengthRules, Overlong
+from aligner_data.encoding.lengths import CUT_WITH_ITS_SCORE, LengthRules, Overlong
 from aligner_data.encoding.pairs import share_prompt
 from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.rules import EncodingRules
@@ -25,7 +25,7 @@ from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 5
+VERSION = 6
 
 
 @dataclass(slots=True)
@@ -38,12 +38,14 @@ class Encoded:
         cut: Whether `overlong=truncate` shortened it.
         notes: What the report counts. A row counts once for a note, however many of its parts have it.
         added_tokens: How many of its tokens are there only because the example was split into parts.
+        template_kwargs: The config's or the source's arguments for the chat template, under a task that generates.
     """
 
     sides: tuple[MaskedIds, ...]
     cut: bool = False
     notes: tuple[str, ...] = ()
     added_tokens: int = 0
+    template_kwargs: dict[str, Any] | None = None
 
     @property
     def prompt_length(self) -> int:
@@ -89,6 +91,7 @@ class Encoder:
         )
         self._vocabulary = vocabulary or Vocabulary(tokenizer)
         templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
+        self._prompt_kwargs = templates.arguments if rules.prompt_only else {}
         self._new_targets = partial(
             Targets,
             self._vocabulary,
@@ -126,6 +129,10 @@ class Encoder:
                     ]
                 elif isinstance(parts, Dropped):
                     results[place] = parts
+        for result in results if self._prompt_kwargs else ():
+            for part in result if isinstance(result, list) else ():
+                if isinstance(part, Encoded):
+                    part.template_kwargs = self._prompt_kwargs
         return results
 
     def _encode(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
@@ -235,6 +242,8 @@ class Encoder:
             sequences, cut = self._lengths.apply(sequences)
         except Dropped as verdict:
             return verdict.with_traceback(None)
+        if cut and not (self._rules.has_targets or self._rules.prompt_only):
+            notes += (CUT_WITH_ITS_SCORE,)
         return Encoded(sequences, cut, notes, len(sequences[0][0]) if added_tokens is None else added_tokens)
 
     def _loss_starts_at_prompt_end(self, pair: Example) -> bool:

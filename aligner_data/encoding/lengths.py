@@ -9,6 +9,11 @@ from aligner_data.encoding.passage import MaskedIds
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.errors import BadRow, ConfigError, Dropped
 
+CUT_WITH_ITS_SCORE = (
+    "a text that is cut keeps the score of the whole, so the model learns to judge a reply that it may not see. "
+    "Set data.overlong=drop, or raise data.max_length"
+)
+
 
 class Overlong(BadRow):
     """A row over the limit under `overlong=error`, which stops preparation whatever `bad_rows` says."""

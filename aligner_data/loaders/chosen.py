@@ -24,6 +24,7 @@ def batch_of(
     own_parts, groups = _beside(sample_ids, "parts", parts), _beside(sample_ids, "group_ids", group_ids)
     if not sample_ids:
         nothing: dict[str, Any] = {key: [] for key in ("micro_batches", "micro_batch_ids", "extras", "group_ids")}
+        nothing["prompts"] = [] if run.corpus.task.encoding.prompt_only else None
         return Batch(**nothing, global_sample_ids=[], global_loss_tokens=0, span=None)
     first_indices = dict(zip(sources, pool.first_indices.tolist(), strict=False))
     indices = []

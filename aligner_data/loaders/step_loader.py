@@ -66,7 +66,7 @@ class StepLoader(DataLoader[Batch]):
         super().__init__(pool, batch_sampler=sampler, collate_fn=_already_collated, **options)
 
     def __reduce__(self) -> tuple[Callable[..., "StepLoader"], tuple[Any, ...]]:
-        # The pool travels inside the sampler, which can carry a user's lambdas.
+        # The pool travels inside the sampler's run, which can carry a lambda of the config.
         return StepLoader, (self.batch_sampler, self.num_workers, self.pin_memory)
 
     def __iter__(self) -> Any:

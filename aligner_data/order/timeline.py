@@ -135,6 +135,10 @@ class Timeline:
         """The state of a run without changes after this many samples. Raises a `ConfigError` if no step ends there."""
         return self.skip(self.schedule.at_consumed(consumed_samples).step - self._at.step)
 
+    def reaching(self, consumed_samples: int) -> DataState:
+        """The first state from this one on with at least so many samples, which is where a phase really starts."""
+        return self._state._at(self.schedule.reaching(self._at, consumed_samples))
+
     def total_steps(self, epochs: int) -> int:
         """The steps of a whole run of `epochs` epochs, following the recorded changes."""
         changes = self._state._changes

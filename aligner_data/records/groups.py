@@ -37,7 +37,7 @@ def assign_group(
             if not part.group:
                 raise BadRow(
                     f"the row has no value for {show(hold_out_by)}, which data.hold_out_by names. "
-                    f"Its columns are {show(list(row or ()))}."
+                    f"Its columns, after any transform, are {show(list(row or ()))}."
                 )
             groups.add(part.group)
     if len(groups) > 1:

@@ -65,6 +65,7 @@ def details_hash(parts: Parts) -> int:
             if isinstance(side, Chat):
                 reasoning = [message.get("reasoning_content") for message in side.messages]
                 details += [side.tools, sorted(side.untrained), reasoning]
+                details += [side.untrained_ranges] if side.untrained_ranges else []
             elif isinstance(side, Tokens):
                 details.append(side.loss_mask)
         details += [each for each in (example.values, part.group) if each]

@@ -34,7 +34,8 @@ class Ppo(Task):
     def sample(self, example: Example, encoded: Encoded) -> Sample:
         sample, (prompt,) = super().sample(example, encoded), example.sides
         if isinstance(prompt, Chat):
-            own = {"chat_template_kwargs": prompt.template_kwargs} if prompt.template_kwargs else {}
+            kwargs = (encoded.template_kwargs or {}) | (prompt.template_kwargs or {})
+            own = {"chat_template_kwargs": kwargs} if kwargs else {}
             sample.documents["prompt"] = {"messages": prompt.messages, "tools": prompt.tools or None, **own}
         else:
             sample.documents["prompt"] = {"text": prompt.prompt if isinstance(prompt, Plain) else None}

@@ -26,6 +26,7 @@ class Regression(Task):
     )
     encoding = EncodingRules(task=name, has_targets=False, train_on={"all": "assistant"})
     use = "score"
+    judges_replies = True
 
     def sample(self, example: Example, encoded: Encoded) -> Sample:
         sample = super().sample(example, encoded)

@@ -122,3 +122,11 @@ def test_validation_by_source_divides_the_same_rows_among_loaders():
 def test_such_a_run_resumes_at_every_step():
     keys = {"validation": 0.3, "hold_out_by": "prompt", "validation_by_source": True}
     check_resume_at_every_step(lambda: module(blend=blend(a=20, b=12), **keys), 8)
+
+
+@pytest.mark.parametrize("others", [{}, {"other": [chat(f"Other {n}?", user=n) for n in range(50)]}])
+def test_a_column_decides_alone_and_copies_under_other_values_are_counted(others):
+    rows = [chat(f"q{n % 50}", user=n // 2) for n in range(200)]
+    with pytest.warns(UserWarning, match=r"34 of the \d+ validation rows have a prompt that is also trained on"):
+        _, held = sides_of(module(blend={"train": rows, **others}, validation=0.2, hold_out_by="user"))
+    assert sum(name == "train" for name, _ in held) == 34

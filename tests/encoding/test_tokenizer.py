@@ -272,7 +272,7 @@ def test_another_template_in_chat_template_json_is_named_at_every_start(tmp_path
     for _ in range(2):
         with pytest.warns(UserWarning, match=f"data.chat_template={path}"):
             assert lazy(name).summary() == own
-    assert lazy(name).summary(str(path)) == lazy(name).summary("chatml")
+    assert lazy(name).with_template(str(path)).chat_template == chatml_template()
     path.write_text(json.dumps({"chat_template": OTHER_TEMPLATE}))
     lazy(name).summary()
     assert not [warning for warning in recwarn if "chat_template" in str(warning.message)]

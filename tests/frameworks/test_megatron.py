@@ -214,7 +214,7 @@ def test_packed_context_slices_equal_megatrons_sample_by_sample(ranks):
             assert (parameters.qkv_format, parameters.cu_seqlens_q.dtype) == ("thd", torch.int32)
             assert parameters.cu_seqlens_q_padded.diff().tolist() == padded
             assert parameters.max_seqlen_q == max(padded)
-            assert parameters.cu_seqlens_q.diff().tolist() == real
+            assert parameters.cu_seqlens_q is parameters.cu_seqlens_q_padded
 
 
 @pytest.mark.parametrize("name", ["data", "pipeline"])

@@ -38,6 +38,9 @@ def cases(rank, folder):
     yield "seed, with one state for all", on({"seed": 5}), first
     yield "file", with_copy("other", rows_for("sft", 24, "x" if wrong else "")), None
     yield "validation file", with_copy("validation", rows_for("sft", 8, "x" if wrong else "v"), "validation"), None
+    flagged = [{"messages": [*row["messages"], *row["messages"]]} for row in rows_for("sft", 8, "v")]
+    validation = {"records": flagged, "train_on": "last_assistant" if wrong else "assistant"}
+    yield "validation masks", on(everywhere={"validation": validation}), None
     yield "sources", on({"blend": blend(a=9, c=9)}, everywhere={"blend": blend(a=9, b=9)}), None
     schedule = {"weight_schedule": [[8, {"a": 1}]]}
     yield "weight_schedule", on(schedule, everywhere={"blend": blend(a=9, b=9)}), None

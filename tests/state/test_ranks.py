@@ -20,6 +20,7 @@ DIFFER = {
     "seed, with one state for all": "data.seed is 1234 on ranks 0-1, 3 and 5 on rank 2",
     "file": "the content of source train is",
     "validation file": "the content of validation source validation is",
+    "validation masks": "the content of validation source validation is",
     "sources": "the list of training sources is ['a', 'b'] on ranks 0-1, 3 and ['a', 'c'] on rank 2",
     "weight_schedule": "data.weight_schedule is [] on ranks 0-1, 3 and [[8, {'a': '1'}]] on rank 2",
     "balance": "data.balance is True on ranks 0-1, 3 and False on rank 2",

@@ -58,3 +58,9 @@ def test_only_sft_can_split_a_row():
 
 def test_it_resumes_at_every_step():
     check_resume_at_every_step(lambda: module(14, task="regression", validation=3, last_batch="pad"), 7)
+
+
+def test_a_cut_text_that_keeps_its_score_is_counted():
+    with pytest.warns(UserWarning, match="keeps the score of the whole"):
+        data = module(ROWS * 2, task="regression", max_length=2, overlong="truncate")
+    assert list(data.report()["train"]["notes"].values()) == [2]

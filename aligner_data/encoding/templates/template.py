@@ -35,14 +35,14 @@ class TemplateChoice:
         self.text: str | None = named.get("default") or None
         self.text_for_tools: str | None = named.get("tool_use") or self.text
 
-        arguments = _plain(kwargs or {})
+        self.arguments: dict[str, Any] = _plain(kwargs or {})
         for name in OWN_VARIABLES:
-            if name in arguments:
+            if name in self.arguments:
                 raise ConfigError(f"data.chat_template_kwargs.{name} is set for each row, from its data. Remove it.")
         # Only the tokens that a template names, so that giving a tokenizer a pad token changes no digest.
         texts = f"{self.text}{self.text_for_tools}"
         tokens = {name: _plain(token) for name, token in tokenizer.special_tokens_map.items() if name in texts}
-        self.variables: dict[str, Any] = tokens | arguments
+        self.variables: dict[str, Any] = tokens | self.arguments
         content = json.dumps([self.text, self.text_for_tools, sorted(self.variables.items())])
         self.digest = hashlib.sha256(content.encode()).hexdigest()
         # The digest is a stored format, and covers a file as it was read, so the wrapper comes off afterwards.
