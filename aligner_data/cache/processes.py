@@ -105,7 +105,7 @@ def progress_bar(title: str, total_bytes: int) -> Any:
     """A bar that the first process of each node shows, if it has a terminal."""
     from tqdm import tqdm  # A warm start does not wait for this import.
 
-    class Bar(tqdm):  # type: ignore[type-arg]
+    class Bar(tqdm):
         monitor_interval = 0  # no thread, as we are about to fork
 
     # Forked processes share tqdm's own lock, so one that is killed while it holds it would block the others for good.
