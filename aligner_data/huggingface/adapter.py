@@ -74,6 +74,8 @@ class Adapter(Trainer):
         )
         super().__init__(**keywords)
         self.train_dataset = self.eval_dataset = None
+        # The trainer sets this only as it trains, but TRL also reads it when it evaluates a mixture of experts.
+        self.current_gradient_accumulation_steps = 1
         require(self, self.required_attributes)
         check_parallelism(self)
         # First of all, so that a callback which saves or logs at a step's end finds the state after that step.

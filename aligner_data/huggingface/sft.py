@@ -7,6 +7,7 @@ import torch
 from aligner_data import Batch
 from aligner_data.huggingface.adapter import Adapter
 from aligner_data.huggingface.micro_batches import MicroBatch
+from aligner_data.huggingface.packs import check_packs_stay_apart
 from aligner_data.huggingface.trl_adapters import SupervisedAdapter
 
 IGNORED = -100
@@ -17,6 +18,24 @@ class TrainerAdapter(Adapter):
 
     arguments_class = "TrainingArguments"
     data_needed = "data.task=sft"
+    _has_tried_a_pack = False
+
+    def training_step(self, model: Any, inputs: list[MicroBatch], num_items_in_batch: None = None) -> torch.Tensor:
+        """Run a step, if the model suits the batches."""
+        self._try_a_pack(model)
+        return super().training_step(model, inputs)
+
+    def prediction_step(self, model: Any, *others: Any, **keywords: Any) -> tuple[None, None, None]:
+        """Evaluate a batch, if the model suits it."""
+        self._try_a_pack(model)
+        return super().prediction_step(model, *others, **keywords)
+
+    def _try_a_pack(self, model: Any) -> None:
+        # No sooner than the first step, because only then is the model on its device, wrapped and able to run.
+        if self.data.config.pack_to is not None and not self._has_tried_a_pack:
+            with self.compute_loss_context_manager():
+                check_packs_stay_apart(model, self.args.device)
+            self._has_tried_a_pack = True
 
     def _can_train_on(self, keys: set[str]) -> bool:
         return keys >= {"input_ids", "labels", "num_items_in_batch"}

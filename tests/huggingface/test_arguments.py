@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 
 import pytest
 import torch
@@ -167,3 +168,26 @@ def test_the_saved_tokenizer_has_the_datas_template_and_the_users_object_is_left
     run.save_model()
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == chatml
     assert (tokenizer.chat_template, tokenizer.pad_token) == (None, None)
+
+
+SIZES = {"vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def model_of(kind, **sizes):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **sizes))
+
+
+@pytest.mark.parametrize("method", ["train", "evaluate"])
+@pytest.mark.parametrize(("kind", "model"), [("plain", "mamba"), ("sft", "mpt"), ("sft", "bloom")])
+def test_a_model_that_leaks_between_packed_samples_is_refused(kind, model, method, tmp_path):
+    run = trainer(kind, tmp_path, model=model_of(model), keys={"pack_to": 256})
+    with pytest.raises(ConfigError, match=r"data\.pack_to=null"):
+        getattr(run, method)()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_mixture_of_experts_is_evaluated_on_packs_before_any_training(dtype, tmp_path):
+    model = model_of("mixtral", intermediate_size=32, num_key_value_heads=2).to(dtype)
+    loss = trainer("sft", tmp_path, model=model, keys={"pack_to": 256}).evaluate()["eval_loss"]
+    assert loss == pytest.approx(math.log(SIZES["vocab_size"]), abs=0.1)
