@@ -170,7 +170,7 @@ NOT_TRANSLATED = _note(
     "arguments must be a JSON object. Rewrite or drop these rows with data.transform.",
 )
 NOT_RENDERED = _note(
-    "a vendor's tools or channels, loss flags or template arguments that the chat template cannot follow",
+    "a vendor's tools or channels, loss ranges or template arguments that the chat template cannot follow",
     "The rows are rendered without them, so the model may miss a tool list, or learn text that was not meant as a "
     "reply. Set data.chat_template to one that can write them, such as chatml, or drop the rows with data.transform.",
 )

@@ -147,7 +147,8 @@ def test_a_harmony_conversation_gives_reasoning_calls_tools_and_template_argumen
 
 def test_a_row_that_loaded_before_is_kept_and_noted_if_it_cannot_be_translated():
     example = example_of({"messages": [user("q"), assistant("print(1)", channel="analysis", recipient="python")]})
-    assert (example.sides[0].messages[1], example.notes) == (assistant("print(1)"), (notes.NOT_TRANSLATED,))
+    ignored = [notes.about(notes.IGNORED_KEY, key) for key in ("channel", "recipient")]
+    assert (example.sides[0].messages[1], example.notes) == (assistant("print(1)"), (notes.NOT_TRANSLATED, *ignored))
 
 
 def test_a_channel_or_recipient_of_another_kind_is_only_counted():
@@ -233,3 +234,34 @@ def test_a_vendors_schema_that_does_not_suit_the_task_or_the_rows_is_refused():
         example_of({"turns": ["q"]}, schema="mt_bench")
     with pytest.raises(DataError, match=r"the columns text do not hold what data\.schema=xlam reads: query, answers"):
         example_of({"text": "t"}, schema="xlam")
+
+
+def test_a_row_that_cannot_be_translated_keeps_its_loss_flags():
+    code = assistant("print(1)", channel="analysis", recipient="python", trainable=False)
+    example = example_of({"messages": [user("q"), code, assistant("1")]})
+    assert (example.sides[0].untrained, notes.NOT_TRANSLATED in example.notes) == ({1}, True)
+    assert example.uncorrected.sides[0].untrained == set()
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"role": "model", "parts": [{"functionCall": {"name": "f"}, "weight": 0}]},
+        assistant([{"toolUse": {"name": "f"}, "weight": 0}]),
+        assistant([{"type": "refusal", "refusal": "No.", "weight": 0}]),
+    ],
+)
+def test_a_flag_on_a_vendors_part_is_followed(reply):
+    assert side_of({"messages": [user("q"), reply, user("r"), assistant("a")]}).untrained == {1}
+
+
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        assistant([{"type": "text", "text": "hm", "weight": 0}], channel="analysis"),
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm", "weight": 0}]},
+    ],
+)
+def test_a_flag_on_a_part_of_a_vendors_reasoning_is_counted(reasoning):
+    example = example_of({"messages": [user("q"), reasoning, assistant("a")]})
+    assert example.notes == (notes.about(notes.UNFOLLOWED_FLAG, "weight"),)

@@ -51,6 +51,11 @@ def follow_flags(turn: Turn, fields: dict[str, Any], parts: list[dict[str, Any]]
         turn.untrained_ranges = _gaps(_gaps(ranges, len(message["content"])), len(message["content"]))
 
 
+def flags_of(part: Mapping[str, Any]) -> dict[str, Any]:
+    """The loss flags among a content part's keys, for the part that it is translated into."""
+    return {key: value for key, value in part.items() if key in FLAG_KEYS}
+
+
 def note_if_off(piece: dict[str, Any], found: list[str]) -> None:
     """Adds a note to `found` if a flag switches off one call or the reasoning, which cannot lose their loss alone."""
     if not _is_on(piece, found):

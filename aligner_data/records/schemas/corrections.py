@@ -33,12 +33,16 @@ _TEXT_OR_MESSAGES = {
 class Corrections:
     """The corrections of one record.
 
+    Args:
+        translates: Whether to translate what vendors write. Without that, only the loss flags are corrected.
+
     Attributes:
         findings: The notes on its messages, and what they say about the whole chat.
         changed: Whether the fields that `apply` gave mean something else than those that it took.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, translates: bool = True) -> None:
+        self._translates = translates
         self.findings = Findings()
         self.changed = False
         self._is_translated = self._follows_untrained_reasoning = False
@@ -59,12 +63,16 @@ class Corrections:
                 corrected[field] = self._chat(value, "the conversation")
             elif field in _TEXT_OR_MESSAGES and is_messages(value):
                 corrected[field] = self._chat(value, _TEXT_OR_MESSAGES[field])
+            elif not self._translates:
+                continue
             elif field == "history" and holds_objects(value):
                 corrected[field] = self._chat(value, "the history")
             elif field == "system" and (parts := _system_blocks(value)):
                 self.changed = True
                 blocks = [part for part in parts if "cachepoint" not in part]
                 corrected[field] = content_parts(blocks, "the system prompt")[0]
+        if not self._translates:
+            return corrected
         tools = as_list(fields["tools"], "the tools") if "tools" in fields else []
         if not tools and (self.findings.tools or not is_empty(tool_config)):
             tools = self.findings.tools or self._tools_of_config(tool_config)
@@ -107,7 +115,7 @@ class Corrections:
     def _turns(self, fields: Fields, where: str) -> list[Turn]:
         if fields.keys() in _BARE_MESSAGES and isinstance(fields.get("content", fields.get("value")), str):
             return [read_turn(fields, where)]
-        for translate in MESSAGE_TRANSLATORS:
+        for translate in MESSAGE_TRANSLATORS if self._translates else ():
             if (messages := translate(fields, where, self.findings)) is not None:
                 self.changed = self._is_translated = True
                 return [self._turn(by_lower_case_keys(message), where, True) for message in messages]

@@ -138,7 +138,7 @@ class RowReader:
         return fields
 
     def _corrected(self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding, found: list[str]) -> Example:
-        """The example with all corrections. If they fail on a record that can be read without them, it is read so."""
+        """The example with all corrections. If they fail on a record that the release read, it is untranslated."""
         if not binding.settings and fields.keys() <= _TEXT_FIELDS and {*map(type, fields.values())} == {str}:
             return self._build(fields, row, binding)
         corrections, settings = Corrections(), binding.settings
@@ -146,9 +146,10 @@ class RowReader:
             tool_config = row[settings[bedrock.TOOLS_COLUMN]] if bedrock.TOOLS_COLUMN in settings else None
             example = self._build(corrections.apply(fields, tool_config), row, binding)
         except (BadRow, ConfigError) as error:
-            if not (uncorrected := self._uncorrected(fields, row, binding)):
+            if not self._uncorrected(fields, row, binding):
                 raise error from None
-            example, corrections = uncorrected, Corrections()
+            corrections = Corrections(translates=False)
+            example = self._build(corrections.apply(fields), row, binding)
             found.append(notes.NOT_TRANSLATED)
         if corrections.changed:
             example.uncorrected = self._uncorrected(fields, row, binding)
@@ -161,8 +162,17 @@ class RowReader:
                 chats = [side for side in example.sides if isinstance(side, Chat)]
                 example.sides = tuple(replace(chat, template_kwargs=kwargs) for chat in chats)
         if as_before and not (self._label or self._defaults or self.schema.vendor):
+            if any(isinstance(side, Chat) and side.weightless for side in example.sides):
+                as_before = self._with_flags_on_messages(fields, row, binding)
             example.fallback = Example(as_before, notes=(notes.NOT_RENDERED,))
         return example
+
+    def _with_flags_on_messages(
+        self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding
+    ) -> tuple[Side, ...]:
+        """The untranslated sides, without loss on the messages that are switched off. Any template can follow that."""
+        sides = self._build(Corrections(translates=False).apply(fields), row, binding).sides
+        return tuple(replace(side, untrained_ranges=None) if isinstance(side, Chat) else side for side in sides)
 
     def _uncorrected(self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding) -> Example | None:
         """The record as the first release read it, or None if that gave no example."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aligner_data.records.chat.flags import FLAG_KEYS, flags_of
 from aligner_data.records.chat.tools import as_json_text
 from aligner_data.records.values import as_list, as_object, by_lower_case_keys
 from aligner_data.records.vendors.anthropic import messages_of_blocks
@@ -15,9 +16,11 @@ _BLOCKS = frozenset({"tooluse", "toolresult", "reasoningcontent", "guardcontent"
 def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | None:
     """A message with blocks other than `text`, as the usual messages."""
     blocks = parts_of(fields.get("content"))
-    if not any(len(block) == 1 and block.keys() <= _BLOCKS for block in blocks):
+    names = (block.keys() - FLAG_KEYS for block in blocks)
+    if not any(len(name) == 1 and name <= _BLOCKS for name in names):
         return None
-    typed = [_typed(block, f"a block of {where}") for block in blocks if block.keys() != {"cachepoint"}]
+    kept = [block for block in blocks if block.keys() != {"cachepoint"}]
+    typed = [_typed(block, f"a block of {where}") | flags_of(block) for block in kept]
     return messages_of_blocks(fields, typed, findings)
 
 

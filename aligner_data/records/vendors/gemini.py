@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from aligner_data.records.chat.flags import flags_of
 from aligner_data.records.chat.tools import as_json_text
 from aligner_data.records.values import as_list, as_object, by_lower_case_keys
 from aligner_data.records.vendors.anthropic import messages_of_blocks
@@ -45,10 +46,11 @@ def _block(value: Any, what: str) -> Fields:
     """The part as Anthropic's API writes it."""
     if isinstance(value, str):
         return {"type": "text", "text": value}
-    part = _in_one_case(value, what)
+    part, keys = _in_one_case(value, what), by_lower_case_keys(as_object(value, what))
     if "functioncall" in part:
         call = _in_one_case(part["functioncall"], f"the functionCall in {what}")
-        return {"type": "tool_use", "id": call.get("id"), "name": call.get("name"), "input": call.get("args", {})}
+        use = {"type": "tool_use", "id": call.get("id"), "name": call.get("name"), "input": call.get("args", {})}
+        return use | flags_of(keys)
     if "functionresponse" in part:
         result = _in_one_case(part["functionresponse"], f"the functionResponse in {what}")
         response = result.get("response", "")
@@ -58,9 +60,9 @@ def _block(value: Any, what: str) -> Fields:
             "tool_use_id": result.get("id", ""),
             "name": result.get("name", ""),
             "content": content,
-        }
+        } | flags_of(keys)
     if "text" in part:
-        others = without(by_lower_case_keys(value), "thought", "thoughtsignature", "thought_signature")
+        others = without(keys, "thought", "thoughtsignature", "thought_signature")
         return others | {"type": "thinking" if part.get("thought") is True else "text"}
     return {"type": next(iter(part), "empty")}
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from aligner_data.records.chat.common import ROLES
+from aligner_data.records.chat.flags import note_if_off
 from aligner_data.records.chat.messages import content_parts
 from aligner_data.records.lookup import folded
 from aligner_data.records.values import as_list, as_object, as_text
@@ -33,6 +34,8 @@ def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | N
         return [message]
     content = message.get("content", message.get("value"))
     text = content_parts(content, where)[0] if parts else as_text(content, f"the content of {where}")
+    for part in parts:
+        note_if_off(part, findings.notes)
     message = without(message, "from", "value") | {"content": ""}
     if recipient in _NO_TOOL:
         return [message | {"role": "reasoning", "reasoning_content": text}]

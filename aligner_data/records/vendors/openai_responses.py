@@ -2,6 +2,7 @@
 
 from aligner_data.errors import BadRow, show
 from aligner_data.records import notes
+from aligner_data.records.chat.flags import flags_of, note_if_off
 from aligner_data.records.values import as_text, is_empty
 from aligner_data.records.vendors.interface import Fields, Findings, VendorSchema, holds_objects, parts_of, without
 
@@ -27,6 +28,8 @@ def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | N
             findings.notes.append(notes.HIDDEN_REASONING)
             return []
         text = "\n\n".join(as_text(part.get("text"), f"the reasoning of {where}") for part in parts)
+        for part in parts:
+            note_if_off(part, findings.notes)
         others = without(item, "summary", "encrypted_content")
         return [others | {"role": "reasoning", "content": "", "reasoning_content": text}]
     if kind.endswith(("_call", "_output", "_reference")):
@@ -52,7 +55,7 @@ def read_request(request: Fields, found: list[str]) -> Fields:
 def _with_refusal_as_text(message: Fields) -> Fields:
     parts = parts_of(message.get("content"))
     if any("refusal" in part for part in parts):
-        texts = [{"type": "text", "text": part["refusal"]} if "refusal" in part else part for part in parts]
+        texts = [{"text": part["refusal"]} | flags_of(part) if "refusal" in part else part for part in parts]
         return message | {"content": texts}
     if isinstance(message.get("refusal"), str) and message["refusal"] and is_empty(message.get("content")):
         return without(message, "refusal") | {"content": message["refusal"]}
