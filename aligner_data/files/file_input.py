@@ -1,8 +1,9 @@
 """All that a format's reader is given."""
 
-import hashlib
 from collections.abc import Collection, Generator
 from dataclasses import dataclass
+
+from blake3 import blake3
 
 from aligner_data.files.data_file import DataFile
 from aligner_data.files.pieces import Piece, short_digest
@@ -39,7 +40,7 @@ class FileInput:
         if self.piece is None:
             yield from self.file.chunks()
             return
-        found = hashlib.sha256()
+        found = blake3()
         for chunk in self.file.chunks(self.piece.start, self.piece.stop):
             found.update(chunk)
             yield chunk

@@ -1,4 +1,8 @@
-"""Pieces: the parts of a file that can be read alone, so that the cache can keep those that did not change."""
+"""Pieces: the parts of a file that can be read alone, so that the cache can keep those that did not change.
+
+A whole file's digest is a stored format, in SHA-256. A piece's bytes are hashed twice, when they are cut and when they
+are read, and only for the cache. So they take BLAKE3, which is several times as fast.
+"""
 
 import hashlib
 import json
@@ -6,6 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
+
+from blake3 import blake3
 
 # Enough for the 30 characters that an error quotes.
 _FOLLOWING_BYTES = 128
@@ -46,13 +52,13 @@ class CutFile(NamedTuple):
         return cls(digest, tuple(Piece(*piece) for piece in pieces))
 
 
-def short_digest(sha256: Any) -> str:
+def short_digest(hasher: Any) -> str:
     """The 32 hexadecimal digits that we keep of a hash.
 
     Args:
-        sha256: A `hashlib.sha256` object.
+        hasher: A `hashlib.sha256` or `blake3` object.
     """
-    return sha256.hexdigest()[:32]
+    return hasher.hexdigest()[:32]
 
 
 def digest_of(*values: Any) -> str:
@@ -98,12 +104,12 @@ def cut_whole(chunks: Iterable[bytes]) -> CutFile:
     Args:
         chunks: The whole file.
     """
-    whole, size = hashlib.sha256(), 0
+    whole, own, size = hashlib.sha256(), blake3(), 0
     for chunk in chunks:
         whole.update(chunk)
+        own.update(chunk)
         size += len(chunk)
-    digest = short_digest(whole)
-    return CutFile(digest, (Piece(digest, size, checksum=digest),))
+    return CutFile(short_digest(whole), (Piece(short_digest(own), size, checksum=short_digest(own)),))
 
 
 def cut_lines(boundary: re.Pattern[bytes], chunks: Iterable[bytes], piece_bytes: int) -> CutFile:
@@ -114,7 +120,7 @@ def cut_lines(boundary: re.Pattern[bytes], chunks: Iterable[bytes], piece_bytes:
         chunks: The whole file.
         piece_bytes: The least size of each piece but the last.
     """
-    whole = current = hashlib.sha256()  # the first piece needs no hash of its own
+    whole, current = hashlib.sha256(), blake3()
     pieces: list[Piece] = []
     start = offset = lines_before = lines = 0
     after_return = False
@@ -127,14 +133,13 @@ def cut_lines(boundary: re.Pattern[bytes], chunks: Iterable[bytes], piece_bytes:
         if not fragment:
             continue
         whole.update(fragment)
-        if current is not whole:
-            current.update(fragment)
+        current.update(fragment)
         offset += len(fragment)
         lines += _line_ends(fragment) - (after_return and fragment.startswith(b"\n"))
         after_return = fragment.endswith(b"\r")
         if following:
             pieces.append(piece(following))
-            current, start, lines_before = hashlib.sha256(), offset, lines
+            current, start, lines_before = blake3(), offset, lines
     return CutFile(short_digest(whole), (*pieces, piece(b"")))
 
 

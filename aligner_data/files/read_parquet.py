@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+from blake3 import blake3
+
 from aligner_data.errors import DataError
 from aligner_data.files.arrow_rows import batch_records, rows_at_a_time
 from aligner_data.files.data_file import stream_of
@@ -66,7 +68,7 @@ def cut_parquet(given: FileInput, piece_bytes: int) -> CutFile:
     whole, pieces, offset, rows_before = hashlib.sha256(), [], 0, 0
     with stream_of(given.chunks()) as stream:
         for run, start, stop, layout in zip(runs, starts, stops, columns, strict=True):
-            own = hashlib.sha256()
+            own = blake3()
             _feed(stream, start - offset, whole)
             _feed(stream, stop - start, whole, own)
             places = [[(begin - start, end - start, how) for begin, end, how in group] for group in layout]

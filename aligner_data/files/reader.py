@@ -21,7 +21,7 @@ from aligner_data.files.splits import choose_split, refuse_split
 __all__ = ["Record", "RecordReader"]
 
 # Raise it when the same bytes would give other records or other pieces. Every cache is then built again.
-READER_VERSION = 1
+READER_VERSION = 2
 _USUAL_COMPRESSION = 4
 
 
