@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.benchmarks.meter import fastest
-from tests.benchmarks.ours import smollm
+from tests.benchmarks.ours import MAX_LENGTH, smollm
 
 _ROWS_AT_A_TIME = 256
 
@@ -107,6 +107,7 @@ def apply_chat_template(cost, path, template):
     """The shortest way to ids and masks, which stores nothing."""
     tokenizer = smollm()
     options = {"chat_template": template, "return_dict": True, "return_assistant_tokens_mask": True}
+    tokenizer.model_max_length = MAX_LENGTH  # or it warns of long chats
     with cost.counting(), path.open("rb") as lines:
         rows = [
             tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"), **options)

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -95,7 +96,9 @@ def _under_torchrun(bench, path, folder, processes):
     folder.mkdir()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes), "--standalone"]
     work = ["-m", cache_rank.__name__, bench.file(), path, folder]
-    subprocess.run([*launcher, "--local-addr", "127.0.0.1", *work], check=True)
+    # On one core, because the same work takes more CPU time where two busy cores share their hardware.
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    subprocess.run([*one_core, *launcher, "--local-addr", "127.0.0.1", *work], check=True)
     results = [file.read_text().split() for file in folder.glob("result-*")]
     return sum(float(seconds) for seconds, _ in results), {key for _, key in results}
 

@@ -114,7 +114,9 @@ def steady(bench):
 
 def blend(bench):
     """Planning a step of 512 from 100 sources at draw 1e12, from a state to its dealt indices."""
-    (our,) = bench.compare(pick=min, ours=(ours.blended_step, 10**12))
+    side = ours.blended_step, 10**12
+    our, release = bench.compare(pick=min, ours=side, release=bench.of_release(*side))
+    bench.result("Planning a step from 100 sources, against the release", release.cpu / our.cpu)
     bench.result("Planning a step from 100 sources", our.cpu * 1e3, at_most=10, unit=" ms")
 
 
