@@ -93,7 +93,7 @@ class _RankSampler(DistributedSampler):
             return self._batches_from(start)  # here a StatefulDataLoader's own skipping is right
         epochs = self._steps.epochs
         settings = {"ranks": self.num_replicas, "batch_size": epochs.batch_size, "samples": epochs.samples}
-        return ResumableIterator(self._batches_from, list(start), settings)
+        return ResumableIterator(self._batches_from, list(start), settings.copy)
 
     def _batches_from(self, start: Sequence[int]) -> Iterator[Any]:
         batches = self._steps.share(EpochStep(*start))

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 from aligner_data.batching.batch import Batch
 from aligner_data.cache.fingerprints import digest
-from aligner_data.loaders.planner import Plan
 from aligner_data.loaders.steps import LoaderSteps
 from aligner_data.loaders.transport import reduce_batch
+from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
 from aligner_data.samplers.megatron import MegatronPretrainingRandomBatchSampler
 from aligner_data.samplers.resumable import ResumableIterator
@@ -47,11 +47,14 @@ class StepSampler(MegatronPretrainingRandomBatchSampler):
 
     def __iter__(self) -> Iterator[list[int]]:
         # torchdata's StatefulDataLoader would otherwise skip, on a resume, the steps that the state has counted too.
-        settings = {"a digest of the config": digest(self.steps.run.start.to_dict())}
-        return ResumableIterator(self._plans_from, self.steps.state().to_dict(), settings)
+        steps = self.steps
+        return ResumableIterator(steps.plans, steps.state(), self._settings, write=DataState.to_dict, read=self._read)
 
-    def _plans_from(self, saved: dict[str, Any]) -> Iterator[Plan]:
-        return self.steps.plans(self.steps.run.own(read_state(saved)))
+    def _settings(self) -> dict[str, Any]:
+        return {"a digest of the config": digest(self.steps.run.start.to_dict())}
+
+    def _read(self, saved: dict[str, Any]) -> DataState:
+        return self.steps.run.own(read_state(saved))
 
 
 class StepLoader(DataLoader[Batch]):

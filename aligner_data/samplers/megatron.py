@@ -200,7 +200,7 @@ class _MegatronSampler:
         settings = {
             name: value for name, value in vars(self).items() if name not in ("_position", "data_parallel_rank")
         }
-        return ResumableIterator(self._lists_from, start, settings)
+        return ResumableIterator(self._lists_from, start, settings.copy)
 
     def _lists_from(self, consumed: int) -> Iterator[list[int]]:
         if self.order == "nemo":

@@ -5,6 +5,7 @@ trainer's position would skip them twice. The loader leaves the skipping to an i
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from itertools import chain, islice
 from typing import Any
 
@@ -14,15 +15,26 @@ from aligner_data.errors import ResumeError
 class ResumableIterator(Iterator[Any]):
     """One iteration of a sampler. It knows where it began and how far it has come; the sampler knows neither."""
 
-    def __init__(self, batches_from: Callable[[Any], Iterator[Any]], start: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        batches_from: Callable[[Any], Iterator[Any]],
+        start: Any,
+        settings: Callable[[], dict[str, Any]],
+        *,
+        write: Callable[[Any], Any] = copy,
+        read: Callable[[Any], Any] = copy,
+    ) -> None:
         """Begin an iteration.
 
         Args:
             batches_from: Gives the sampler's batches from a position to the end of that epoch.
-            start: The position to begin at, in JSON types.
-            settings: All that decides the batches at a position and is equal on all ranks, in JSON types.
+            start: The position to begin at.
+            settings: Gives all that decides the batches at a position and is equal on all ranks, in JSON types.
+            write: Turns a position into JSON types. Like `settings`, it is called only to save or load.
+            read: The reverse of `write`.
         """
-        self._batches_from, self._start, self._settings = batches_from, start, dict(settings)
+        self._batches_from, self._start, self._settings = batches_from, start, settings
+        self._write, self._read = write, read
         self._batches, self._taken = batches_from(start), 0
 
     def __next__(self) -> Any:
@@ -36,7 +48,7 @@ class ResumableIterator(Iterator[Any]):
         Returns:
             A mapping for `load_state_dict`.
         """
-        return {"start": self._start, "taken": self._taken, "settings": self._settings}
+        return {"start": self._write(self._start), "taken": self._taken, "settings": self._settings()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on with a saved iteration.
@@ -47,15 +59,16 @@ class ResumableIterator(Iterator[Any]):
         Raises:
             ResumeError: The saved count of batches was taken under other settings.
         """
-        for name, value in self._settings.items():
+        for name, value in self._settings().items():
             if saved["settings"].get(name) != value:
                 raise ResumeError(
                     f"The StatefulDataLoader's state counts batches under {name}={saved['settings'].get(name)}, and "
                     f"the sampler has {name}={value}. Do not load that state: consumed_samples alone resumes the "
                     "sampler. If your trainer needs a state_dict, use a DataModule with aligner_data.Cursor."
                 )
-        rest = islice(self._batches_from(saved["start"]), saved["taken"], None)
+        start = self._read(saved["start"])
+        rest = islice(self._batches_from(start), saved["taken"], None)
         upcoming = list(islice(rest, 1))
         # After an epoch's last batch, a trainer's count stands in the next epoch, which must not come out empty.
-        if upcoming or saved["start"] == self._start:
-            self._batches, self._start, self._taken = chain(upcoming, rest), saved["start"], saved["taken"]
+        if upcoming or start == self._start:
+            self._batches, self._start, self._taken = chain(upcoming, rest), start, saved["taken"]
