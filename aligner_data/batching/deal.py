@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aligner_data.batching.grouping import stable_order
+
 # A micro-batch is a list of places in the step. A place past the step's last real sample is filler.
 MicroBatch = list[int]
 
@@ -51,13 +53,6 @@ def deal_packed(
 
 def _longest_first(lengths: np.ndarray) -> np.ndarray:
     return stable_order(lengths.max() - lengths)
-
-
-def stable_order(counts: np.ndarray) -> np.ndarray:
-    """The places of these counts in rising order, with equal ones in the order that they have."""
-    # numpy sorts 16-bit integers by radix, several times as fast as wider ones.
-    narrow = len(counts) > 256 and counts.max() < 2**16
-    return (counts.astype(np.uint16) if narrow else counts).argsort(kind="stable")
 
 
 def _share_out(costs: np.ndarray, ranks: int, *, most: int) -> np.ndarray:

@@ -3,11 +3,11 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from aligner_data.batching.grouping import inverse, places_by_value
 from aligner_data.cache.array_file import read_array_file
 from aligner_data.cache.counts import Counts
 from aligner_data.cache.index import FILE, LINES_BEFORE, OPENED_AT_START, Index
@@ -222,15 +222,11 @@ class CachedSource:
             places = zip(numbers.tolist(), (own * size).tolist(), strict=True)
             joined = bytearray().join([units[number].entry_bytes[start : start + size] for number, start in places])
             return np.frombuffer(joined, np.int64).reshape(-1, self._entry_width)
-        if not np.count_nonzero(numbers != numbers[0]):
-            return self._units[numbers.item(0)].entries.take(own, axis=0)
-        order = numbers.argsort()
-        edges = np.flatnonzero(np.diff(numbers[order])) + 1
-        entries = np.empty((len(own), self._entry_width), np.int64)
-        for start, stop in pairwise([0, *edges.tolist(), len(own)]):
-            chosen = order[start:stop]
-            entries[chosen] = self._units[numbers.item(chosen[0])].entries.take(own[chosen], axis=0)
-        return entries
+        if self.units == 1:
+            return self._units[0].entries.take(own, axis=0)
+        groups = list(places_by_value(numbers))
+        found = [self._units[number].entries.take(own.take(places), axis=0) for number, places in groups]
+        return np.concatenate(found).take(inverse(np.concatenate([places for _, places in groups])), axis=0)
 
     def _cells(self, indices: np.ndarray, column: str) -> list[memoryview | bytes]:
         numbers, own = self._locate(indices)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aligner_data.batching.batch import SampleId
-from aligner_data.batching.deal import stable_order
+from aligner_data.batching.grouping import inverse, places_by_value
 from aligner_data.dataset.opened import Indices, OpenedSource
 
 
@@ -67,20 +67,3 @@ class Selection:
         number_among_all, source, chosen = self._sources[number]
         own = indices if isinstance(chosen, range) else chosen[indices]
         return Samples(np.full(len(own), number_among_all, np.int32), own, *source.describe(own))
-
-
-def places_by_value(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct value, with the places that hold it."""
-    order = stable_order(values)
-    if values[order[0]] == values[order[-1]]:
-        yield int(values[0]), order
-        return
-    for places in np.split(order, np.flatnonzero(np.diff(values[order])) + 1):
-        yield int(values[places[0]]), places
-
-
-def inverse(order: np.ndarray) -> np.ndarray:
-    """The permutation that undoes `order`."""
-    result = np.empty_like(order)
-    result[order] = np.arange(len(order))
-    return result

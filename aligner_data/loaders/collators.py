@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aligner_data.batching.grouping import inverse, places_by_value
 from aligner_data.batching.layout import Layout, split_by
 from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences, concatenate, filler
 from aligner_data.cache.source import CachedSource
-from aligner_data.dataset.selection import inverse, places_by_value
 from aligner_data.loaders.planner import Plan
 from aligner_data.tasks.task import Task
 
