@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tests.modules import module
 
+pytestmark = pytest.mark.slow
+
 
 def sft_loss(model, micro_batch, _ids):
     return model(**micro_batch).loss

@@ -12,6 +12,8 @@ from aligner_data.cache.remember import remembered
 from tests.cache.sources import ROWS, opened, samples, units_in
 from tests.modules import chat, module, plain, write_rows
 
+pytestmark = pytest.mark.slow
+
 DAMAGE = {
     "emptied": lambda whole: b"",
     "ten bytes left": lambda whole: whole[:10],

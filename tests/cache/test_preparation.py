@@ -25,7 +25,7 @@ from aligner_data.records.source import Source
 from tests.cache.sources import ROWS, encoder_for, exit_codes, forked, killed_after, opened, samples
 from tests.modules import chat, write_rows
 
-pytestmark = pytest.mark.usefixtures("small_units")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_units")]
 
 
 @pytest.fixture
@@ -102,7 +102,6 @@ def test_eight_processes_make_one_whole_cache_though_one_is_killed_holding_a_uni
     assert list(cache.glob("*/staging/*")) == []
 
 
-@pytest.mark.slow
 def test_five_kills_at_random_moments_each_end_in_the_same_samples(tmp_path, path, expected, diary):
     moments, interrupted = random.Random(0), 0
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress((tmp_path / "a.jsonl").read_bytes()))

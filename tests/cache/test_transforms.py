@@ -9,6 +9,8 @@ import pytest
 
 from tests.modules import blend, chat, module
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{**chat(row), "n": row} for row in range(12)]
 KEEP = "def keep(row):\n    return row if {} else None\n"
 WANTED = "def wanted(n):\n    return n < LIMIT\n"

@@ -18,6 +18,8 @@ from aligner_data.records.source import Source
 from tests.cache.sources import ROWS, opened, samples, units_in
 from tests.modules import chat, module, rows_for, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 def some_split_some_dropped(row):
     return [{**chat(f"{row['id']}.{part}"), "id": part} for part in range(row["id"] % 4)]
@@ -196,7 +198,6 @@ def test_an_os_error_in_a_transform_stops_the_preparation_and_is_not_stored(tmp_
     assert (source.kept_rows, source.reused_units > 5) == (len(ROWS), True)
 
 
-@pytest.mark.slow
 def test_records_with_a_set_of_strings_are_the_same_data_in_every_process():
     code = (
         "from aligner_data.cache.pieces import MemoryContent, Source\n"

@@ -115,6 +115,7 @@ def test_every_case_has_a_test():
     assert {*SAME_AS, *WARNED, *PARTLY_TRAINED, *REFUSED} == CASES.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases(SAME_AS))
 def test_a_case_gives_the_tokens_and_mask_of_its_plain_rows(tmp_path, case):
     data, warned = opened_case(tmp_path, case, SAME_AS[case["name"]])
@@ -123,6 +124,7 @@ def test_a_case_gives_the_tokens_and_mask_of_its_plain_rows(tmp_path, case):
     assert len(warned) <= len(plain_warned), warned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases(WARNED))
 def test_a_case_that_is_probably_a_mistake_is_kept_and_warned_of(tmp_path, case):
     data, warned = opened_case(tmp_path, case)

@@ -27,6 +27,7 @@ def test_no_prompt_is_on_both_sides_whatever_its_case_or_spacing_or_source():
     assert 15 < len(held) < 40
 
 
+@pytest.mark.slow
 def test_an_sft_run_never_trains_on_what_a_ppo_run_on_the_same_file_validates_on():
     options = {"train": str(real_file("gsm8k_test.jsonl")), "validation": 0.1, "hold_out_by": "prompt"}
     sft, ppo = (

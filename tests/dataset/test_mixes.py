@@ -125,6 +125,7 @@ def test_a_source_s_own_settings_apply_to_it_alone():
     assert [each["loss_tokens"] for each in data.report().values()] == [4, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "keys"),
     [

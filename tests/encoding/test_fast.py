@@ -76,6 +76,7 @@ def from_hub(name):
     return pytest.param(lambda: shared_tokenizer(name), True, id=name, marks=[pytest.mark.download, pytest.mark.slow])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_tokenizer", "is_fast"),
     [

@@ -20,6 +20,8 @@ from aligner_data import DataModule, Topology, build_dataloader
 from examples.megatron_gpt import build_model, forward_backward, on_the_cpu
 from tests.frameworks.processes import on_processes
 
+pytestmark = pytest.mark.slow
+
 GROUPS = {
     "tensor": {"tensor_model_parallel_size": 2},
     "pipeline": {"pipeline_model_parallel_size": 2},

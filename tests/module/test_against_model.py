@@ -12,6 +12,8 @@ from aligner_data.order.blend import source_key
 from aligner_data.order.permutation import hash_at, permute, stream_key
 from tests.modules import module, rows_for, saved, sides_of, walk
 
+pytestmark = pytest.mark.slow
+
 
 class Model:
     """The order as docs/formats.md gives it, with a counter at every fork and no jumps."""

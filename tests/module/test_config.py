@@ -134,6 +134,7 @@ def test_a_mistake_is_named_with_its_fix(keys, message):
         module(**keys)
 
 
+@pytest.mark.slow
 def test_importing_every_public_name_loads_neither_transformers_nor_megatron():
     code = (
         "from aligner_data import *; import sys; print([m for m in ('transformers', 'megatron') if m in sys.modules])"

@@ -24,6 +24,7 @@ from tests.modules import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_batch", ["drop", "pad", "carry"])
 @pytest.mark.parametrize(
     "options",

@@ -175,6 +175,7 @@ def with_system(row):
     return {**row, "system": "Be brief."}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change, risk",
     [

@@ -40,6 +40,7 @@ def random_run(seed, last_batch):
     return phases, {"batch_sizes": ramp, "last_batch": last_batch, "samples_per_epoch": rng.randint(shortest, 20)}
 
 
+@pytest.mark.slow
 @LAST_BATCH
 @pytest.mark.parametrize("seed", range(8))
 def test_steps_skips_resumes_and_searches_agree_with_a_naive_model(seed, last_batch):

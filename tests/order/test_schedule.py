@@ -20,6 +20,7 @@ def step_by_step(schedule, steps):
         step, consumed, offset = step + 1, consumed + taken, offset + taken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_batch", ["drop", "pad", "carry"])
 def test_jumps_land_where_single_steps_do(last_batch):
     rng = random.Random(last_batch)

@@ -39,6 +39,7 @@ def test_a_prompt_is_mismatched_with_the_next_reply_of_the_step():
     assert batch.global_loss_tokens == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["huggingface", "megatron"])
 def test_the_pairing_does_not_depend_on_the_ranks(layout):
     def pairs(ranks):
