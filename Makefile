@@ -14,10 +14,10 @@ demo: .venv/has-package
 test: .venv/has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The folders that are left out import trainers, which alone takes a good part of a minute.
+# The tests that are left out import trainers, which alone takes a good part of a minute.
 test-quick: .venv/has-test
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not download' \
-		--ignore tests/frameworks --ignore tests/huggingface --ignore tests/training
+		--ignore tests/frameworks --ignore tests/huggingface --ignore tests/training --ignore tests/test_docstrings.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

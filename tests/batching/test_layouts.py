@@ -65,6 +65,7 @@ def test_fixed_shape_padding_stays_within_the_positions_that_a_model_has():
     assert micro_batch["labels"] == [[-100, 2, 3, *[-100] * 9]]
 
 
+@pytest.mark.slow
 def test_packed_sequences_are_padded_then_sliced_for_context_parallelism(pad):
     rows, options = tokens(range(10, 16), range(20, 24)), {"layout": "megatron", "cp_size": 2}
     first, second = (only(rows, pack_to=12, cp_rank=rank, **options) for rank in (0, 1))

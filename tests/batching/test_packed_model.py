@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, LlamaConfig
+import transformers
 
 from tests.modules import module
 
@@ -34,8 +34,8 @@ def dpo_loss(model, micro_batch, ids):
 def test_packed_and_unpacked_steps_give_the_same_loss_and_gradients(task, loss_of, attention):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(module().tokenizer), initializer_range=0.3, **sizes)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    config = transformers.LlamaConfig(vocab_size=len(module().tokenizer), initializer_range=0.3, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
     def step(ranks, **keys):
         model.zero_grad()

@@ -96,6 +96,7 @@ def test_an_edit_of_the_schedule_is_refused_unless_changes_are_accepted(phases, 
 
 
 @LAST_BATCH
+@pytest.mark.slow
 def test_an_edit_of_phases_that_have_not_begun_gives_the_run_that_always_had_them(last_batch):
     keys = {"batch_sizes": RAMP, "last_batch": last_batch, "samples_per_epoch": 23}
     _, states = run(state_of(SIZES, PHASES, **keys), SIZES, 20)
@@ -110,6 +111,7 @@ def test_an_edit_of_phases_that_have_not_begun_gives_the_run_that_always_had_the
 
 
 @LAST_BATCH
+@pytest.mark.slow
 def test_no_edit_changes_past_counts_and_every_source_goes_on_from_its_own(last_batch):
     rng = random.Random(last_batch)
     for _ in range(15):

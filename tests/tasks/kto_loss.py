@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import LlamaConfig, LlamaForCausalLM
+import transformers
 
 from tests.modules import module
 
@@ -20,8 +20,8 @@ def tiny_model(seed):
     """A later seed has larger weights and finds all text less likely, which makes the reference point positive."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return LlamaForCausalLM(
-        LlamaConfig(vocab_size=len(module().tokenizer), initializer_range=0.02 + 0.4 * seed, **sizes)
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(module().tokenizer), initializer_range=0.02 + 0.4 * seed, **sizes)
     )
 
 
