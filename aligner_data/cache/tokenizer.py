@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -189,8 +189,7 @@ class LazyTokenizer:
         return None if self._name is None else files_identity(self._name, self._kwargs, ask_hub=ask_hub)
 
     def _path(self) -> Path:
-        # transformers builds some tokenizers from its own code rather than from their tokenizer.json.
-        versions = [_LAYOUT_VERSION, version("transformers"), version("tokenizers")]
+        versions = [_LAYOUT_VERSION, *_library_versions()]
         arguments = sorted(item for item in self._kwargs.items() if item[0] != "token")
         return self._cache_dir / "tokenizers" / digest(versions, self._name, arguments, self._identity)
 
@@ -236,3 +235,9 @@ def _decodes_plainly(tokenizer: Any) -> bool:
     from transformers import PreTrainedTokenizerFast as Base
 
     return all(getattr(type(tokenizer), name, None) is getattr(Base, name, 0) for name in ("decode", "_decode"))
+
+
+@cache
+def _library_versions() -> tuple[str, str]:
+    """transformers builds some tokenizers from its own code rather than from their tokenizer.json."""
+    return version("transformers"), version("tokenizers")

@@ -77,6 +77,7 @@ def test_packed_sequences_are_padded_then_sliced_for_context_parallelism(pad):
     assert len(first_batch(rows, pack_to=11, **options).micro_batches) == 2
 
 
+@pytest.mark.slow
 def test_pack_to_below_the_longest_sample_is_refused_before_training():
     with pytest.raises(ConfigError, match=r"pack_to=4 is below the longest sample: train, record 2 takes 5 tokens"):
         module(tokens([1, 2], range(5)), global_batch_size=2, pack_to=4)
