@@ -8,6 +8,8 @@ import torch
 from aligner_data import ConfigError, DataError, DataModule
 from tests.modules import module, plain, rows_for
 
+pytestmark = pytest.mark.slow
+
 
 def tokens(*samples):
     return [{"input_ids": list(sample)} for sample in samples]
@@ -65,7 +67,6 @@ def test_fixed_shape_padding_stays_within_the_positions_that_a_model_has():
     assert micro_batch["labels"] == [[-100, 2, 3, *[-100] * 9]]
 
 
-@pytest.mark.slow
 def test_packed_sequences_are_padded_then_sliced_for_context_parallelism(pad):
     rows, options = tokens(range(10, 16), range(20, 24)), {"layout": "megatron", "cp_size": 2}
     first, second = (only(rows, pack_to=12, cp_rank=rank, **options) for rank in (0, 1))
@@ -77,7 +78,6 @@ def test_packed_sequences_are_padded_then_sliced_for_context_parallelism(pad):
     assert len(first_batch(rows, pack_to=11, **options).micro_batches) == 2
 
 
-@pytest.mark.slow
 def test_pack_to_below_the_longest_sample_is_refused_before_training():
     with pytest.raises(ConfigError, match=r"pack_to=4 is below the longest sample: train, record 2 takes 5 tokens"):
         module(tokens([1, 2], range(5)), global_batch_size=2, pack_to=4)

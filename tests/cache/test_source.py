@@ -13,6 +13,8 @@ from aligner_data.tasks import TASKS
 from tests.cache.sources import ROWS, exit_codes, forked, opened, samples
 from tests.modules import blend, chat, module, rows_for, train
 
+pytestmark = pytest.mark.slow
+
 
 class Weighted(type(TASKS["sft"])):
     """Three sequences, one of them empty, with a mask of weights, a column of its own, and values."""
@@ -116,7 +118,6 @@ def test_no_file_stays_open_and_the_maps_of_all_sources_are_bounded(cache, small
     assert maps() == 0
 
 
-@pytest.mark.slow
 def test_1300_sources_open_under_a_limit_of_1024_files(cache):
     def prepare_and_train():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))

@@ -9,6 +9,8 @@ from tests.modules import chat, module, rows_for, write_rows
 from tests.real_data import SMOLLM, real_file
 from tests.training.launching import command
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_summary_gives_the_fate_of_rows_the_shares_the_lengths_and_a_mask(tmp_path, capsys):
     small = write_rows(tmp_path / "small.jsonl", [*[chat(row, 2) for row in range(5)], chat(5, 999), {"messages": 7}])
@@ -45,7 +47,6 @@ def test_the_summary_gives_each_phase_the_filters_the_splitting_and_the_cache(tm
     assert "0 damaged units were rebuilt" in output
 
 
-@pytest.mark.slow
 def test_a_warm_prepare_or_show_loads_neither_torch_nor_transformers(tmp_path):
     code = (
         "import sys; from aligner_data.cli.main import main; main(); print({'torch', 'transformers'} & {*sys.modules})"
@@ -87,7 +88,6 @@ def test_a_file_with_fewer_rows_than_a_step_can_be_looked_at(tmp_path, capsys):
     assert "Training will not start: data.global_batch_size=16" in output.err
 
 
-@pytest.mark.slow
 def test_ranks_under_torchrun_share_the_work_and_print_once(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", rows_for("sft", 5000))
     torchrun = [

@@ -20,6 +20,8 @@ from tests.files.test_pieces import ROWS, by_pieces, parquet
 from tests.files.test_xlsx_files import workbook
 from tests.records.reading import json_lines, values
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 
 
