@@ -17,7 +17,8 @@ test: .venv/has-test
 # The tests that are left out import trainers, which alone takes a good part of a minute.
 test-quick: .venv/has-test
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not download' \
-		--ignore tests/frameworks --ignore tests/huggingface --ignore tests/training --ignore tests/test_docstrings.py
+		--ignore tests/frameworks --ignore tests/huggingface --ignore tests/training \
+		--ignore tests/test_docstrings.py --ignore tests/test_public_interface.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ def test_every_deal_gives_each_sample_once_and_each_rank_as_many_micro_batches()
         assert all(0 < sum([*lengths, 2][place] for place in each) <= 60 for hand in deal for each in hand)
 
 
+@pytest.mark.slow
 def test_many_ranks_get_what_dealing_one_sample_at_a_time_gives_them():
     rng = random.Random(1)
     for _ in range(20):

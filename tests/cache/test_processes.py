@@ -38,6 +38,7 @@ def test_each_rank_takes_its_share_of_the_node(monkeypatch, variables, bound_to,
     assert usable_cores() == share
 
 
+@pytest.mark.slow
 def test_a_lock_has_one_holder_at_a_time(tmp_path):
     count = tmp_path / "count"
     count.write_text("0")

@@ -132,6 +132,7 @@ def test_a_case_that_is_probably_a_mistake_is_kept_and_warned_of(tmp_path, case)
     assert any(all(words in warning for words in WARNED[case["name"]]) for warning in warned), warned
 
 
+@pytest.mark.slow
 def test_an_empty_thought_channel_of_the_prompt_stands_before_the_reply_without_loss(tmp_path):
     case = CASES["gemma4-empty-thought-missing"]
     data, _ = opened_case(tmp_path, case, MATCH)

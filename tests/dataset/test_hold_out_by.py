@@ -19,6 +19,7 @@ def respelt(prompts):
     return [chat(text.format(number), f"Reply {n}.") for number in range(prompts) for n, text in enumerate(spellings)]
 
 
+@pytest.mark.slow
 def test_no_prompt_is_on_both_sides_whatever_its_case_or_spacing_or_source():
     sources = {"a": {"records": respelt(60)}, "b": {"records": [chat(f"what is {n}?", "Other.") for n in range(90)]}}
     trained, held = sides_of(module(blend=sources, validation=0.3, hold_out_by="prompt"))
@@ -37,6 +38,7 @@ def test_an_sft_run_never_trains_on_what_a_ppo_run_on_the_same_file_validates_on
     assert 100 < len(sft[1]) < 165
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["sft", "dpo"])
 def test_the_default_counts_the_leaked_prompts_and_names_the_key(task):
     pairs = [{"prompt": f"Q{n // 3}?", "chosen": "Yes.", "rejected": f"No {n}."} for n in range(60)]
@@ -78,6 +80,7 @@ def test_a_row_without_the_column_is_bad():
         module([chat("a", user=1), chat("b")], validation=0.5, hold_out_by="user")
 
 
+@pytest.mark.slow
 def test_a_side_does_not_depend_on_the_other_rows():
     small, large = (sides_of(module(count, validation=0.2, hold_out_by="prompt"))[1] for count in (50, 400))
     assert small == {each for each in large if each.row < 50}
@@ -125,6 +128,7 @@ def test_such_a_run_resumes_at_every_step():
     check_resume_at_every_step(lambda: module(blend=blend(a=20, b=12), **keys), 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [{}, {"other": [chat(f"Other {n}?", user=n) for n in range(50)]}])
 def test_a_column_decides_alone_and_copies_under_other_values_are_counted(others):
     rows = [chat(f"q{n % 50}", user=n // 2) for n in range(200)]

@@ -14,6 +14,7 @@ def masked(count, length, targets):
     return [{"input_ids": [n % 200] * len(mask), "loss_mask": mask} for n, mask in enumerate(rows)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["tokens", "loss_tokens"])
 def test_the_shares_measured_over_ten_epochs_are_the_weights(unit):
     rows = {"a": masked(70, 90, 3), "b": masked(50, 4, 40), "c": masked(30, 10, 10)}
@@ -88,6 +89,7 @@ def test_phases_follow_the_consumed_samples_and_no_source_starts_again():
     assert train(module(**PHASES, last_batch="carry", ranks=2, rank=1), 20)[0] == steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_batch", ["drop", "pad", "carry"])
 def test_a_run_in_phases_resumes_at_every_step(last_batch):
     check_resume_at_every_step(lambda: module(**PHASES, last_batch=last_batch, weight_by="tokens"), 18)

@@ -46,6 +46,7 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_give_one():
     assert text_of(encode(chat("a", "b"), tokenizer=tokenizer), tokenizer) == "<s><user>a</s><assistant>b</s>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply", ["hi", "assistant", "user\nhi", " \n spaced \n", "", "日本 \U0001f600", "{{ 1 }} ${x}"]
 )
@@ -104,6 +105,7 @@ def test_train_on_chooses_among_the_messages_that_may_carry_loss(train_on, untra
     assert targets_of(encode(side, train_on=train_on)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
     [
@@ -219,6 +221,7 @@ def test_a_template_that_branches_on_content_is_followed():
     assert targets_of(encoded) == ["[code]```b```</s>", "d</s>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [

@@ -55,6 +55,7 @@ def public(name, **variables):
     return {"chat_template": source(name), "chat_template_kwargs": TOKENS | variables}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "side",
     [
@@ -115,6 +116,7 @@ def test_tools_and_a_system_prompt_stand_where_the_prompt_puts_them():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("added", ["<think>\n\n</think>\n\n", "</think>", "<|c>thought<c|>", "<|fast|>", "Bear: ", " "])
 def test_text_that_only_the_generation_prompt_has_is_kept_without_loss(added):
     settings = {

@@ -85,6 +85,7 @@ def test_a_loop_that_breaks_pays_only_for_its_passes():
     assert len(targets_of(encode(chat(*"ab" * 10), chat_template=searching))) == 10
 
 
+@pytest.mark.slow
 def test_a_conversation_that_is_too_long_for_its_template_is_a_bad_row():
     quadratic = template("{% for other in messages %}{% endfor %}" + TAGGED)
     outcome = encode(chat(*"ab" * 600), chat_template=quadratic)

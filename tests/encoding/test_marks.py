@@ -24,6 +24,7 @@ from tests.encoding.helpers import (
 from tests.encoding.public_templates import source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("match_inference", [False, True])
 @pytest.mark.parametrize(
     ("reply", "ranges", "expected"),
@@ -45,6 +46,7 @@ def test_a_range_is_found_where_the_template_trims_the_content():
     assert targets_of(encode(side, chat_template=trimming)) == ["Blue.</s>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_8"])
 def test_a_range_is_found_where_the_template_takes_inline_reasoning_apart(name):
     reply = "<think>Red? Look up.</think>Red? Blue."

@@ -19,6 +19,7 @@ def pair(prompt, chosen, rejected):
     return [chat(*prompt, *reply, untrained=frozenset(range(len(prompt)))) for reply in (chosen, rejected)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("side", "train_on", "text", "targets"),
     [

@@ -32,6 +32,7 @@ def test_the_builtin_tokenizer_gives_each_byte_its_value_and_decodes_exactly():
     assert (tokenizer.pad_token_id, tokenizer.eos_token_id, len(tokenizer)) == (256, 258, 259)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_cannot_be_loaded_is_a_config_error(tmp_path):
     with pytest.raises(ConfigError, match="no such folder"):
         load_tokenizer(str(tmp_path / "absent"))

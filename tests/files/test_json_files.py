@@ -73,6 +73,7 @@ def test_a_broken_line_is_one_bad_row_and_costs_no_neighbour(tmp_path, broken, p
     assert found == ROWS
 
 
+@pytest.mark.slow
 def test_lines_cut_at_random_are_found_wherever_the_chunks_end(tmp_path, monkeypatch):
     generator = random.Random(0)
     for _ in range(200):
@@ -155,6 +156,7 @@ def test_a_line_past_the_size_limit_is_one_bad_row(tmp_path, monkeypatch, length
     assert small.sides[0].completion == "y"
 
 
+@pytest.mark.slow
 def test_a_large_array_on_one_line_streams(tmp_path):
     source = saved(tmp_path / "a.json", json.dumps([{"text": "x" * 2000}] * 5000))
     tracemalloc.start()

@@ -63,6 +63,7 @@ def by_the_general_parser(path):
     return found
 
 
+@pytest.mark.slow
 def test_untidy_json_gives_the_same_records_lines_and_errors_wherever_it_is_cut(tmp_path, monkeypatch):
     generator, path, pieces = random.Random(0), tmp_path / "a.jsonl", 0
     for _ in range(200):

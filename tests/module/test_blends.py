@@ -34,6 +34,7 @@ def test_without_weights_an_epoch_holds_each_row_once():
     assert [sorted(step) for step in train(data, 3)[0]] == [every_row] * 3
 
 
+@pytest.mark.slow
 def test_drop_starves_no_source():
     ids, _ = draws(module(blend=blend(a=1000, b=1, c=1), global_batch_size=512, micro_batch_size=512), 50)
     assert len(set(ids)) == 1002
@@ -86,6 +87,7 @@ def test_an_edited_source_starts_again_and_the_other_goes_on():
     assert (rows_from("a", ids), rows_from("b", ids)) == (own_order("a", 10, 8)[4:], own_order("b", 10, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"samples_per_epoch": 6}, {"samples_per_epoch": 99}, {"train_on": "all"}])
 def test_a_change_that_leaves_the_mix_alone_does_not_restart_its_pattern(change):
     options = {"blend": blend(a=(9, 2), b=(7, 5)), "last_batch": "carry"}
@@ -133,6 +135,7 @@ def test_a_bad_schedule_is_refused(schedule, message):
         module(30, batch_size_schedule=schedule, ranks=2, micro_batch_size=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("balance", [True, False])
 @pytest.mark.parametrize("weight", [1, 3])
 def test_no_rank_is_tied_to_a_source(weight, balance):

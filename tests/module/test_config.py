@@ -24,6 +24,7 @@ def first_text(data):
     return data.tokenizer.decode(data.batch_of([(next(iter(data.report())), 0)]).micro_batches[0]["input_ids"][0])
 
 
+@pytest.mark.slow
 def test_instantiate_from_config_and_the_dataclass_agree():
     config = composed("data.seed=3", "data.limit_val_batches=2")
     expected = train(DataModule.from_config(config), 2)
@@ -40,6 +41,7 @@ def test_an_unknown_key_suggests_the_nearest_on_every_way_in():
         instantiate(composed("+data.shufle=true"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides", [["data.train={}", "data.columns.prompt=q"], ["+data.blend.a.path={}", "data.columns.prompt=q"]]
 )
@@ -69,6 +71,7 @@ def test_validation_sets_that_are_all_null_replace_nothing():
     assert module(validation=4, validation_sets={"x": None}).report()["train"]["held_out"] == 4
 
 
+@pytest.mark.slow
 def test_every_way_to_write_a_source_gives_the_same_stream(tmp_path):
     rows = rows_for("sft", 8)
     whole, halves = write_rows(tmp_path / "all.json", rows), [tmp_path / "0.jsonl", tmp_path / "1.jsonl"]

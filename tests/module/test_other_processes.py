@@ -14,6 +14,7 @@ from aligner_data import Cursor, DataModule
 from tests.modules import module, plain, rows_for, write_rows
 
 
+@pytest.mark.slow
 def test_a_module_and_its_loaders_are_pickled_without_tokens_or_indices(tmp_path):
     def sent(count):
         path = write_rows(tmp_path / f"{count}.jsonl", rows_for("sft", count))

@@ -87,6 +87,7 @@ def test_resume_on_another_number_of_ranks_gives_the_same_steps(ranks):
         assert sorted(each for steps in walks for each in next(steps)[0].sample_ids) == sorted(step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_batch", ["drop", "pad", "carry"])
 def test_three_phases_and_a_ramp_resume_at_every_step_on_other_ranks(last_batch):
     keys = {

@@ -100,6 +100,7 @@ def test_named_sets_replace_validation_and_may_share_a_training_source_s_name():
     assert data.steps_per_epoch == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount, count", [(0.25, 10), (7, 7), (0.001, 1)])
 def test_the_hold_out_has_the_size_asked_for_and_follows_split_seed_alone(amount, count):
     held = held_out(module(40, validation=amount))
@@ -137,6 +138,7 @@ def test_no_row_changes_sides_when_the_file_grows_during_a_run(amount):
     assert module(60, validation=amount, last_batch="pad").restore(saved(state)) == state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows, amount, held", [(40, 20, 20), (5, 0.01, 10)])
 def test_a_file_that_grows_many_times_over_does_not_lose_its_rows_to_the_hold_out(rows, amount, held):
     before = module(rows, validation=amount)
@@ -154,6 +156,7 @@ def test_a_kept_loader_follows_a_hold_out_that_grew_and_the_log_gives_the_new_si
         assert rows_of(data, lambda: state) == rows_of(data, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["sft", "dpo", "ppo"])
 def test_string_prompts_moves_no_row_across_the_hold_out(task):
     rows = [{"prompt": f"q{row}", "completion": "a"} for row in range(40)] if task == "sft" else 40

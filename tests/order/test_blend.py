@@ -25,6 +25,7 @@ def sources_of(mix, indices):
     return np.cumsum([source.size for source in mix]).searchsorted(indices, side="right")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_a_source_stays_within_two_of_its_share_and_blocks_do_not_matter(seed):
     mix = drawn_mix(seed)
@@ -39,6 +40,7 @@ def test_a_source_stays_within_two_of_its_share_and_blocks_do_not_matter(seed):
             assert max(abs(int(count) - source.share * (start + at)) for at, count in enumerate(counts, 1)) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_the_inverse_finds_exactly_the_draws_of_a_sample(seed):
     mix = drawn_mix(seed)
@@ -67,6 +69,7 @@ def test_a_hundred_sources_far_into_a_run_need_no_table():
     assert peak < 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_draws_are_those_of_the_documented_order(seed):
     rng = random.Random(seed)

@@ -34,6 +34,7 @@ def test_a_huge_permutation_inverts():
     assert [slot_of(5, size, int(value)) for value in permute(5, size, slots)] == slots.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [6, 2000])
 def test_a_slot_takes_each_part_of_the_range_equally_often(size):
     firsts = [int(permute(stream_key("test", seed), size, np.array([0]))[0]) * 6 // size for seed in range(1800)]

@@ -25,6 +25,7 @@ def flat(lists):
     return [index for each in lists for index in each]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ALL)
 @pytest.mark.parametrize("drop_last, pad", [(True, False), (False, True), (False, False)])
 def test_ranks_share_each_step_and_a_resume_gives_the_rest(kind, drop_last, pad):

@@ -43,6 +43,7 @@ def test_a_sources_tools_are_the_list_for_its_calls():
     assert example_of({"messages": CALLS}, tools=TOOLS).notes == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tasks"),
     [

@@ -79,6 +79,7 @@ def test_importing_the_records_layer_loads_no_reader_library():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tasks", "rows"),
     [

@@ -72,6 +72,7 @@ def test_it_resumes_at_every_step():
     check_resume_at_every_step(lambda: module(14, task="kto", validation=3, last_batch="pad"), 7)
 
 
+@pytest.mark.slow
 def test_llama_factory_s_demo_file_loads_as_it_is():
     path = real_file("lf_kto_en_demo.json")
     data = module(train=str(path), task="kto", max_length=10**5, global_batch_size=300, micro_batch_size=300)

@@ -50,6 +50,7 @@ def test_an_epoch_counts_samples_and_the_hold_out_counts_rows():
         assert sorted(seen) == sorted((each, part) for each in ids for part in range(each.row % 4))
 
 
+@pytest.mark.slow
 def test_such_a_run_resumes_at_every_step_and_on_other_ranks():
     check_resume_at_every_step(parts_module, 10)
     data = parts_module()
