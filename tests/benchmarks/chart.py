@@ -6,11 +6,11 @@ from matplotlib.figure import Figure
 def draw_chart(results, path):
     """One bar for each ratio that must reach a target."""
     shown = [result for result in results if result.at_least and result.unit == "x"]
-    labels = [result.label for result in shown]
-    figure = Figure(figsize=(10, 0.4 * len(shown) + 1), layout="constrained")
+    labels = [f"{result.label}: {result.value:.1f}x" for result in shown]
+    figure = Figure(figsize=(11, 0.4 * len(shown) + 1), layout="constrained")
     axes = figure.subplots()
     colors = ["#7fb8a4" if result.is_met else "#e0a080" for result in shown]
-    axes.bar_label(axes.barh(labels, [result.value for result in shown], color=colors), fmt="%.1fx", padding=8)
+    axes.barh(labels, [result.value for result in shown], color=colors)
     targets = [result.at_least for result in shown]
     axes.scatter(targets, labels, marker="|", s=300, color="black", zorder=2, label="target")
     axes.set_xscale("log")
