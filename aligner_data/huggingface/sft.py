@@ -34,7 +34,7 @@ class TrainerAdapter(Adapter):
         # No sooner than the first step, because only then is the model on its device, wrapped and able to run.
         if self.data.config.pack_to is not None and not self._has_tried_a_pack:
             with self.compute_loss_context_manager():
-                check_packs_stay_apart(model, self.args.device)
+                check_packs_stay_apart(model, self.args)
             self._has_tried_a_pack = True
 
     def _can_train_on(self, keys: set[str]) -> bool:

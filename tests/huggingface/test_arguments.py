@@ -175,7 +175,7 @@ SIZES = {"vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1, "num_atte
 
 def model_of(kind, **sizes):
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **sizes))
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES | sizes))
 
 
 @pytest.mark.parametrize("method", ["train", "evaluate"])
@@ -184,6 +184,15 @@ def test_a_model_that_leaks_between_packed_samples_is_refused(kind, model, metho
     run = trainer(kind, tmp_path, model=model_of(model), keys={"pack_to": 256})
     with pytest.raises(ConfigError, match=r"data\.pack_to=null"):
         getattr(run, method)()
+
+
+def test_a_hybrid_model_that_leaks_only_through_its_mamba_layers_is_refused(tmp_path):
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False, "num_experts": 1}
+    model = model_of(
+        "jamba", hidden_size=64, num_hidden_layers=4, intermediate_size=64, num_key_value_heads=2, **layers
+    )
+    with pytest.raises(ConfigError, match=r"data\.pack_to=null"):
+        trainer("plain", tmp_path, model=model, keys={"pack_to": 256}).train()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
