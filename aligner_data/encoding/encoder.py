@@ -25,7 +25,7 @@ from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 6
+VERSION = 7
 
 
 @dataclass(slots=True)
@@ -120,20 +120,25 @@ class Encoder:
         """
         results = self._encode(examples)
         for place, (example, result) in enumerate(zip(examples, results, strict=True)):
-            if type(result) is BadRow and example.fallback and self._falls_back:
-                (parts,) = self._encode([example.fallback])
-                if isinstance(parts, list):
-                    notes = example.fallback.notes
-                    results[place] = [
-                        replace(part, notes=part.notes + notes) if isinstance(part, Encoded) else part for part in parts
-                    ]
-                elif isinstance(parts, Dropped):
-                    results[place] = parts
+            if type(result) is BadRow and example.fallbacks and self._falls_back:
+                results[place] = self._first_accepted(example.fallbacks()) or result
         for result in results if self._prompt_kwargs else ():
             for part in result if isinstance(result, list) else ():
                 if isinstance(part, Encoded):
                     part.template_kwargs = self._prompt_kwargs
         return results
+
+    def _first_accepted(self, readings: list[Example]) -> list[Encoded | Dropped] | Dropped | None:
+        for reading in readings:
+            (parts,) = self._encode([reading])
+            if isinstance(parts, list):
+                return [
+                    replace(part, notes=part.notes + reading.notes) if isinstance(part, Encoded) else part
+                    for part in parts
+                ]
+            if isinstance(parts, Dropped):
+                return parts
+        return None
 
     def _encode(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
         drafts = [self._draft(example) for example in examples]

@@ -1,6 +1,6 @@
 """What a record means, free of its file format and of any tokenizer. `encoding/` starts from these."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,8 +75,8 @@ class Example:
         unused_columns: The record's columns that the schema did not read.
         group: The value of the column that `hold_out_by` names, in one spelling for all file formats.
         uncorrected: The record as the first release read it, where that differs. Stored hashes are taken from it.
-        fallback: What to encode if the chat template refuses the corrections, so that a record which the first release
-            took is not refused for them. Its `notes` say so.
+        fallbacks: Gives the readings to try in turn if the chat template refuses the corrections, so that a record
+            which the first release took is not refused for them. Their `notes` say so.
     """
 
     sides: tuple[Side, ...]
@@ -86,4 +86,4 @@ class Example:
     unused_columns: tuple[str, ...] = field(default=(), compare=False)
     group: str | None = None
     uncorrected: "Example | None" = field(default=None, compare=False)
-    fallback: "Example | None" = field(default=None, compare=False, repr=False)
+    fallbacks: "Callable[[], list[Example]] | None" = field(default=None, compare=False, repr=False)

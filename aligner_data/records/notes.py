@@ -167,7 +167,8 @@ HIDDEN_REASONING = _note(
 NOT_TRANSLATED = _note(
     "a vendor's channels, recipients or tools that cannot be translated",
     "The messages are read as plain turns, so the model may learn reasoning or a call as a visible answer. A call's "
-    "arguments must be a JSON object. Rewrite or drop these rows with data.transform.",
+    "arguments must be a JSON object, and reasoning cannot be switched off without its reply. Rewrite or drop these "
+    "rows with data.transform.",
 )
 NOT_RENDERED = _note(
     "a vendor's tools or channels, loss ranges or template arguments that the chat template cannot follow",

@@ -197,13 +197,17 @@ def test_a_row_that_the_first_release_took_is_not_refused_because_the_template_c
         opened(tmp_path / "a.jsonl", rows, config | MATCH)
 
 
-def test_a_flag_on_a_message_holds_where_the_template_refuses_the_other_corrections(tmp_path):
+@pytest.mark.parametrize(
+    ("last", "trained"),
+    [("ok", "ok"), ([{"type": "text", "text": "no", "weight": 0}, {"type": "text", "text": "yes"}], "yes")],
+)
+def test_loss_flags_hold_where_the_template_refuses_the_other_corrections(last, trained, tmp_path):
     tools = CASES["bedrock-toolconfig-no-call"]["rows"][0]["toolConfig"]
-    turns = [("user", "a", {}), ("assistant", "bad", {"trainable": False}), ("user", "c", {}), ("assistant", "ok", {})]
+    turns = [("user", "a", {}), ("assistant", "bad", {"trainable": False}), ("user", "c", {}), ("assistant", last, {})]
     row = {"messages": [{"role": role, "content": text, **flag} for role, text, flag in turns], "toolConfig": tools}
     without_tools = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     config = {"chat_template": without_tools + "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"}
     data, warned = opened(tmp_path / "a.jsonl", [row], config)
     labels = next(iter(data.train_dataloader(data.initial_state()))).micro_batches[0]["labels"]
-    assert data.tokenizer.decode(labels[labels != -100]) == "ok<|im_end|>"
+    assert data.tokenizer.decode(labels[labels != -100]) == f"{trained}<|im_end|>"
     assert any("the chat template cannot follow" in warning for warning in warned), warned

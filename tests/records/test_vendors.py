@@ -265,3 +265,12 @@ def test_a_flag_on_a_vendors_part_is_followed(reply):
 def test_a_flag_on_a_part_of_a_vendors_reasoning_is_counted(reasoning):
     example = example_of({"messages": [user("q"), reasoning, assistant("a")]})
     assert example.notes == (notes.about(notes.UNFOLLOWED_FLAG, "weight"),)
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"trainable": False}])
+def test_an_analysis_message_that_is_switched_off_stays_a_turn_without_loss(flag):
+    turns = [user("q"), assistant("hm", channel="analysis", **flag), assistant("a", channel="final")]
+    example = example_of({"messages": turns})
+    (chat,) = example.sides
+    assert (chat.messages, chat.untrained) == ([user("q"), assistant("hm"), assistant("a")], {1})
+    assert notes.NOT_TRANSLATED in example.notes

@@ -39,12 +39,13 @@ class Corrections:
     Attributes:
         findings: The notes on its messages, and what they say about the whole chat.
         changed: Whether the fields that `apply` gave mean something else than those that it took.
+        trains_flagged_reasoning: Whether reasoning that was switched off has joined a reply that carries loss.
     """
 
     def __init__(self, translates: bool = True) -> None:
         self._translates = translates
         self.findings = Findings()
-        self.changed = False
+        self.changed = self.trains_flagged_reasoning = False
         self._is_translated = self._follows_untrained_reasoning = False
 
     def apply(self, fields: dict[str, Any], tool_config: Any = None) -> dict[str, Any]:
@@ -139,6 +140,7 @@ class Corrections:
         self.findings.notes += ignored_keys(role, fields, parts)
         self.changed |= turn.trained != was_trained or bool(turn.untrained_ranges)
         if self._follows_untrained_reasoning and turn.trained and role == "assistant":
+            self.trains_flagged_reasoning = True
             self.findings.notes.append(notes.about(notes.UNFOLLOWED_FLAG, "weight"))
         self._follows_untrained_reasoning = is_reasoning and not turn.trained
         if is_reasoning:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, Dropped
@@ -141,38 +142,38 @@ class RowReader:
         """The example with all corrections. If they fail on a record that the release read, it is untranslated."""
         if not binding.settings and fields.keys() <= _TEXT_FIELDS and {*map(type, fields.values())} == {str}:
             return self._build(fields, row, binding)
-        corrections, settings = Corrections(), binding.settings
+        corrections, settings, example = Corrections(), binding.settings, None
         try:
             tool_config = row[settings[bedrock.TOOLS_COLUMN]] if bedrock.TOOLS_COLUMN in settings else None
             example = self._build(corrections.apply(fields, tool_config), row, binding)
         except (BadRow, ConfigError) as error:
-            if not self._uncorrected(fields, row, binding):
+            if not (uncorrected := self._uncorrected(fields, row, binding)):
                 raise error from None
+        else:
+            uncorrected = self._uncorrected(fields, row, binding) if corrections.changed else example
+        if example is None or (corrections.trains_flagged_reasoning and uncorrected):
             corrections = Corrections(translates=False)
             example = self._build(corrections.apply(fields), row, binding)
             found.append(notes.NOT_TRANSLATED)
         if corrections.changed:
-            example.uncorrected = self._uncorrected(fields, row, binding)
+            example.uncorrected = uncorrected
         found += corrections.findings.notes
-        as_before = example.uncorrected.sides if example.uncorrected else ()
+        kwargs: dict[str, Any] = {}
         if isinstance(example.sides[0], Chat) and (settings or corrections.findings.template_kwargs):
             kwargs = corrections.findings.template_kwargs | template_kwargs(row, settings, found)
             if kwargs:
-                as_before = as_before if corrections.changed else example.sides
                 chats = [side for side in example.sides if isinstance(side, Chat)]
                 example.sides = tuple(replace(chat, template_kwargs=kwargs) for chat in chats)
-        if as_before and not (self._label or self._defaults or self.schema.vendor):
-            if any(isinstance(side, Chat) and side.weightless for side in example.sides):
-                as_before = self._with_flags_on_messages(fields, row, binding)
-            example.fallback = Example(as_before, notes=(notes.NOT_RENDERED,))
+        is_as_released = not (self._label or self._defaults or self.schema.vendor)
+        if (corrections.changed or kwargs) and uncorrected and is_as_released:
+            example.fallbacks = partial(self._fallbacks, fields, row, binding)
         return example
 
-    def _with_flags_on_messages(
-        self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding
-    ) -> tuple[Side, ...]:
-        """The untranslated sides, without loss on the messages that are switched off. Any template can follow that."""
+    def _fallbacks(self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding) -> list[Example]:
+        """The record untranslated: with all its loss flags, and then with only those on whole messages."""
         sides = self._build(Corrections(translates=False).apply(fields), row, binding).sides
-        return tuple(replace(side, untrained_ranges=None) if isinstance(side, Chat) else side for side in sides)
+        whole = tuple(replace(side, untrained_ranges=None) if isinstance(side, Chat) else side for side in sides)
+        return [Example(each, notes=(notes.NOT_RENDERED,)) for each in (sides, whole)]
 
     def _uncorrected(self, fields: dict[str, Any], row: Mapping[str, Any], binding: Binding) -> Example | None:
         """The record as the first release read it, or None if that gave no example."""
