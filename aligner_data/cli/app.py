@@ -145,11 +145,23 @@ def _unknown_key(parent: str, key: str) -> str:
     return f"{full_key} is not a config key. {suggest(key, [name for name in _keys_under(parent) if name[0] != '_'])}"
 
 
+def _own_config_file(error: BaseException) -> Path | None:
+    """The file that the user meant, by naming it as an argument or by leaving out its folder."""
+    if isinstance(error, OverrideParseException) and "=" not in error.override and error.override.endswith(".yaml"):
+        return Path(error.override)
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        file = Path(f"{error.missing_cfg_file.removesuffix('.yaml')}.yaml")
+        return file if file.is_file() else None
+    return None
+
+
 def _describe(error: BaseException) -> str:
     """The message of a mistake. Hydra's own, for a misspelt key, would advise adding the key with a plus."""
     cause = error.__cause__ or error.__context__
     if isinstance(error, AlignerDataError):
         return str(error)
+    if (own_file := _own_config_file(error)) is not None:
+        return f"To use {own_file} as the config, write: --config-dir {own_file.parent} --config-name {own_file.stem}"
     if isinstance(error, OverrideParseException):
         return parse_error_message(error.override)
     if isinstance(error, MissingConfigException) and error.missing_cfg_file in TASKS_WITHOUT_LOOP:

@@ -45,7 +45,7 @@ def describe_preparation(run: Run) -> Iterator[str]:
             "template, set data.tokenizer to its name or folder."
         )
     for name, source in corpus.tokenized.items():
-        if config.match_inference or config.overlong == "split":
+        if source.added_samples:
             yield f"{name}: splitting adds {source.added_samples:,} samples and {source.added_tokens:,} tokens."
     if corpus.banned_prompts:
         matched = sum(len(rows.dropped.get("contaminated", ())) for rows in run.split_of(None).trained.values())

@@ -136,6 +136,8 @@ class _Loop:
             return
         for name, loader in self._data.validation_dataloaders(state).items():
             metrics = Metrics()
+            with tqdm.external_write_mode():
+                logger.info("Step %d: evaluating %d batches of %s.", state.step, len(loader), name)
             for batch in _on_device(loader):
                 self._objective.evaluate(batch, metrics)
             means = metrics.means()

@@ -138,3 +138,19 @@ def test_a_real_file_loads_unconverted_with_no_row_lost(capsys, task, name, rows
     command("prepare", "--config-name", task, f"data.train='{real_file(name)}'", "data.last_batch=pad", *options)
     report = json.loads(capsys.readouterr().out)["train"]
     assert (report["rows"], report["kept"], report["cut"]) == (rows, rows, 0)
+
+
+@pytest.mark.parametrize("words", [["mine.yaml"], ["--config-name", "mine"]])
+def test_a_config_file_that_is_named_in_another_way_leads_to_the_two_flags(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("defaults: [sft, _self_]")
+    with pytest.raises(SystemExit):
+        command("prepare", *words)
+    assert "--config-dir . --config-name mine" in capsys.readouterr().err
+
+
+def test_preference_pairs_under_sft_lead_to_dpo(tmp_path, capsys):
+    row = {"conversations": [{"from": "human", "value": "q"}], "chosen": "a", "rejected": "b"}
+    with pytest.raises(SystemExit):
+        command("prepare", f"data.train={write_rows(tmp_path / 'pairs.jsonl', [row])}")
+    assert "For DPO, set data.task=dpo" in capsys.readouterr().err

@@ -9,6 +9,11 @@ from aligner_data.records.lookup import holders_of_paths, key_for, printable
 from aligner_data.records.reading import Reading
 from aligner_data.records.schemas.fields import NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS, names_read_by
 
+_PAIRS_FOR_IMITATION = (
+    "These rows look like preference pairs. For DPO, set data.task=dpo instead, or add --config-name dpo to a command. "
+    "Under this task, the schema preference trains on the chosen reply, and any other ignores the pair."
+)
+
 
 class Column(NamedTuple):
     """A file's column: the name that we know it by, and its key in the record."""
@@ -100,9 +105,10 @@ class ColumnFinder:
             required = {field: column for field in self.required_fields(schema) if (column := self._one(field, keys))}
             return Fit(schema, required | (self.prompts_of_pair(keys) if schema == "preference" else {}))
         except Ambiguous as error:
-            raise DataError(
-                f"the columns {listed(keys)} can be read in more than one way. Choose with {error}."
-            ) from None
+            message = f"the columns {listed(keys)} can be read in more than one way. Choose with {error}."
+            if len(fitting) > 1 and "preference" in fitting and self.reading.takes == "reply":
+                message += f" {_PAIRS_FOR_IMITATION}"
+            raise DataError(message) from None
 
     def _one(self, field: str, keys: Iterable[str]) -> Column | None:
         found = self.find(field, keys)
