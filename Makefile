@@ -3,6 +3,8 @@ PYTHON ?= python3
 # The release that the tests run on. Any that pyproject.toml admits will do: make test TORCH=torch
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# With uv, because pip spends many minutes looking for a boto3 that suits both moto and s3fs.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
 .PHONY: install demo test test-quick lint bench
 
@@ -31,9 +33,10 @@ bench: .venv/has-bench
 
 .venv/has-package: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet '$(TORCH)' uv
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/has-%: .venv/has-package
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]'
 	touch $@
