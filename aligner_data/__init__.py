@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import aligner_data.compat.pickles
 import aligner_data.config.command  # noqa: F401 (this and the next register the schemas that conf/ builds on)
 from aligner_data.config import DataConfig
 from aligner_data.errors import AlignerDataError, ConfigError, DataError, ResumeError
@@ -10,17 +11,17 @@ from aligner_data.errors import AlignerDataError, ConfigError, DataError, Resume
 if TYPE_CHECKING:
     from aligner_data.batching.batch import Batch, SampleId
     from aligner_data.batching.rollouts import pack
-    from aligner_data.distributed_loader import distribute
     from aligner_data.loaders.cursor import Cursor
     from aligner_data.module import DataModule
-    from aligner_data.nemo_aligner import build_dataloader
     from aligner_data.order.state import DataState
-    from aligner_data.samplers.megatron import (
+    from aligner_data.sampling.distribute import distribute
+    from aligner_data.sampling.megatron import (
         MegatronPretrainingBatchSampler,
         MegatronPretrainingRandomBatchSampler,
         MegatronPretrainingRandomSampler,
         MegatronPretrainingSampler,
     )
+    from aligner_data.sampling.nemo_aligner import build_dataloader
     from aligner_data.topology import Topology
 
 __all__ = [
@@ -53,9 +54,9 @@ _MODULES = {
     "DataModule": "module",
     "DataState": "order.state",
     "Topology": "topology",
-    "build_dataloader": "nemo_aligner",
-    "distribute": "distributed_loader",
-    **{name: "samplers.megatron" for name in __all__ if name.endswith("Sampler")},
+    "build_dataloader": "sampling.nemo_aligner",
+    "distribute": "sampling.distribute",
+    **{name: "sampling.megatron" for name in __all__ if name.endswith("Sampler")},
 }
 
 

@@ -18,7 +18,7 @@ from aligner_data.loaders.steps import LoaderSteps, Position, TrainingSteps, Val
 from aligner_data.order.state import DataState
 from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
-from aligner_data.samplers.megatron import whole_number
+from aligner_data.sampling.megatron import whole_number
 from aligner_data.topology import Topology
 
 

@@ -24,7 +24,7 @@ from aligner_data.loaders.pool import Pool
 from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
-from aligner_data.samplers.megatron import check_divisible
+from aligner_data.sampling.megatron import check_divisible
 from aligner_data.topology import Topology
 
 # Beside what a state records, these decide what a rank gets, or how many collectives it makes.

@@ -123,7 +123,7 @@ def test_the_readme_links_to_every_page():
 
 
 def test_every_note_on_rows_is_explained():
-    from aligner_data.records import notes
+    from aligner_data.reading.records import notes
 
     page = (ROOT / "docs" / "warnings.md").read_text()
     phrases = [value for name, value in vars(notes).items() if name.isupper() and isinstance(value, str)]

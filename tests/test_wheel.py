@@ -23,10 +23,8 @@ for task in ("sft", "dpo", "ppo"):
 
 def test_the_wheel_holds_the_whole_package_and_trains_every_task_from_an_empty_folder(tmp_path):
     source, installed, empty = tmp_path / "source", tmp_path / "installed", tmp_path / "empty"
-    for folder in ("aligner_data", "conf"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "aligner_data", source / "aligner_data", ignore=shutil.ignore_patterns("__pycache__"))
     expected = {path.relative_to(source / "aligner_data") for path in (source / "aligner_data").rglob("*.*")}
-    expected |= {path.relative_to(source) for path in (source / "conf").rglob("*.*")}
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]

@@ -8,10 +8,10 @@ from typing import Any
 from aligner_data.cache.counts import Counts
 from aligner_data.encoding.encoder import Encoded, Encoder, Overlong
 from aligner_data.errors import BadRow, DataError, Dropped
-from aligner_data.files.record import Record
-from aligner_data.records.example import Example
-from aligner_data.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
-from aligner_data.records.source import Source
+from aligner_data.reading.files.record import Record
+from aligner_data.reading.records.example import Example
+from aligner_data.reading.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import Task
 

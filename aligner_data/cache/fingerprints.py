@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from aligner_data.files.pieces import short_digest
-from aligner_data.records.hashes import to_json
+from aligner_data.reading.files.pieces import short_digest
+from aligner_data.reading.records.hashes import to_json
 
 
 def digest(*values: Any) -> str:

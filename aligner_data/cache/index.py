@@ -11,7 +11,7 @@ from aligner_data.cache.counts import Counts
 from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.preparation import Preparation
 from aligner_data.cache.unit import unit_path
-from aligner_data.files.pieces import short_digest
+from aligner_data.reading.files.pieces import short_digest
 
 # The columns of the table `units`. FIRST_ROW_IN_PIECE is -1 for a unit that holds its whole piece.
 FILE, LINES_BEFORE, FIRST_ROW_IN_PIECE, CHECKSUM, SIZE, MODIFIED = range(6)

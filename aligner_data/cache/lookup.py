@@ -22,8 +22,8 @@ from aligner_data.cache.unit import LAYOUT_VERSION, lay_out
 from aligner_data.encoding import encoder as encoder_module
 from aligner_data.encoding.encoder import Encoder, FastMismatch
 from aligner_data.errors import DataError
-from aligner_data.files.record import Record
-from aligner_data.records.source import Source
+from aligner_data.reading.files.record import Record
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks.task import Task
 
 logger = logging.getLogger("aligner_data")

@@ -16,11 +16,11 @@ from aligner_data.cache.fingerprints import digest, digest_of_each
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 from aligner_data.cache.remember import recall, remembered, remembered_path
 from aligner_data.errors import DataError
-from aligner_data.files.pieces import CutFile, short_digest
-from aligner_data.files.record import Record
-from aligner_data.records.hashes import listed_or_text, to_json
-from aligner_data.records.reading import Reading
-from aligner_data.records.source import Source
+from aligner_data.reading.files.pieces import CutFile, short_digest
+from aligner_data.reading.files.record import Record
+from aligner_data.reading.records.hashes import listed_or_text, to_json
+from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.source import Source
 
 PIECE_BYTES = 2**20
 _MOST_THREADS = 16

@@ -20,7 +20,7 @@ from aligner_data.cache.processes import children, progress_bar
 from aligner_data.cache.runs import Runs
 from aligner_data.cache.unit import chained_units, unit_path
 from aligner_data.errors import AlignerDataError
-from aligner_data.files.record import Record
+from aligner_data.reading.files.record import Record
 
 UNIT_BYTES = 2 * 2**20
 

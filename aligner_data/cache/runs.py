@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from aligner_data.files.record import Record
+from aligner_data.reading.files.record import Record
 
 
 class Runs:

@@ -15,7 +15,7 @@ import numpy as np
 
 from aligner_data.cache.array_file import ArrayFile, Arrays
 from aligner_data.cache.encode import EncodedRows
-from aligner_data.records.hashes import to_json
+from aligner_data.reading.records.hashes import to_json
 from aligner_data.tasks.sample import INPUT_IDS, LOSS_MASK, Sample
 
 LAYOUT_VERSION = 5  # part of every name in the cache

@@ -26,7 +26,7 @@ from aligner_data.config.command import CommandConfig
 from aligner_data.config.paths import absolute
 from aligner_data.config.training import TINY_MODEL, DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
 from aligner_data.errors import AlignerDataError, ConfigError, suggest
-from aligner_data.files.urls import is_url
+from aligner_data.reading.files.urls import is_url
 from aligner_data.training.trainable import TASKS_WITHOUT_LOOP, no_loop_message
 
 _FORMATS = ("text", "json")

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from aligner_data.config.secrets import secret_keys, value_at
 from aligner_data.errors import ConfigError
-from aligner_data.files.urls import is_url
+from aligner_data.reading.files.urls import is_url
 
 _SECRET_VARIABLE = "ALIGNER_DATA_SECRET_"
 _MULTIRUN_WORDS = {"--multirun", "-m", "hydra.mode=MULTIRUN"}

@@ -9,7 +9,7 @@ from hydra.utils import to_absolute_path
 
 from aligner_data.config.schema import DataConfig
 from aligner_data.errors import ConfigError, suggest
-from aligner_data.files.urls import is_url
+from aligner_data.reading.files.urls import is_url
 
 _BUILTIN = "builtin:"
 _BUNDLED = Path(__file__).parents[1] / "bundled"

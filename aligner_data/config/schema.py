@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from aligner_data.records.schemas.columns import COLUMN_NAMES
+from aligner_data.reading.records.schemas.columns import COLUMN_NAMES
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from aligner_data.files.urls import without_secrets as without_url_secrets
+from aligner_data.reading.files.urls import without_secrets as without_url_secrets
 
 Key = tuple[str, ...]
 

@@ -7,8 +7,8 @@ from typing import Any
 from aligner_data.config.sources import SourceSpec
 from aligner_data.dataset.opened import OpenedSource
 from aligner_data.errors import DataError
-from aligner_data.files.urls import without_secrets
-from aligner_data.records.notes import advice_for, deserves_warning
+from aligner_data.reading.files.urls import without_secrets
+from aligner_data.reading.records.notes import advice_for, deserves_warning
 
 logger = logging.getLogger("aligner_data")
 

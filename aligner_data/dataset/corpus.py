@@ -21,7 +21,7 @@ from aligner_data.dataset.opened import OpenedSource, TorchSource
 from aligner_data.dataset.settings import encoding_settings
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 
 _DERIVED_VERSION = 1  # part of the key of all that this package keeps in the cache

@@ -13,10 +13,10 @@ from aligner_data.config.sources import SourceSpec
 from aligner_data.dataset.opened import Remember
 from aligner_data.encoding import encoder
 from aligner_data.errors import BadRow, DataError, Dropped
-from aligner_data.files.reader import READER_VERSION
-from aligner_data.records.example import Example
-from aligner_data.records.hashes import prompt_hash
-from aligner_data.records.source import Source
+from aligner_data.reading.files.reader import READER_VERSION
+from aligner_data.reading.records.example import Example
+from aligner_data.reading.records.hashes import prompt_hash
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks.ppo import Ppo
 
 

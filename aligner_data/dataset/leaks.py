@@ -11,7 +11,7 @@ from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.holdout import HoldOut, hash_kind
 from aligner_data.dataset.opened import Indices, first_sample, is_among, samples_of_rows
 from aligner_data.errors import show
-from aligner_data.records.example import Chat, Example, Plain
+from aligner_data.reading.records.example import Chat, Example, Plain
 
 
 def shared_with_training(

@@ -20,7 +20,7 @@ from aligner_data.encoding.tokenizers.excerpts import shortest_cut_text, tokeniz
 from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped
-from aligner_data.records.example import Chat, Example, Plain, Side, Tokens
+from aligner_data.reading.records.example import Chat, Example, Plain, Side, Tokens
 
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
 

@@ -14,7 +14,7 @@ from aligner_data.encoding.templates.spans import Turns
 from aligner_data.encoding.templates.template import ChatTemplate
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped, show
-from aligner_data.records.example import Chat
+from aligner_data.reading.records.example import Chat
 
 
 class ChatRenderer:

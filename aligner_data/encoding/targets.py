@@ -17,7 +17,7 @@ from aligner_data.encoding.templates.template import OWN_VARIABLES, ChatTemplate
 from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, ConfigError, Dropped, show
-from aligner_data.records.example import Chat, Plain
+from aligner_data.reading.records.example import Chat, Plain
 
 BLANK_REPLY = (
     "a blank reply carries loss, which teaches the model to stop without answering. "

@@ -10,7 +10,7 @@ from aligner_data.batching.batch import Batch
 from aligner_data.dataset.opened import OpenedSource
 from aligner_data.dataset.selection import Selection
 from aligner_data.errors import DataError, suggest
-from aligner_data.samplers.megatron import whole_number
+from aligner_data.sampling.megatron import whole_number
 
 if TYPE_CHECKING:
     from aligner_data.run import Run

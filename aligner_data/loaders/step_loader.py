@@ -12,9 +12,9 @@ from aligner_data.loaders.steps import LoaderSteps
 from aligner_data.loaders.transport import reduce_batch
 from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
-from aligner_data.samplers.megatron import MegatronPretrainingRandomBatchSampler
-from aligner_data.samplers.resumable import ResumableIterator
-from aligner_data.samplers.worker_seeds import worker_generator
+from aligner_data.sampling.megatron import MegatronPretrainingRandomBatchSampler
+from aligner_data.sampling.resumable import ResumableIterator
+from aligner_data.sampling.worker_seeds import worker_generator
 
 ForkingPickler.register(Batch, reduce_batch)
 

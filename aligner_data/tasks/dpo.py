@@ -6,7 +6,7 @@ import numpy as np
 
 from aligner_data.batching.layout import Layout
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.records.reading import Reading
+from aligner_data.reading.records.reading import Reading
 from aligner_data.tasks.task import RankStep, Task, firsts_then_seconds
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from aligner_data.batching.layout import Layout, split_by
 from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.records.example import Example
-from aligner_data.records.reading import Reading
+from aligner_data.reading.records.example import Example
+from aligner_data.reading.records.reading import Reading
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import RankStep, Task
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from aligner_data.batching.layout import Layout
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.records.reading import Reading
+from aligner_data.reading.records.reading import Reading
 from aligner_data.tasks.task import RankStep, Task
 
 

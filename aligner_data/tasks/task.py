@@ -8,8 +8,8 @@ from aligner_data.batching.layout import Layout, Use
 from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences
 from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.records.example import Example
-from aligner_data.records.reading import Reading
+from aligner_data.reading.records.example import Example
+from aligner_data.reading.records.reading import Reading
 from aligner_data.tasks.sample import Sample
 
 

@@ -12,7 +12,7 @@ from aligner_data.cache.lookup import open_source
 from aligner_data.cache.processes import old_objects_frozen
 from aligner_data.cache.transforms import TransformDigests
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.real_data import SMOLLM
 

@@ -3,8 +3,8 @@
 import json
 import random
 
-from aligner_data.records.example import Chat
-from aligner_data.records.source import Source
+from aligner_data.reading.records.example import Chat
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.real_data import FOLDER
 

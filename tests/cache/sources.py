@@ -12,7 +12,7 @@ from aligner_data.cache.lookup import open_source
 from aligner_data.cache.transforms import transform_digests
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import load_tokenizer
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.modules import rows_for
 

@@ -21,7 +21,7 @@ import pytest
 from aligner_data import DataError
 from aligner_data.cache.encode import RowEncoder
 from aligner_data.encoding.encoder import FastMismatch
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from tests.cache.sources import ROWS, encoder_for, exit_codes, forked, killed_after, opened, samples
 from tests.modules import chat, write_rows
 

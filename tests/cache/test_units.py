@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from aligner_data import DataError
-from aligner_data.files.data_file import LocalFile
-from aligner_data.records.source import Source
+from aligner_data.reading.files.data_file import LocalFile
+from aligner_data.reading.records.source import Source
 from tests.cache.sources import ROWS, opened, samples, units_in
 from tests.modules import chat, module, rows_for, write_rows
 
@@ -201,7 +201,7 @@ def test_an_os_error_in_a_transform_stops_the_preparation_and_is_not_stored(tmp_
 def test_records_with_a_set_of_strings_are_the_same_data_in_every_process():
     code = (
         "from aligner_data.cache.pieces import MemoryContent, Source\n"
-        "from aligner_data.records.hashes import Example, Plain, details_hash\n"
+        "from aligner_data.reading.records.hashes import Example, Plain, details_hash\n"
         "extras = {'tags': set('abcdef'), 'deep': [frozenset({('x', 1), ('y', 2)})]}\n"
         "print(MemoryContent(Source(name='train', records=[{'text': 'a', **extras}])).digest)\n"
         "print(details_hash([Example((Plain('a'),), extras)]))"

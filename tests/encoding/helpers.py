@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import load_tokenizer
 from aligner_data.errors import BadRow
-from aligner_data.records.example import Chat, Example
+from aligner_data.reading.records.example import Chat, Example
 from aligner_data.tasks import TASKS
 
 shared_tokenizer = cache(load_tokenizer)

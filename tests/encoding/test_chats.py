@@ -5,7 +5,7 @@ from tokenizers import AddedToken
 
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import BadRow, ConfigError, Dropped
-from aligner_data.records.example import Example, Plain
+from aligner_data.reading.records.example import Example, Plain
 from aligner_data.tasks import TASKS
 from tests.encoding.helpers import (
     END,

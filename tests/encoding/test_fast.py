@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from aligner_data.encoding.encoder import Encoder, FastMismatch
 from aligner_data.encoding.tokenizers.reference import ReferenceBackend
-from aligner_data.records.example import Example, Plain
+from aligner_data.reading.records.example import Example, Plain
 from aligner_data.tasks import TASKS
 from tests.encoding.helpers import chat, comparable, shared_tokenizer, small_tokenizer
 from tests.real_data import SMOLLM
@@ -212,7 +212,7 @@ def test_encoding_starts_no_thread_and_works_in_a_child_forked_after_it():
         assert not {"transformers", "tokenizers", "fastokens"} & set(sys.modules)
         from aligner_data.encoding.encoder import Encoder
         from aligner_data.encoding.tokenizers.loading import load_tokenizer
-        from aligner_data.records.example import Example, Plain
+        from aligner_data.reading.records.example import Example, Plain
         from aligner_data.tasks import TASKS
 
         def threads():

@@ -16,7 +16,7 @@ from aligner_data.encoding.templates.frame_sandbox import TracedTemplate
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped
-from aligner_data.records.example import Chat, Example
+from aligner_data.reading.records.example import Chat, Example
 from tests.encoding.helpers import assistant, chat, shared_tokenizer, system, user
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"

@@ -5,7 +5,7 @@ import pytest
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.errors import BadRow, ConfigError, Dropped
-from aligner_data.records.example import Example
+from aligner_data.reading.records.example import Example
 from aligner_data.tasks import TASKS
 from tests.encoding.helpers import (
     TAGGED,

@@ -11,7 +11,7 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from aligner_data.errors import BadRow
-from aligner_data.records.example import Example
+from aligner_data.reading.records.example import Example
 from tests.encoding.helpers import TOOLS, assistant, call, chat, result, shared_tokenizer, system, text_of, user
 from tests.encoding.public_templates import NAMES, TOKENS, encoder_for, source
 

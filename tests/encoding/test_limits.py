@@ -7,7 +7,7 @@ from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.templates import budget
 from aligner_data.encoding.templates.template import ChatTemplate
 from aligner_data.errors import BadRow, ConfigError, Dropped
-from aligner_data.records.example import Plain, Tokens
+from aligner_data.reading.records.example import Plain, Tokens
 from tests.encoding.helpers import TAGGED, chat, encode, encode_parts, refusal, targets_of, template, text_of
 
 SCORED = EncodingRules(task="regression", has_targets=False)

@@ -6,7 +6,7 @@ import pytest
 
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.errors import ConfigError, Dropped
-from aligner_data.records.example import Plain
+from aligner_data.reading.records.example import Plain
 from tests.encoding.helpers import (
     END,
     TAGGED,

@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from aligner_data.errors import BadRow
-from aligner_data.records.example import Plain
+from aligner_data.reading.records.example import Plain
 from tests.encoding.helpers import TOOLS, call, chat, encode, result, shared_tokenizer, small_tokenizer, targets_of
 from tests.real_data import SMOLLM
 

@@ -4,7 +4,7 @@ import pytest
 
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import chatml_template
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.encoding.helpers import comparable, encode_each, shared_tokenizer, targets_of, text_of
 from tests.encoding.public_templates import encoder_for

@@ -3,7 +3,7 @@ import pytest
 
 from aligner_data.encoding.encoder import Overlong
 from aligner_data.errors import BadRow, ConfigError, Dropped
-from aligner_data.records.example import Plain, Tokens
+from aligner_data.reading.records.example import Plain, Tokens
 from tests.encoding.helpers import chat, encode, shared_tokenizer, small_tokenizer, targets_of, text_of
 from tests.real_data import SMOLLM
 

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from aligner_data.cache.tokenizer import LazyTokenizer
 from aligner_data.encoding.tokenizers.loading import chatml_template, load_tokenizer
 from aligner_data.errors import ConfigError
-from aligner_data.records.example import Plain
+from aligner_data.reading.records.example import Plain
 from tests.encoding.helpers import encode, shared_tokenizer, small_tokenizer, text_of
 
 OTHER_TEMPLATE = "{% for message in messages %}{{ message.content }}</s>{% endfor %}"
@@ -173,7 +173,7 @@ def test_a_tokenizer_that_the_cache_has_seen_encodes_and_decodes_without_transfo
 import sys
 from aligner_data.cache.tokenizer import LazyTokenizer
 from aligner_data.encoding.encoder import Encoder
-from aligner_data.records.example import Example, Plain
+from aligner_data.reading.records.example import Example, Plain
 from aligner_data.tasks import TASKS
 lazy = LazyTokenizer({name!r}, cache_dir={str(tmp_path / "cache")!r})
 assert lazy.summary().tokenizer_digest == {digest!r}

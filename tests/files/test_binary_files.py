@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from tests.records.reading import assistant, call, examples, user, values
 
 

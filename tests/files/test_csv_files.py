@@ -6,9 +6,9 @@ import json
 import pytest
 
 from aligner_data.errors import DataError
-from aligner_data.files.read_csv import NEEDLESS_QUOTES
-from aligner_data.files.tables import CODE_FENCE, HEADER_OR_ROW, OTHER_HEADER, ROW_OR_HEADER
-from aligner_data.records.example import Chat, Plain
+from aligner_data.reading.files.read_csv import NEEDLESS_QUOTES
+from aligner_data.reading.files.tables import CODE_FENCE, HEADER_OR_ROW, OTHER_HEADER, ROW_OR_HEADER
+from aligner_data.reading.records.example import Chat, Plain
 from tests.records.reading import assistant, examples, saved, user, values
 
 TABLE = [["prompt", "completion"], ['Say "a, b; c"', " two\nlines"], ["007", "1.50"], ["NA", "null"]]

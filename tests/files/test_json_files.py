@@ -9,7 +9,7 @@ import pyarrow
 import pytest
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.files import json_window, limits, read_json
+from aligner_data.reading.files import json_window, limits, read_json
 from aligner_data.tasks import TASKS
 from tests.records.reading import examples, json_lines, saved, values
 

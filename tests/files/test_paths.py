@@ -1,7 +1,7 @@
 import pytest
 
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from tests.records.reading import json_lines, values
 
 

@@ -12,11 +12,11 @@ import pyarrow.parquet
 import pytest
 
 from aligner_data.errors import DataError
-from aligner_data.files import data_file, read_json
-from aligner_data.files.json_window import UnreadableJson, json_values
-from aligner_data.files.pieces import CutFile
-from aligner_data.files.record import as_row
-from aligner_data.records.source import Source
+from aligner_data.reading.files import data_file, read_json
+from aligner_data.reading.files.json_window import UnreadableJson, json_values
+from aligner_data.reading.files.pieces import CutFile
+from aligner_data.reading.files.record import as_row
+from aligner_data.reading.records.source import Source
 from tests.records.reading import json_lines, saved
 
 ROWS = [{"text": f"row {number} " + "x" * (number % 50)} for number in range(300)]

@@ -5,7 +5,7 @@ import pyarrow
 import pytest
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.files import read_text
+from aligner_data.reading.files import read_text
 from tests.modules import module, plain, write_rows
 from tests.records.reading import examples, json_lines, saved, user, values
 

@@ -12,8 +12,8 @@ import pyarrow.feather
 import pytest
 
 from aligner_data.errors import AlignerDataError, ConfigError, DataError
-from aligner_data.files.urls import is_url, without_secrets
-from aligner_data.records.source import Source
+from aligner_data.reading.files.urls import is_url, without_secrets
+from aligner_data.reading.records.source import Source
 from tests.files.servers import SECRET
 from tests.files.test_paths import folder_of
 from tests.files.test_pieces import ROWS, by_pieces, parquet

@@ -6,8 +6,8 @@ import openpyxl
 import pytest
 
 from aligner_data.errors import DataError
-from aligner_data.files.read_xlsx import SHOWN_OTHERWISE
-from aligner_data.records.source import Source
+from aligner_data.reading.files.read_xlsx import SHOWN_OTHERWISE
+from aligner_data.reading.records.source import Source
 from tests.files.test_csv_files import CLEAN, TABLE
 from tests.records.reading import examples, saved, values
 

@@ -5,8 +5,8 @@ import io
 import json
 
 from aligner_data.errors import BadRow
-from aligner_data.records.notes import advice_for
-from aligner_data.records.source import Source
+from aligner_data.reading.records.notes import advice_for
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 
 

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from aligner_data.errors import BadRow, ConfigError, DataError
-from aligner_data.records import notes
-from aligner_data.records.example import Plain
-from aligner_data.records.source import Source
+from aligner_data.reading.records import notes
+from aligner_data.reading.records.example import Plain
+from aligner_data.reading.records.source import Source
 from tests.records.reading import advice_of, assistant, example_of, examples, saved_as_csv, side_of, system, user
 
 CHAT = [user("hi"), assistant("yo")]

@@ -1,6 +1,6 @@
 import pytest
 
-from aligner_data.records import notes
+from aligner_data.reading.records import notes
 from tests.records.reading import assistant, call, example_of, side_of, user
 
 

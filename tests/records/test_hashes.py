@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from aligner_data.errors import BadRow
-from aligner_data.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
-from aligner_data.records.source import Source
+from aligner_data.reading.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.records.reading import assistant, parts_of, saved_as_csv, system, user
 

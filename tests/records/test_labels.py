@@ -4,7 +4,7 @@ import numpy
 import pytest
 
 from aligner_data.errors import BadRow, DataError, Dropped
-from aligner_data.records.source import Source
+from aligner_data.reading.records.source import Source
 from tests.real_data import real_file
 from tests.records.reading import assistant, example_of, examples, saved_as_csv, user
 

@@ -5,7 +5,7 @@ import numpy
 import pytest
 
 from aligner_data.errors import BadRow
-from aligner_data.records.example import Chat
+from aligner_data.reading.records.example import Chat
 from tests.records.reading import assistant, call, side_of, system, user
 
 CHAT = [user("hi"), assistant("yo")]

@@ -1,7 +1,7 @@
 import pytest
 
-from aligner_data.records import notes
-from aligner_data.records.source import Source
+from aligner_data.reading.records import notes
+from aligner_data.reading.records.source import Source
 from tests.real_data import real_file
 from tests.records.reading import assistant, call, example_of, examples, system, user
 

@@ -1,8 +1,8 @@
 import pytest
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.records.example import Chat, Example, Plain
-from aligner_data.records.source import Source
+from aligner_data.reading.records.example import Chat, Example, Plain
+from aligner_data.reading.records.source import Source
 from tests.records.reading import assistant, example_of, examples, side_of, system, user
 
 PROMPT = [user("hi")]

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from aligner_data.errors import AlignerDataError, BadRow, Dropped
-from aligner_data.records import source as source_module
-from aligner_data.records.chat import messages, tools
-from aligner_data.records.hashes import content_hash, details_hash
-from aligner_data.records.schemas import corrections
-from aligner_data.records.source import Source
+from aligner_data.reading.records import source as source_module
+from aligner_data.reading.records.chat import messages, tools
+from aligner_data.reading.records.hashes import content_hash, details_hash
+from aligner_data.reading.records.schemas import corrections
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.records.reading import assistant, call, system, user
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from aligner_data.errors import AlignerDataError, BadRow, ConfigError, DataError, Dropped
-from aligner_data.records.example import Chat, Example, Plain
-from aligner_data.records.source import Source
+from aligner_data.reading.records.example import Chat, Example, Plain
+from aligner_data.reading.records.source import Source
 from tests.records.reading import assistant, call, example_of, examples, side_of, system, user
 
 CHAT = [user("hi"), assistant("yo")]

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from aligner_data.errors import BadRow, ConfigError, DataError, Dropped
-from aligner_data.records.example import Plain
-from aligner_data.records.source import Source
+from aligner_data.reading.records.example import Plain
+from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 from tests.real_data import real_file
 from tests.records.reading import example_of, examples, json_lines, saved, values
@@ -75,7 +75,10 @@ def test_each_file_has_a_schema_of_its_own(tmp_path):
 
 @pytest.mark.slow
 def test_importing_the_records_layer_loads_no_reader_library():
-    code = "import sys, aligner_data.records.source; print({'pyarrow', 'megatron', 'datasets'} & set(sys.modules))"
+    code = (
+        "import sys, aligner_data.reading.records.source\n"
+        "print({'pyarrow', 'megatron', 'datasets'} & set(sys.modules))"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from aligner_data.errors import BadRow, ConfigError, DataError, Dropped
-from aligner_data.records.example import Plain
+from aligner_data.reading.records.example import Plain
 from tests.modules import module, rows_for
 from tests.records.reading import parts_of
 

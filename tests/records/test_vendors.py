@@ -6,8 +6,8 @@ import pyarrow.parquet
 import pytest
 
 from aligner_data.errors import BadRow, ConfigError, DataError
-from aligner_data.records import notes
-from aligner_data.records.source import Source
+from aligner_data.reading.records import notes
+from aligner_data.reading.records.source import Source
 from tests.records.reading import assistant, call, example_of, examples, saved_as_csv, side_of, system, user
 
 SCHEMA = {"type": "object", "properties": {"type": {"type": "string"}}}

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from aligner_data.encoding.templates.frame_trace import Opaque, Trace, marker, to_json
-from aligner_data.records.example import Chat
+from aligner_data.reading.records.example import Chat
 
 Shape = tuple[Any, ...]
 

@@ -26,7 +26,7 @@ from aligner_data.encoding.templates.frame_trace import (
 )
 from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.errors import BadRow, Dropped
-from aligner_data.records.example import Chat
+from aligner_data.reading.records.example import Chat
 
 Render = Callable[[Chat], list[Passage]]
 

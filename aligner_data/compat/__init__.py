@@ -1,0 +1,1 @@
+"""What only stored runs need. Nothing here writes an old format."""

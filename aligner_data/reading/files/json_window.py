@@ -1,0 +1,169 @@
+"""Streams any JSON that a file of records may hold, and says exactly where it is broken.
+
+This is the general way, with the standard library's decoder. It takes what orjson cannot: orjson cannot tell where a
+value ends, refuses NaN, and turns an integer of over 64 bits into a float without a word.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from aligner_data.errors import BadRow
+from aligner_data.reading.files.limits import MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, UNDECODED_BYTE
+
+_CHUNK_CHARACTERS = 1 << 17
+# Longer than any token but a string, so an error further than this from the window's end is no cut-off token.
+_MARGIN = 16
+# Files that were joined with `cat` have a byte-order mark between records.
+_SPACE = re.compile("[ \t\n\ufeff]*")
+_SPACE_IN_LINE = re.compile("[ \t]*")
+_LIST_ON_A_LINE_BEFORE_AN_OBJECT = re.compile(r"\[[^\n]*\][ \t]*\n\s*\{")
+_NEXT_LINE_OPENS_A_RECORD = re.compile(r"[^\n]*+\s*(\n\{|\Z)")
+_decode = json.JSONDecoder().raw_decode
+
+
+class UnreadableJson(Exception):
+    """No value can be read at the position. `line` is where the trouble is."""
+
+    def __init__(self, problem: str, line: int) -> None:
+        self.problem, self.line = problem, line
+
+
+class _Window:
+    """The part of a file that is in memory, with a position in it and that position's line."""
+
+    def __init__(self, stream: TextIO, line: int) -> None:
+        self.stream = stream
+        self.text = ""
+        self.position = 0
+        self.line = line
+
+    def extend(self) -> bool:
+        """Forget what is behind the position and read on. False at the end of the file."""
+        rest = self.text[self.position :]
+        # Doubling keeps the retries on a long record linear.
+        more = self.stream.read(max(_CHUNK_CHARACTERS, min(len(rest), MAX_RECORD_BYTES - len(rest))))
+        self.text, self.position = rest + more, 0
+        return bool(more)
+
+    def move_to(self, position: int) -> None:
+        """Go forward within the window."""
+        if self.text.find("\n", self.position, position) >= 0:  # far faster than counting
+            self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def peek(self, space: re.Pattern[str] = _SPACE) -> str:
+        """Move past white space and give the next character, or "" at the end of the file."""
+        while True:
+            self.move_to(space.match(self.text, self.position).end())  # type: ignore[union-attr]
+            if self.position < len(self.text):
+                return self.text[self.position]
+            if not self.extend():
+                return ""
+
+    def skip_line(self) -> None:
+        """Move to the end of this line, however long it is."""
+        while (end := self.text.find("\n", self.position)) < 0:
+            self.position = len(self.text)
+            if not self.extend():
+                return
+        self.position = end
+
+    def take_value(self) -> tuple[Any, int]:
+        """Move past the value at the position and give it with its length, or raise `UnreadableJson` and stay."""
+        more_to_read = True
+        while True:
+            try:
+                value, end = _decode(self.text, self.position)
+                if end < len(self.text) - _MARGIN or not more_to_read:
+                    length = end - self.position
+                    self.move_to(end)
+                    return value, length
+            except json.JSONDecodeError as error:
+                cut_off = error.pos >= len(self.text) - _MARGIN or error.msg.startswith("Unterminated")
+                if not (cut_off and more_to_read):
+                    raise self._explain(error) from None
+            except RecursionError:
+                raise UnreadableJson(TOO_DEEP, self.line) from None
+            except ValueError:
+                raise UnreadableJson("a number has too many digits.", self.line) from None
+            if len(self.text) - self.position > MAX_RECORD_BYTES:
+                raise UnreadableJson(TOO_LARGE, self.line)
+            more_to_read = self.extend()
+
+    def _explain(self, error: json.JSONDecodeError) -> UnreadableJson:
+        line = self.line + self.text.count("\n", self.position, error.pos)
+        if UNDECODED_BYTE.match(self.text, error.pos) or self.text.startswith("\0", error.pos):
+            return UnreadableJson(NOT_UTF8, line)
+        if self.text.startswith("\n", error.pos) or error.msg.startswith("Unterminated"):
+            return UnreadableJson("the JSON is not valid: a string is still open at the end of the line.", line)
+        if error.pos == len(self.text):
+            return UnreadableJson("the JSON is not valid: the file ends before the record does.", line)
+        found = self.text[error.pos : error.pos + 30].partition("\n")[0]
+        reason = error.msg.removesuffix(" at")
+        return UnreadableJson(f"the JSON is not valid: {reason[0].lower()}{reason[1:]} at {found!r}.", line)
+
+
+def json_values(stream: TextIO, *, line: int = 1, may_be_array: bool = True) -> Iterator[tuple[int, Any, int]]:
+    """Parse one array of records, or records one after another.
+
+    Args:
+        stream: The text, from a place where a record starts.
+        line: The number of its first line.
+        may_be_array: False in the middle of a file, where a list is a bad row.
+
+    Yields:
+        The line that each value starts on, the value or a `BadRow` for a broken line, and its length.
+
+    Raises:
+        UnreadableJson: At damage that hides where the next record starts.
+    """
+    window = _Window(stream, line)
+    is_list = may_be_array and window.peek() == "["
+    if is_list and not _LIST_ON_A_LINE_BEFORE_AN_OBJECT.match(window.text, window.position):
+        return _array_items(window)
+    return _successive_values(window)
+
+
+def _array_items(window: _Window) -> Iterator[tuple[int, Any, int]]:
+    window.position += 1
+    following = window.peek()
+    while following != "]":
+        yield window.line, *window.take_value()
+        following = window.peek()
+        if following == ",":
+            window.position += 1
+            window.peek()
+        elif not following:
+            raise UnreadableJson('the file ends before the "]" that closes its array.', window.line)
+        elif following != "]":
+            raise UnreadableJson(f"the JSON is not valid: expecting a comma at {following!r}.", window.line)
+    window.position += 1
+    if window.peek():
+        raise UnreadableJson(
+            "more follows the array. A file holds either one array of records, or records that are objects.",
+            window.line,
+        )
+
+
+def _successive_values(window: _Window) -> Iterator[tuple[int, Any, int]]:
+    while window.peek():
+        line = window.line
+        try:
+            value, length = window.take_value()
+        except UnreadableJson as error:
+            if error.line == line:
+                problem = error.problem
+            elif _NEXT_LINE_OPENS_A_RECORD.match(window.text, window.position):
+                problem = "the JSON is not valid: the line ends before the record does."
+            else:
+                raise  # a record of several lines, so the next line is no fresh start
+            yield line, BadRow(problem), 0
+            window.skip_line()
+            continue
+        following = window.peek(_SPACE_IN_LINE)
+        if following not in ("\n", "", "{", "\ufeff"):
+            value = BadRow(f"the JSON is not valid: {following!r} follows the record on its line.")
+            window.skip_line()
+        yield line, value, length

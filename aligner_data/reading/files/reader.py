@@ -1,0 +1,275 @@
+"""A source's records in order, from its files or from memory."""
+
+import codecs
+import os
+import sys
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from aligner_data.errors import ConfigError, DataError, show, suggest
+from aligner_data.reading.files.arrow_rows import dataset_records
+from aligner_data.reading.files.data_file import DataFile, read_errors_named
+from aligner_data.reading.files.file_input import FileInput
+from aligner_data.reading.files.formats import FORMAT_CHOICES, FORMATS, format_by_name, is_named_as_compressed
+from aligner_data.reading.files.limits import approximate_size
+from aligner_data.reading.files.paths import find_files
+from aligner_data.reading.files.pieces import CutFile, Piece, cut_whole, digest_of
+from aligner_data.reading.files.record import Record, as_row
+from aligner_data.reading.files.splits import choose_split, refuse_split
+
+__all__ = ["Record", "RecordReader"]
+
+# Raise it when the same bytes would give other records or other pieces. Every cache is then built again.
+READER_VERSION = 2
+_USUAL_COMPRESSION = 4
+
+
+class RecordReader:
+    """Files or a sequence of records. Making one lists the files, and reads no record.
+
+    Args:
+        name: The source's name, for messages.
+        known_columns: Column names in lower case, which tell a table's header from a title.
+        path: A file, a folder, a glob or a URL of any of those, or a list of them.
+        records: Instead of `path`, a sequence of dicts, a `datasets.Dataset`, or a mapping of splits to either.
+        split: The split to read.
+        format: The format of all the files. By default each file's name decides.
+        encoding: The encoding of text files, by default UTF-8.
+        storage_options: What fsspec needs to open a URL, such as credentials.
+
+    Raises:
+        ConfigError: If an argument cannot work, or the split is unclear.
+        DataError: If a path gives no file, or cannot be listed.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        known_columns: Collection[str],
+        path: str | Sequence[str] | None = None,
+        records: Sequence[Mapping[str, Any]] | None = None,
+        split: str | None = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if (path is None) == (records is None):
+            raise ConfigError(f"The source {name} needs either `path` or `records`, and not both.")
+        if records is not None and (format or encoding or storage_options):
+            raise ConfigError(
+                f"The source {name} has `records`, but `format`, `encoding` and `storage_options` are for files. "
+                "Remove them."
+            )
+        if format is not None and format not in FORMAT_CHOICES:
+            raise ConfigError(
+                f"The format {show(format)} of the source {name} is not known. {suggest(format, FORMAT_CHOICES)}"
+            )
+        if not isinstance(storage_options, Mapping | None):
+            raise ConfigError(f"The storage_options of the source {name} must be a mapping, such as {{anon: true}}.")
+        self.name, self.split, self.format, self.encoding = name, split, format, encoding
+        self._known_columns, self._codec = known_columns, _codec_name(encoding, name)
+        self.records = None if records is None else _checked_records(records, split, name)
+        self.files: tuple[DataFile, ...] = ()
+        if path is not None:
+            self.files = find_files(_checked_paths(path, name), split, format, storage_options or {})
+        # JSON goes by many extensions, so any unknown one means JSON.
+        self._formats = [format or format_by_name(file.base_name) or "json" for file in self.files]
+
+    def read(self) -> Iterator[Record]:
+        """Every record, in order.
+
+        Raises:
+            DataError: At damage that cannot be stepped over.
+        """
+        for file in range(len(self.files) or 1):
+            yield from self.read_file(file)
+
+    def read_file(self, file: int) -> Generator[Record, None, None]:
+        """The records of one file, in order.
+
+        Args:
+            file: An index into `files`, or 0 for `records`.
+        """
+        if self.records is not None:
+            yield from self.read_records(0, len(self.records))
+            return
+        with self._errors_named(file):
+            yield from FORMATS[self._formats[file]].read(self._input(file))
+
+    def read_records(self, start: int, stop: int) -> Generator[Record, None, None]:
+        """A slice of the records in memory, with the numbers that they have in the whole sequence.
+
+        Args:
+            start: The index of the first.
+            stop: The index after the last.
+        """
+        assert self.records is not None
+        numbers = range(len(self.records))[start:stop]
+        # Whoever has a Dataset has imported `datasets` already.
+        if isinstance(self.records, getattr(sys.modules.get("datasets"), "Dataset", ())):
+            yield from dataset_records(self.records, self.name, numbers)
+            return
+        for index in numbers:
+            row = as_row(self.records[index])
+            yield Record(0, index + 1, row, approximate_size(row))
+
+    def cut_key(self, file: int) -> str | None:
+        """A name under which the result of `cut` can be remembered. It needs only the listing.
+
+        Args:
+            file: An index into `files`.
+
+        Returns:
+            None if the file's server gives nothing that would show a change.
+        """
+        files = self._files_read_for(file)
+        if any(each.stamp is None for each in files):
+            return None
+        return digest_of([(each.place, each.stamp) for each in files], self._reading_options(file))
+
+    def cut(self, file: int, piece_bytes: int) -> CutFile:
+        """Read a file once, without parsing it, for its digest and its pieces.
+
+        Args:
+            file: An index into `files`.
+            piece_bytes: The least size of each piece but the last.
+
+        Returns:
+            The digest and at least one piece. Appending to the file keeps all pieces but the last.
+
+        Raises:
+            DataError: If the file cannot be read, or has changed since it was listed.
+        """
+        given, cut = self._input(file), FORMATS[self._formats[file]].cut
+        for each in self._files_read_for(file):
+            each.wait_for_stamp()
+        with self._errors_named(file), self._unchanged(file):
+            least_bytes = piece_bytes if given.file.can_read_ranges() else sys.maxsize // 2
+            digest, pieces = cut(given, least_bytes) if cut else cut_whole(given.chunks())
+        options = self._reading_options(file)
+        growth = _USUAL_COMPRESSION if is_named_as_compressed(given.file.base_name) else 1
+        named = (
+            piece._replace(digest=digest_of(piece.digest, piece.start == 0, options), size=piece.size * growth)
+            for piece in pieces
+        )
+        return CutFile(digest, tuple(named))
+
+    def read_piece(self, file: int, piece: Piece) -> Generator[Record, None, None]:
+        """The records of one piece, with the lines that they have in the whole file.
+
+        Args:
+            file: An index into `files`.
+            piece: One of the pieces that `cut` gave for it.
+
+        Raises:
+            DataError: At damage that cannot be stepped over, and after the last record if the file has changed.
+        """
+        with self._errors_named(file), self._unchanged(file):
+            yield from FORMATS[self._formats[file]].read(self._input(file, piece))
+
+    def cells_are_strings(self, file: int) -> bool:
+        """Whether the file is a table, which has no types and no other way to leave a value out than an empty cell.
+
+        Args:
+            file: An index into `files`, or 0 for `records`.
+        """
+        return bool(self.files) and FORMATS[self._formats[file]].is_table
+
+    def where(self, file: int, line: int) -> str:
+        """The place of a record, for a message.
+
+        Args:
+            file: The record's `file`.
+            line: The record's `line`.
+        """
+        if not self.files:
+            return f"{self.name}, record {line}"
+        kind = FORMATS[self._formats[file]]
+        return f"{self.files[file]}:{line}" if kind.is_text or kind.is_table else f"{self.files[file]}, record {line}"
+
+    def _input(self, file: int, piece: Piece | None = None) -> FileInput:
+        data_file, *index_files = self._files_read_for(file)
+        return FileInput(
+            file=data_file,
+            number=file,
+            encoding=self._codec,
+            known_columns=self._known_columns,
+            format_is_guessed=not (self.format or format_by_name(data_file.base_name)),
+            index_file=next(iter(index_files), None),
+            piece=piece,
+        )
+
+    def _files_read_for(self, file: int) -> tuple[DataFile, ...]:
+        return self.files[file : file + 1 + (self._formats[file] == "megatron")]
+
+    def _reading_options(self, file: int) -> list[Any]:
+        """All but its bytes that decides a file's records."""
+        given, name = self._input(file), self._formats[file]
+        options: list[Any] = [READER_VERSION, name, given.format_is_guessed]
+        if FORMATS[name].is_text:
+            options.append(self._codec)
+        if FORMATS[name].is_table:
+            options += [sorted(self._known_columns), ".tsv" in given.file.base_name.lower()]
+        return options
+
+    @contextmanager
+    def _errors_named(self, file: int) -> Iterator[None]:
+        try:
+            with read_errors_named(self.files[file]):
+                yield
+        except UnicodeError as error:
+            raise DataError(
+                f"{self.files[file]} is not {self._codec} text: {getattr(error, 'reason', error)}. "
+                "Correct the source's `encoding`."
+            ) from None
+
+    @contextmanager
+    def _unchanged(self, file: int) -> Iterator[None]:
+        """A file that is being written looks damaged, so a change is named before any other error."""
+        try:
+            yield
+        except (DataError, OSError):
+            self.files[file].check_unchanged()
+            raise
+        for each in self._files_read_for(file):
+            each.check_unchanged()
+
+
+def _codec_name(encoding: Any, name: str) -> str:
+    if encoding is None:
+        return "utf-8"
+    try:
+        "a".encode(encoding)  # refuses codecs that are no text encodings, such as hex
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(
+            f"The encoding {show(encoding)} of the source {name} is not one that Python knows. "
+            "Use a name such as utf-8, utf-16, cp1252 or shift_jis."
+        ) from None
+    return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def _checked_paths(path: Any, name: str) -> list[str]:
+    paths = list(path) if isinstance(path, Sequence) and not isinstance(path, str) else [path]
+    for each in paths or [path]:
+        if not (isinstance(each, str | os.PathLike) and str(each)):
+            # Only the type of a container is shown, since a URL inside it may hold a secret.
+            shown = f"a {type(each).__name__}" if isinstance(each, Collection) and each else show(each)
+            raise ConfigError(f"The path of the source {name} is {shown}. Give a file, a glob, a folder or a list.")
+    return [os.fspath(each) for each in paths]
+
+
+def _checked_records(records: Any, split: str | None, name: str) -> Any:
+    """The sequence itself, or the chosen one of a mapping of splits such as a `DatasetDict`."""
+    if isinstance(records, Mapping):
+        records = records[choose_split(split, [str(key) for key in records], f"The source {name}")]
+    elif split != str(getattr(records, "split", None)):
+        refuse_split(split, f"The source {name}")
+    is_sequence = hasattr(records, "__len__") and hasattr(records, "__getitem__")
+    if not is_sequence or isinstance(records, str | bytes | Mapping) or hasattr(records, "columns"):
+        raise ConfigError(
+            f"The records of the source {name} are a {type(records).__name__}, but must be a sequence of dicts, "
+            'such as a list, a datasets.Dataset that does not stream, or a DataFrame\'s to_dict("records").'
+        )
+    return records

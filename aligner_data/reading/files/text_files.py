@@ -1,0 +1,104 @@
+"""Opens a text file, compressed or not, and cuts one that is plain UTF-8."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import TextIO
+
+from aligner_data.errors import DataError
+from aligner_data.reading.files.data_file import CHUNK_BYTES, stream_of
+from aligner_data.reading.files.file_input import FileInput
+from aligner_data.reading.files.limits import NOT_UTF8
+from aligner_data.reading.files.pieces import CutFile, cut_lines, cut_whole
+
+# A zstd file may start with a skippable frame, as those of pzstd do.
+_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd"}
+_OTHER_FORMATS = {
+    rb"PAR1\x15": "is Parquet. Give it a name that ends in .parquet, or set the source's `format` to parquet",
+    rb"ARROW1\0": "is Arrow. Give it a name that ends in .arrow, or set the source's `format` to arrow",
+    rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or set the source's `format` to xlsx",
+    rb"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as .xlsx or CSV, with no password",
+    rb"\xfd7zXZ": "is compressed with xz. Unpack it, or use gzip or zstd",
+    rb"BZh[1-9]1AY": "is compressed with bzip2. Unpack it, or use gzip or zstd",
+    rb"\x04\x22\x4d\x18": "is compressed with lz4. Unpack it, or use gzip or zstd",
+    rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+
+
+def text_chunks(given: FileInput) -> Iterator[bytes]:
+    """Stream a text file's bytes, decompressed.
+
+    Args:
+        given: The file or piece.
+
+    Raises:
+        DataError: If its first bytes show that it is no text in the source's encoding.
+    """
+    chunks = given.chunks()
+    if not given.is_at_start:
+        return chunks
+    head = next(chunks, b"")
+    whole = chain([head], chunks)
+    if compression := _compression(head):
+        import pyarrow
+
+        stream = pyarrow.input_stream(stream_of(whole), compression=compression)
+        return iter(partial(stream.read, CHUNK_BYTES), b"")
+    _check_head(head, given)
+    return whole
+
+
+def decoded(chunks: Iterator[bytes], encoding: str) -> TextIO:
+    """Decode a stream.
+
+    Args:
+        chunks: What `text_chunks` returned.
+        encoding: Python's own name for the encoding.
+
+    Returns:
+        The text with `\\n` line ends. In UTF-8 a wrong byte is kept as a surrogate, so that its row can be named.
+    """
+    if encoding == "utf-8":
+        return io.TextIOWrapper(stream_of(chunks), encoding="utf-8-sig", errors="surrogateescape")
+    return io.TextIOWrapper(stream_of(chunks), encoding=encoding)
+
+
+def cut_text(given: FileInput, piece_bytes: int, boundary: re.Pattern[bytes], opening: re.Pattern[bytes]) -> CutFile:
+    """Cut a text file, unless it is compressed or in another encoding than UTF-8.
+
+    Args:
+        given: The file.
+        piece_bytes: The least size of each piece but the last.
+        boundary: Matches up to a place where a record starts.
+        opening: Matches the start of a file in which `boundary` can be trusted.
+    """
+    chunks = given.chunks()
+    head = next(chunks, b"")
+    whole = chain([head], chunks)
+    if given.encoding != "utf-8" or _compression(head) or not opening.match(head):
+        return cut_whole(whole)
+    return cut_lines(boundary, whole, piece_bytes)
+
+
+def _compression(head: bytes) -> str | None:
+    return next((name for signature, name in _COMPRESSIONS.items() if re.match(signature, head)), None)
+
+
+def _check_head(head: bytes, given: FileInput) -> None:
+    file = given.file
+    for signature, problem in _OTHER_FORMATS.items():
+        if re.match(signature, head):
+            raise DataError(f"{file} {problem}.")
+    if file.local_path is None and _WEB_PAGE.match(head) and ".htm" not in file.base_name.lower():
+        raise DataError(f"{file} is a web page, perhaps one that asks for a login. Give the URL of the raw file.")
+    # UTF-16 and binary files would otherwise be read as one bad row for each line.
+    is_binary = "\0" in head[:32].decode(given.encoding, errors="ignore")
+    if given.encoding == "utf-8":
+        if is_binary or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise DataError(f"{file}:1: {NOT_UTF8}")
+    elif is_binary or head.startswith(codecs.BOM_UTF8):
+        raise DataError(f"{file}:1: the text is not {given.encoding}. Correct or remove the source's `encoding`.")

@@ -1,0 +1,111 @@
+"""Reads a preference pair as two sides that start with the same prompt."""
+
+import os
+import re
+from typing import Any, NamedTuple
+
+from aligner_data.errors import BadRow
+from aligner_data.reading.records import notes
+from aligner_data.reading.records.chat.joining import with_prompt_of
+from aligner_data.reading.records.chat.messages import read_transcript
+from aligner_data.reading.records.example import Chat, Plain
+from aligner_data.reading.records.schemas.prompts import as_turns, continued, read_prompt, text_or_chat, with_context
+
+_SIDES = ("chosen", "rejected")
+_UP_TO_THE_LAST_REPLY_TAG = re.compile(r".*\nAssistant:", re.DOTALL)
+_UP_TO_THE_LAST_SPACE = re.compile(r".*\S(?=\s)", re.DOTALL)
+_NO_PROMPT = "the pair has no prompt, and its sides do not start with one. Name its column with data.columns.prompt."
+
+
+class Pair(NamedTuple):
+    """Both sides, and what they share."""
+
+    prompt: Chat | Plain
+    chosen: Chat | Plain
+    rejected: Chat | Plain
+    notes: tuple[str, ...] = ()
+
+
+def read_pair(fields: dict[str, Any], strings_are_turns: bool, string_prompts: str) -> Pair:
+    """The pair, whether its prompt has a column of its own or opens both sides."""
+    chosen, rejected = (_side(fields[name], name, string_prompts) for name in _SIDES)
+    prompt = read_prompt(fields, strings_are_turns)
+    if "prompt" in fields and "messages" in fields and not _holds_a_prompt(chosen):
+        raise BadRow("the pair has both a prompt and messages. Choose with data.columns.prompt=COLUMN.")
+    if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, Chat):
+        if prompt is not None:
+            repeated = chosen.startswith(prompt) and rejected.startswith(prompt)
+            return _plain_pair(prompt, chosen, rejected, (notes.PROMPT_REPEATED,) * (repeated and prompt != ""))
+        if string_prompts == "chat":
+            raise BadRow(_NO_PROMPT)
+        transcripts = [transcript for side in (chosen, rejected) if (transcript := read_transcript(side))]
+        if len(transcripts) == 2:
+            _split_chats(*transcripts)  # refuses two different prompts, though the text is to stay plain
+        return _split_strings(chosen, rejected)
+
+    given = None if prompt is None else as_turns(prompt)
+    if given and isinstance(chosen, Chat) and given.messages == chosen.messages:
+        given = None  # the column is a copy of the chosen side
+    chats = []
+    for name, side in zip(_SIDES, (chosen, rejected), strict=True):
+        if given:
+            side = continued(given, side, f"the {name} side")
+        elif isinstance(side, str) or not _holds_a_prompt(side):
+            raise BadRow(_NO_PROMPT)
+        if side.messages[-1]["role"] in ("system", "user"):
+            raise BadRow(f"the {name} side is missing its reply: it ends with a {side.messages[-1]['role']} message.")
+        chats.append(with_context(side, fields))
+    return _split_chats(*chats)
+
+
+def _side(value: Any, name: str, string_prompts: str) -> str | Chat:
+    side = text_or_chat(value, f"the {name} side")
+    if not isinstance(side, str):
+        return side
+    if not side.strip():
+        raise BadRow(f"the {name} side is empty.")
+    return side if string_prompts == "plain" else read_transcript(side) or side
+
+
+def _holds_a_prompt(side: str | Chat) -> bool:
+    return isinstance(side, Chat) and side.messages[0]["role"] in ("system", "user")
+
+
+def _split_chats(chosen: Chat, rejected: Chat) -> Pair:
+    """The prompt is the whole messages that the sides share, up to the last place where both go on with a reply."""
+    shared = 0
+    shortest = min(len(chosen.messages), len(rejected.messages))
+    while shared < shortest and chosen.messages[shared] == rejected.messages[shared]:
+        shared += 1
+    if shared == shortest:
+        # One side is all of the other's start, or the same as it. Each must keep a reply.
+        shared -= 1
+        while shared > 0 and chosen.messages[shared]["role"] != "assistant":
+            shared -= 1
+    roles = {side.messages[shared]["role"] for side in (chosen, rejected)}
+    if roles != {"assistant"}:
+        raise BadRow(
+            f"the sides have two different prompts: they differ at message {shared + 1}, which is not a reply in both."
+        )
+    for name, side in zip(_SIDES, (chosen, rejected), strict=True):
+        if side.is_blank_at(range(shared, len(side.messages))):
+            raise BadRow(f"the {name} side is empty.")
+    prompt = Chat(chosen.messages[:shared])
+    return Pair(with_prompt_of(shared, prompt), with_prompt_of(shared, chosen), with_prompt_of(shared, rejected))
+
+
+def _split_strings(chosen: str, rejected: str) -> Pair:
+    """The prompt ends at the last "Assistant:" that the sides share, or else after their last shared word."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are texts, not paths)
+    tagged = _UP_TO_THE_LAST_REPLY_TAG.match(shared)
+    found = tagged or _UP_TO_THE_LAST_SPACE.match(shared)
+    if not found:
+        raise BadRow(_NO_PROMPT)
+    guessed = () if tagged else (notes.PROMPT_GUESSED,)
+    return _plain_pair(found[0], chosen[found.end() :], rejected[found.end() :], guessed)
+
+
+def _plain_pair(prompt: str, chosen: str, rejected: str, found: tuple[str, ...]) -> Pair:
+    if not prompt:
+        raise BadRow("the prompt is empty.")
+    return Pair(Plain(prompt), Plain(prompt, chosen), Plain(prompt, rejected), found)

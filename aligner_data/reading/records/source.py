@@ -1,0 +1,226 @@
+"""A source: its files, its records in order, and the examples that each row means."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
+from typing import Any
+
+from aligner_data.errors import BadRow, ConfigError, DataError, Dropped, show, suggest
+from aligner_data.reading.files.limits import check_row
+from aligner_data.reading.files.reader import Record, RecordReader
+from aligner_data.reading.records.chat.tools import read_tools
+from aligner_data.reading.records.example import Example
+from aligner_data.reading.records.groups import assign_group
+from aligner_data.reading.records.lookup import folded, with_paths
+from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.schemas.columns import FileSchema
+from aligner_data.reading.records.schemas.corrections import Corrections
+from aligner_data.reading.records.schemas.fields import COLUMN_NAMES, HEADER_NAMES, SCHEMAS
+from aligner_data.reading.records.schemas.quick import quick_example
+from aligner_data.reading.records.schemas.rows import Defaults, RowReader
+from aligner_data.reading.records.transforms import transformed
+from aligner_data.reading.records.values import is_empty
+from aligner_data.reading.records.vendors import VENDOR_SCHEMAS
+
+# Part of every cache key. Raise it with any change that can alter an example, a note or a drop.
+_VERSION = 1
+_ROWS_TO_TRANSFORM_AGAIN = 16
+_NOT_PURE = (
+    "A transform runs more than once on a row, and in several processes, so it must not be random or remember the rows "
+    "that it has seen. To drop repeated rows, set data.deduplicate=row or data.deduplicate=prompt."
+)
+
+
+class Source(RecordReader):
+    """Files or a sequence of records, and how to read them. Making one reads no record.
+
+    Args:
+        name: The source's name, for messages.
+        schema: The schema of its files. By default each file's is detected.
+        columns: The user's own column for some of our names. A dotted name reaches into nested values.
+        transform: Turns a row into a record, a list of records, or None to drop it.
+        string_prompts: Whether a prompt that is a string is a user turn: "auto", "chat" or "plain".
+        system: The system prompt of the chats that have none.
+        tools: The tools of the chats that have none.
+        hold_out_by: "prompt" or a column, whose value all parts of a row must share. None and "row" ask for nothing.
+        **files: Where the records are, as `RecordReader` takes it.
+
+    Raises:
+        ConfigError: An argument has a value that cannot work.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        schema: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        string_prompts: str = "auto",
+        system: str | None = None,
+        tools: Any = None,
+        hold_out_by: str | None = None,
+        **files: Any,
+    ) -> None:
+        if schema is not None and schema not in (names := (*SCHEMAS, *VENDOR_SCHEMAS)):
+            raise ConfigError(f"data.schema={schema} is not known. {suggest(schema, names)}")
+        if transform is not None and not callable(transform):
+            raise ConfigError(f"The transform of the source {name} is {show(transform)}, but must be a function.")
+        self.schema, self.transform, self.string_prompts = schema, transform, string_prompts
+        self.columns = _checked_columns(columns)
+        # Without a transform a row has one part, and so one prompt. Its examples then do not depend on this key.
+        self.hold_out_by = None if hold_out_by == "row" or (hold_out_by == "prompt" and not transform) else hold_out_by
+        self._defaults = _checked_defaults(system, tools, name)
+        self._paths = [key for key in self.columns.values() if "." in key]
+        self._takes_rows_as_they_are = transform is None and not self._paths
+        self._readers: dict[tuple[int, str], RowReader] = {}
+        super().__init__(name=name, known_columns=HEADER_NAMES.union(map(folded, self.columns.values())), **files)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was detected stays behind, since another process finds the same."""
+        return {**vars(self), "_readers": {}}
+
+    def examples(self, record: Record, reading: Reading) -> list[Example | Dropped]:
+        """What a row means for the task, whichever rows were asked for before.
+
+        Args:
+            record: A row as it was read.
+            reading: What the task takes from it.
+
+        Returns:
+            An example for each record that the transform makes of the row. One that is left out stays in the list
+            as its `Dropped`, so that the others keep their numbers. At least one is an example.
+
+        Raises:
+            BadRow: Any record of the row is malformed.
+            Dropped: The row gives no example.
+            DataError: The file cannot be read this way, or the transform met a fault that is not the row's.
+            ConfigError: The source's keys do not fit its rows.
+        """
+        reader, value = self._readers.get((record.file, reading.task)), record.value
+        if reader and self._takes_rows_as_they_are and type(value) is dict:
+            binding = reader.plain_chats.get(tuple(value))
+            if binding and (example := quick_example(value, binding)):
+                if self.hold_out_by is not None:
+                    assign_group([value], [example], self.hold_out_by)
+                return [example]
+        rows = self._rows(record)
+        reader = reader or self._reader_of_usable_file(record.file, reading)
+        parts: list[Example | Dropped] = []
+        for row in rows:
+            try:
+                parts.append(Dropped("transform") if row is None else reader.example(row))
+            except Dropped as reason:
+                parts.append(reason.with_traceback(None))
+            except (ConfigError, DataError) as error:
+                raise type(error)(f"{self.where(record.file, record.line)}: {error}") from None
+        if isinstance(parts[0], Dropped) and all(isinstance(part, Dropped) for part in parts):
+            raise next(
+                part for part, row in zip(parts, rows, strict=True) if row is not None and isinstance(part, Dropped)
+            )
+        if self.hold_out_by is not None:
+            assign_group(rows, parts, self.hold_out_by)
+        return parts
+
+    def example(self, record: Record, reading: Reading) -> Example:
+        """The first of `examples`, for a source whose rows have one part."""
+        return next(part for part in self.examples(record, reading) if isinstance(part, Example))
+
+    def options(self) -> dict[str, Any]:
+        """The source's own settings that decide its examples, as JSON for a cache key. The transform is not one."""
+        return {
+            "version": _VERSION,
+            "schema": self.schema,
+            "columns": dict(sorted(self.columns.items())),
+            "string_prompts": self.string_prompts,
+            "system": self._defaults.system,
+            "tools": self._defaults.tools,
+            "hold_out_by": self.hold_out_by,
+        }
+
+    def detected(self, file: int, reading: Reading) -> dict[str, Any] | None:
+        """All that detection takes from the head of a file, as JSON for a cache key.
+
+        Args:
+            file: An index into `files`, or 0 for records in memory.
+            reading: What the task takes from a record.
+
+        Returns:
+            The schema and its columns, or None if no row of the file is usable.
+
+        Raises:
+            DataError: No schema fits the file, or several do.
+            ConfigError: The schema does not suit the task, or the transform remembers the rows that it has seen.
+        """
+        reader = self._readers.get((file, reading.task)) or self._detect(file, reading)
+        return reader.schema.summary() if reader else None
+
+    def _rows(self, record: Record) -> list[Mapping[str, Any] | None]:
+        """The record's values after the transform, with a column for each dotted name."""
+        row = record.value
+        if isinstance(row, BadRow):
+            raise row
+        check_row(row)
+        try:
+            rows = [row] if self.transform is None else transformed(row, self.transform)
+        except (ConfigError, DataError) as error:
+            raise type(error)(f"{self.where(record.file, record.line)}: {error}") from error.__cause__
+        return [row and with_paths(row, self._paths) for row in rows] if self._paths else rows
+
+    def _reader_of_usable_file(self, file: int, reading: Reading) -> RowReader:
+        if reader := self._detect(file, reading):
+            return reader
+        fix = _NOT_PURE if self.transform else "Its files must not change meanwhile."
+        raise DataError(f"The source {self.name} gave other records when it was read again. {fix}")
+
+    def _detect(self, file: int, reading: Reading) -> RowReader | None:
+        """Reads from the file's start, so that every process finds the same schema whichever rows are its share."""
+        kept: list[Record] = []
+        with closing(self.read_file(file)) as records:
+            rows = self._usable_rows(records, kept)
+            if (first := next(rows, None)) is None:
+                return None
+            schema = FileSchema(chain([first], rows), reading=reading, schema=self.schema, columns=self.columns)
+        if kept and next(self._usable_rows(iter(kept), []), None) is None:
+            raise ConfigError(f"{first[0]}: the transform kept this row once, and then dropped it. {_NOT_PURE}")
+        reader = self._readers[file, reading.task] = RowReader(
+            schema,
+            reading,
+            string_prompts=self.string_prompts,
+            cells_are_strings=self.cells_are_strings(file),
+            defaults=self._defaults,
+        )
+        return reader
+
+    def _usable_rows(self, records: Iterator[Record], kept: list[Record]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        """Each usable record after its place. The first few rows that a transform keeps are added to `kept`."""
+        for record in records:
+            try:
+                rows = self._rows(record)
+            except (BadRow, Dropped):
+                continue
+            if self.transform and len(kept) < _ROWS_TO_TRANSFORM_AGAIN:
+                kept.append(record)
+            yield from ((self.where(record.file, record.line), row) for row in rows if row is not None)
+
+
+def _checked_columns(columns: Any) -> dict[str, str]:
+    if columns is not None and not isinstance(columns, Mapping):
+        raise ConfigError(f"data.columns is {show(columns)}, but must be a mapping, as in data.columns.prompt=q.")
+    checked = {name: str(key) for name, key in (columns or {}).items() if key is not None}
+    for name, key in checked.items():
+        if name not in COLUMN_NAMES:
+            hint = f"Did you mean data.columns.{key}={name}?" if key in COLUMN_NAMES else suggest(name, COLUMN_NAMES)
+            raise ConfigError(f"data.columns.{name} is not a column that any schema has. {hint}")
+    return checked
+
+
+def _checked_defaults(system: Any, tools: Any, name: str) -> Defaults:
+    if system is not None and not isinstance(system, str):
+        raise ConfigError(f"The system prompt of the source {name} is {show(system)}, but must be a string.")
+    try:
+        check_row([system, tools])
+        usual = None if is_empty(tools) else read_tools(Corrections().apply({"tools": tools})["tools"])
+    except BadRow as error:
+        raise ConfigError(f"The system prompt or the tools of the source {name} cannot be read: {error}") from None
+    return Defaults(system or None, usual)

@@ -1,0 +1,88 @@
+"""Reads one value of a record as the text, list or object that a schema expects there."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+import orjson
+
+from aligner_data.errors import BadRow, show
+from aligner_data.reading.files.limits import TOO_DEEP, check_row
+
+_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_SIZED = (str, list, tuple, dict, numpy.ndarray)
+
+
+def is_null(value: Any) -> bool:
+    """Whether the value is missing. pandas writes NaN for that."""
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def is_empty(value: Any) -> bool:
+    """Whether the value is missing, or is an empty string or container."""
+    return is_null(value) or (isinstance(value, _SIZED) and len(value) == 0)
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or False for 1, 0, true and false, as values or as text. None for anything else."""
+    return _FLAGS.get(str(value).lower())
+
+
+def as_text(value: Any, what: str) -> str:
+    """The value as text. A whole number has one spelling, so it counts; 1.50 and true do not."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, (int, numpy.integer)) and not isinstance(value, bool):
+        return str(value)
+    if is_null(value):
+        raise BadRow(f"{what} is missing.")
+    raise BadRow(f"{what} is {show(value)}, but must be a string.")
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """The value as a list. It may be written as JSON in a string, and one object is a list of one."""
+    if isinstance(value, str):
+        value = parse_json(value, what)
+    if isinstance(value, list):
+        return value
+    if isinstance(value, (dict, Mapping)):
+        return [value]
+    if isinstance(value, numpy.ndarray | Sequence) and not isinstance(value, str | bytes):
+        return list(value)
+    raise BadRow(f"{what} is {show(value)}, but must be a list.")
+
+
+def as_object(value: Any, what: str) -> Mapping[str, Any]:
+    """The value as an object. It may be written as JSON in a string."""
+    if isinstance(value, str):
+        value = parse_json(value, what)
+    if not isinstance(value, (dict, Mapping)):
+        raise BadRow(f"{what} is {show(value)}, but must be an object.")
+    return value
+
+
+def by_lower_case_keys(value: Mapping[str, Any]) -> dict[str, Any]:
+    """The object's entries that are not null, with their keys in lower case."""
+    return {str(key).strip().lower(): item for key, item in value.items() if type(item) is str or not is_null(item)}
+
+
+def parse_json(text: str, what: str) -> Any:
+    """The value that a string holds as JSON, held to the same limits as a record."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except ValueError as error:
+        hint = " Write it with json.dumps, not as Python prints it." if "{'" in text[:20] else ""
+        raise BadRow(f"{what} must be JSON, but is {show(text)} ({error}).{hint}") from None
+    check_row(value)
+    return value
+
+
+def is_plain_json(value: Any) -> bool:
+    """Whether the value is made of JSON's types only. It answers False for the rare ones that orjson cannot keep."""
+    try:
+        return bool(orjson.loads(orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)) == value)
+    except (TypeError, ValueError):
+        return False

@@ -1,1 +1,0 @@
-"""Megatron-style samplers over any data set that has a length."""
