@@ -66,7 +66,7 @@ DATA_KEYS = """{
     pad_to_multiple_of: null, num_workers: 0, pin_memory: false, cache_dir: null, prepare_processes: null,
     match_inference: false, keep_special_tokens: null, tokenizer_kwargs: null, hold_out_by: row, deduplicate: null,
     validation_by_source: false, decontaminate: null, weight_by: samples, weight_schedule: null,
-    micro_batches_multiple_of: 1
+    micro_batches_multiple_of: 1, ignore: null, rules_version: null
 }"""
 COMMAND_KEYS = {
     "": "model trainer dpo ppo data format run step source row verify to",

@@ -42,6 +42,7 @@ class DataConfig:
     # Every name is listed, so that `data.columns.prompt=q` needs no plus.
     columns: Any = field(default_factory=lambda: dict.fromkeys(sorted(COLUMN_NAMES)))
     transform: Any = None
+    ignore: Any = None
     string_prompts: str = "auto"
 
     tokenizer: Any = None
@@ -64,6 +65,7 @@ class DataConfig:
     batch_size_schedule: Any = None
     last_batch: str = "drop"
     on_change: str = "error"
+    rules_version: int | None = None
 
     validation_global_batch_size: int | None = None
     validation_micro_batch_size: int | None = None

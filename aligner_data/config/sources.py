@@ -17,7 +17,7 @@ from aligner_data.config.values import CHOICES, exact_number
 from aligner_data.errors import ConfigError, suggest
 
 _PLACES = ("path", "records", "dataset")
-_INHERITED = ("schema", "columns", "transform")
+_INHERITED = ("schema", "columns", "transform", "ignore")
 _FILE_KEYS = ("split", "format", "encoding", "storage_options")
 _PROMPT_KEYS = (*_PLACES, *_FILE_KEYS, *_INHERITED)
 _VALIDATION_KEYS = (*_PROMPT_KEYS, "train_on", "chat_template_kwargs", "system", "tools")
@@ -41,6 +41,7 @@ class SourceSpec:
     schema: str | None = None
     columns: Mapping[str, str] | None = None
     transform: Callable[[dict[str, Any]], Any] | None = None
+    ignore: Sequence[str] | None = None
     train_on: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     system: str | None = None

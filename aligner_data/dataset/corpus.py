@@ -25,6 +25,7 @@ from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 
 _DERIVED_VERSION = 1  # part of the key of all that this package keeps in the cache
+_SOURCE_KEYS = ("train_on", "chat_template_kwargs", "ignore")
 _ENCODER_KEYS = ("chat_template", "max_length", "overlong", "max_new_tokens", "match_inference", "keep_special_tokens")
 
 
@@ -94,14 +95,18 @@ class Corpus:
     def _reader(self, spec: SourceSpec) -> Source:
         hold_out_by = self.config.hold_out_by if self._is_trained(spec) else None
         return Source(
-            name=spec.name, string_prompts=self.config.string_prompts, hold_out_by=hold_out_by, **spec.reading_options()
+            name=spec.name,
+            string_prompts=self.config.string_prompts,
+            hold_out_by=hold_out_by,
+            rules_version=self.config.rules_version or 2,
+            **spec.reading_options(),
         )
 
     def _is_trained(self, spec: SourceSpec) -> bool:
         return all(spec is not each for each in self.validation.values())
 
     def _tokenize(self, spec: SourceSpec, transform: Any, encoders: dict[tuple[str, bool], Encoder]) -> CachedSource:
-        own = {key: value for key in ("train_on", "chat_template_kwargs") if (value := getattr(spec, key)) is not None}
+        own = {key: value for key in _SOURCE_KEYS if (value := getattr(spec, key)) is not None}
         config, reader = replace(self.config, **own), self.readers[spec.name]
         summary = self.tokenizer.summary(config.chat_template, config.chat_template_kwargs)
         if config.string_prompts == "auto" and not summary.has_template:
@@ -115,7 +120,7 @@ class Corpus:
             reader,
             task=self.task,
             transform=transform,
-            encoder=functools.partial(self._encoder, config, encoders, repr(settings)),
+            encoder=functools.partial(self._encoder, config, encoders, repr((settings, config.ignore))),
             encoding=settings,
             fast=config.fast_tokenizer,
             skip_bad_rows=config.bad_rows == "skip",
@@ -129,6 +134,7 @@ class Corpus:
         """Sources with equal settings share one, since it takes a moment to set up."""
         if (key, fast) not in made:
             options = {name: getattr(config, name) for name in (*_ENCODER_KEYS, "train_on", "chat_template_kwargs")}
+            options |= {"ignore": config.ignore or (), "rules_version": config.rules_version or 2}
             options |= self.tokenizer.encoder_arguments()
             made[key, fast] = Encoder(rules=self.task.encoding, fast=fast, **options)
         return made[key, fast]

@@ -1,6 +1,6 @@
 """Examples to token ids and loss masks, for every task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -81,10 +81,13 @@ class Encoder:
         max_new_tokens: int = 256,
         match_inference: bool = False,
         keep_special_tokens: Sequence[str] | None = None,
+        ignore: Collection[str] = (),
+        rules_version: int = 2,
         fast: bool = True,
         vocabulary: Vocabulary | None = None,
     ) -> None:
         self._rules, self._wants_fast = rules, fast
+        self._ignore, self._rules_version = frozenset(ignore), rules_version
         self._falls_back = not match_inference  # The first release had no such key, so it promised nothing under it.
         self._lengths = LengthRules(
             rules=rules, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens

@@ -76,8 +76,7 @@ def test_each_file_has_a_schema_of_its_own(tmp_path):
 @pytest.mark.slow
 def test_importing_the_records_layer_loads_no_reader_library():
     code = (
-        "import sys, aligner_data.reading.records.source\n"
-        "print({'pyarrow', 'megatron', 'datasets'} & set(sys.modules))"
+        "import sys, aligner_data.reading.records.source\nprint({'pyarrow', 'megatron', 'datasets'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 

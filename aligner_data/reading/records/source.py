@@ -1,6 +1,6 @@
 """A source: its files, its records in order, and the examples that each row means."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from itertools import chain
 from typing import Any
@@ -42,6 +42,8 @@ class Source(RecordReader):
         string_prompts: Whether a prompt that is a string is a user turn: "auto", "chat" or "plain".
         system: The system prompt of the chats that have none.
         tools: The tools of the chats that have none.
+        ignore: The columns and message keys that are only metadata.
+        rules_version: The version of the row rules that act.
         hold_out_by: "prompt" or a column, whose value all parts of a row must share. None and "row" ask for nothing.
         **files: Where the records are, as `RecordReader` takes it.
 
@@ -59,6 +61,8 @@ class Source(RecordReader):
         string_prompts: str = "auto",
         system: str | None = None,
         tools: Any = None,
+        ignore: Collection[str] = (),
+        rules_version: int = 2,
         hold_out_by: str | None = None,
         **files: Any,
     ) -> None:
@@ -67,6 +71,7 @@ class Source(RecordReader):
         if transform is not None and not callable(transform):
             raise ConfigError(f"The transform of the source {name} is {show(transform)}, but must be a function.")
         self.schema, self.transform, self.string_prompts = schema, transform, string_prompts
+        self.ignore, self.rules_version = frozenset(ignore), rules_version
         self.columns = _checked_columns(columns)
         # Without a transform a row has one part, and so one prompt. Its examples then do not depend on this key.
         self.hold_out_by = None if hold_out_by == "row" or (hold_out_by == "prompt" and not transform) else hold_out_by
@@ -135,6 +140,8 @@ class Source(RecordReader):
             "string_prompts": self.string_prompts,
             "system": self._defaults.system,
             "tools": self._defaults.tools,
+            "ignore": sorted(self.ignore),
+            "rules_version": self.rules_version,
             "hold_out_by": self.hold_out_by,
         }
 
