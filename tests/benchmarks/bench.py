@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tests.benchmarks.chats import distinct_chats, tool_chats, write_chats, write_numbered
 from tests.benchmarks.meter import measure
-from tests.benchmarks.release import in_release, unpack_release
 
 
 class Result(NamedTuple):
@@ -45,10 +44,6 @@ class Bench:
     def chats(self):
         return distinct_chats(self.chat_files)
 
-    @cached_property
-    def release(self):
-        return unpack_release(self.folder / "release")
-
     @property
     def cache(self):
         return str(self.folder / "cache")
@@ -70,10 +65,6 @@ class Bench:
         path = self.folder / f"short-{rows}.jsonl"
         short = [{"messages": chat} for chat in self.chats if sum(len(turn["content"]) for turn in chat) < 400]
         return path if path.exists() else write_numbered(path, short, rows)
-
-    def of_release(self, function, *arguments):
-        """A side that runs `function` with the first release's code."""
-        return in_release, self.release, function, *arguments
 
     def compare(self, repeats=None, pick=statistics.median, **sides):
         costs = measure(sides.values(), repeats or self.repeats, pick)

@@ -114,3 +114,11 @@ def apply_chat_template(cost, path, template):
             for row in map(orjson.loads, lines)
         ]
     cost.output = sum(len(row["input_ids"]) for row in rows)
+
+
+def ids_alone(cost, path, make_tokenizer, max_length=MAX_LENGTH):
+    """`apply_chat_template` with no mask, for a template that has no generation markers."""
+    encode = make_tokenizer().apply_chat_template
+    with cost.counting(), path.open("rb") as lines:
+        rows = (encode(orjson.loads(line)["messages"], truncation=True, max_length=max_length) for line in lines)
+        cost.output = sum(len(row["input_ids"]) for row in rows)

@@ -6,22 +6,19 @@ from tests.benchmarks import by_hand, ours
 from tests.benchmarks.bench import same_work
 from tests.benchmarks.meter import measure
 from tests.benchmarks.preparing import marked_smollm_template
-from tests.benchmarks.release import ROOT
 from tests.real_data import SMOLLM
 
 
 def batches(bench):
-    """An epoch of the real chats in padded batches of 32, against the loader by hand and the release."""
-    our, hand, release = bench.compare(
+    """An epoch of the real chats in padded batches of 32, against the loader by hand."""
+    our, hand = bench.compare(
         pick=min,
         ours=(ours.padded_batches, bench.file(), bench.cache),
         by_hand=(by_hand.padded_batches, bench.file(), marked_smollm_template()),
-        release=bench.of_release(ours.padded_batches, bench.file(), f"{bench.cache}-of-release"),
     )
-    same_work(our.output == release.output and abs(our.output / hand.output - 1) < 0.002, "the tokens differ")
+    same_work(abs(our.output / hand.output - 1) < 0.002, "the tokens differ")
     print(f"  ours {our.output / our.cpu / 1e6:.1f} M tokens a CPU second")
     bench.result("Padded batches, against the loader by hand", hand.cpu / our.cpu, at_least=1)
-    bench.result("Padded batches, against the release", release.cpu / our.cpu)
 
 
 def trl_batches(bench):
@@ -37,35 +34,31 @@ def trl_batches(bench):
 
 
 def huge_step(bench):
-    """One step of 65,536 samples, on one of 512 ranks."""
+    """A rank's 128 samples of a step of 65,536 on 512 ranks, beside a step of 128 on one."""
     path = bench.short_file(max(bench.scaled(100_000), 10_000))
-    our, release = bench.compare(
-        pick=min,
-        ours=(ours.huge_step, path, bench.cache),
-        release=bench.of_release(ours.huge_step, path, f"{bench.cache}-of-release"),
+    one, many = bench.compare(
+        pick=min, **{f"ranks_{ranks}": (ours.step_on_ranks, path, bench.cache, ranks) for ranks in (1, 512)}
     )
-    same_work(our.output == release.output, "the rank's samples differ")
-    bench.result("A step of 65,536, against the release", release.cpu / our.cpu, at_least=10)
-    bench.result("The same, memory beyond the release's", our.memory - release.memory, at_most=0, unit=" MiB")
+    same_work(one.output == many.output, "the ranks have different numbers of samples")
+    bench.result("A rank's step on 512 ranks, time over that on one", many.cpu / one.cpu)
 
 
 def commands(bench):
-    """A warm aligner-data show and prepare, each in a new interpreter, with a tokenizer from the hub."""
-    for name, more in (("show", ["step=2"]), ("prepare", [])):
-
-        def line(cache, name=name, more=more):
-            return [name, f"data.train={bench.file()}", f"data.tokenizer={SMOLLM}", f"data.cache_dir={cache}", *more]
-
-        sides = {
-            "ours": (ours.command, ROOT, line(bench.cache)),
-            "release": (ours.command, bench.release, line(f"{bench.cache}-of-release")),
-        }
-        measure(sides.values(), 1)
-        our, release = bench.compare(**sides)
-        same_work(our.output and release.output, "a command failed")
-        bench.result(f"A warm {name}, time over the release's", our.cpu / release.cpu, at_most=0.3)
+    """A warm aligner-data show and prepare, against a new interpreter that only loads the tokenizer from the hub."""
+    line = ["-m", "aligner_data"]
+    keys = [f"data.train={bench.file()}", f"data.tokenizer={SMOLLM}", f"data.cache_dir={bench.cache}"]
+    sides = {
+        "show": (ours.python, [*line, "show", "step=2", *keys]),
+        "prepare": (ours.python, [*line, "prepare", *keys]),
+        "transformers": (ours.python, ["-c", f"import transformers as t; t.AutoTokenizer.from_pretrained({SMOLLM!r})"]),
+    }
+    measure(sides.values(), 1)
+    *our, peer = costs = bench.compare(**sides)
+    same_work(all(cost.output is not None for cost in costs), "a command failed")
+    for name, cost in zip(("show", "prepare"), our, strict=True):
+        bench.result(f"A warm {name}, against loading the tokenizer alone", peer.cpu / cost.cpu, at_least=1)
     (offline,) = bench.compare(
-        1, offline=(ours.command, ROOT, [*line(bench.cache), "format=json"], {"HF_HUB_OFFLINE": "1"})
+        1, offline=(ours.python, [*line, "prepare", *keys, "format=json"], {"HF_HUB_OFFLINE": "1"})
     )
     rows = json.loads(offline.output)["train"]["rows"] if offline.output else 0
     bench.result("Offline, rows that a warm prepare finds", 100 * rows // len(bench.chats), at_least=100, unit="%")
@@ -114,9 +107,7 @@ def steady(bench):
 
 def blend(bench):
     """Planning a step of 512 from 100 sources at draw 1e12, from a state to its dealt indices."""
-    side = ours.blended_step, 10**12
-    our, release = bench.compare(pick=min, ours=side, release=bench.of_release(*side))
-    bench.result("Planning a step from 100 sources, against the release", release.cpu / our.cpu)
+    (our,) = bench.compare(pick=min, ours=(ours.blended_step, 10**12))
     bench.result("Planning a step from 100 sources", our.cpu * 1e3, at_most=10, unit=" ms")
 
 

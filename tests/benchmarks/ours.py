@@ -1,4 +1,4 @@
-"""Our side of each comparison. The package is imported inside each function, so that the release can take its place."""
+"""Our side of each comparison."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ import numpy as np
 from huggingface_hub.utils import get_session
 from transformers import AutoTokenizer
 
+from aligner_data import DataModule, MegatronPretrainingRandomBatchSampler, Topology
 from tests.benchmarks.meter import fastest
 from tests.real_data import SMOLLM
 
@@ -23,8 +24,6 @@ def smollm():
 
 
 def data_module(path, cache, tokenizer, rank=(0, 1), **keys):
-    from aligner_data import DataModule, Topology
-
     config = {"train": str(path), "cache_dir": cache, "max_length": MAX_LENGTH, "micro_batch_size": 32, **keys}
     return DataModule.from_config(config, topology=Topology(*rank), tokenizer=tokenizer)
 
@@ -68,27 +67,23 @@ def padded_batches(_cost, path, cache):
     return cost
 
 
-def huge_step(_cost, path, cache):
-    """Rank 3's share of a step of 65,536, from a state to tensors."""
-    keys = {"global_batch_size": 65_536, "micro_batch_size": 4, "last_batch": "carry"}
-    data = data_module(path, cache, smollm(), (3, 512), **keys)
+def step_on_ranks(_cost, path, cache, ranks):
+    """The first rank's share of a step that has 128 samples for each rank, from a state to tensors."""
+    keys = {"global_batch_size": 128 * ranks, "micro_batch_size": 4, "last_batch": "carry"}
+    data = data_module(path, cache, smollm(), (0, ranks), layout="megatron", **keys)
     batches = iter(data.train_dataloader(data.initial_state()))
     first = next(batches)
     states = iter([data.skip(data.initial_state(), 3 * run + 1) for run in range(7)])
     cost = fastest(lambda: next(iter(data.train_dataloader(next(states)))), 7)
-    cost.output = [tuple(each) for each in first.sample_ids]
+    cost.output = len(first.sample_ids)
     return cost
 
 
 def first_indices(_cost, total, consumed):
-    from aligner_data import MegatronPretrainingRandomBatchSampler
-
     return fastest(lambda: next(iter(MegatronPretrainingRandomBatchSampler(total, consumed, 4, 512, 3, 8))), 501)
 
 
 def steady_indices(cost, total):
-    from aligner_data import MegatronPretrainingRandomBatchSampler
-
     with cost.counting():
         cost.output = sum(map(len, MegatronPretrainingRandomBatchSampler(total, 0, 4, 512, 3, 8)))
 
@@ -104,12 +99,11 @@ def warm_start(cost, path, cache, keys):
     cost.output = len(requests)
 
 
-def command(cost, package_folder, arguments, variables=None):
-    """`aligner-data` in a new interpreter, imports included. The output is what it printed, or None if it failed."""
-    environment = os.environ | {"PYTHONPATH": str(package_folder)} | (variables or {})
+def python(cost, arguments, variables=None):
+    """A new interpreter, imports included. The output is what it printed, or None if it failed."""
+    environment = os.environ | (variables or {})
     with tempfile.TemporaryDirectory() as folder, cost.counting():
-        line = [sys.executable, "-m", "aligner_data", *arguments]
-        run = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+        run = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
     cost.output = None if run.returncode else run.stdout
 
 

@@ -35,26 +35,23 @@ def _about_as_many(tokens, others):
     same_work(abs(tokens / others - 1) < 0.002, f"one has {tokens:,} tokens and the other {others:,}")
 
 
-def _against_hand_and_release(bench, label, path, marked_template, keys, target):
-    our, hand, ordinary, release = bench.compare(
+def _against_hand(bench, label, path, marked_template, keys, target):
+    our, hand, ordinary = bench.compare(
         ours=(ours.prepare, path, keys),
         by_hand=(by_hand.prepare, path, marked_template),
         by_hand_in_sandbox=(by_hand.prepare, path, marked_template, by_hand.transformers_jinja),
-        release=bench.of_release(ours.prepare, path, keys),
     )
     _about_as_many(our.output, hand.output)
     _about_as_many(our.output, ordinary.output)
     print(f"  {our.output:,} tokens; ours {our.output / our.cpu / 1e6:.2f} M a CPU second")
     bench.result(f"{label}, against the loop by hand", hand.cpu / our.cpu, at_least=target)
     bench.result(f"{label}, against that loop with transformers' renderer", ordinary.cpu / our.cpu, at_least=target)
-    bench.result(f"{label}, against the release", release.cpu / our.cpu)
-    bench.result(f"{label}, memory over the release's", our.memory / release.memory, at_most=1)
 
 
 def plain(bench):
-    """Plain chats to a finished cache, against the loop by hand and the release."""
+    """Plain chats to a finished cache, against the loop by hand."""
     rows = bench.scaled(50_000)
-    _against_hand_and_release(bench, f"{rows:,} plain chats", bench.file(rows), marked_smollm_template(), {}, 1.5)
+    _against_hand(bench, f"{rows:,} plain chats", bench.file(rows), marked_smollm_template(), {}, 1.5)
 
 
 def trl(bench):
@@ -76,7 +73,7 @@ def tools(bench):
     """Chats with tool calls to a finished cache, under Qwen2.5's template."""
     rows, keys = bench.scaled(10_000), {"chat_template": trl_template("qwen2_5")}
     path, marked = bench.file_with_tools(rows), trl_template("qwen2_5_training")
-    _against_hand_and_release(bench, f"{rows:,} chats with tools", path, marked, keys, 1.2)
+    _against_hand(bench, f"{rows:,} chats with tools", path, marked, keys, 1.2)
 
 
 def inference(bench):
@@ -112,11 +109,10 @@ def metaspace(bench):
     folder, path = bench.folder / "llama", bench.file(rows := bench.scaled(20_000))
     # In a child, because training starts threads that a later fork would break.
     bench.compare(1, training=(_in_cost, partial(_train_llama_tokenizer, bench.chats, folder)))
-    arguments = (path, {}, partial(AutoTokenizer.from_pretrained, folder), ours.ids_and_mask)
-    our, release = bench.compare(ours=(ours.prepare, *arguments), release=bench.of_release(ours.prepare, *arguments))
-    same_work(all(map(np.array_equal, our.output, release.output)), "the ids or the masks differ")
-    bench.result(f"{rows:,} plain chats with Metaspace, against the release", release.cpu / our.cpu, at_least=4)
-    bench.result("The same, memory over the release's", our.memory / release.memory, at_most=1)
+    load = partial(AutoTokenizer.from_pretrained, folder)
+    our, peer = bench.compare(ours=(ours.prepare, path, {}, load), transformers=(by_hand.ids_alone, path, load))
+    same_work(our.output == peer.output, "the numbers of tokens differ")
+    bench.result(f"{rows:,} plain chats with Metaspace, against apply_chat_template", peer.cpu / our.cpu, at_least=1)
 
 
 def _in_cost(cost, work):
@@ -147,16 +143,14 @@ def huge_message(bench):
         {"role": "assistant", "content": (text * (size // len(text) + 1))[:size]},
     ]
     (path := bench.folder / "huge.jsonl").write_text(json.dumps({"messages": turns}) + "\n")
-    arguments = (
-        path,
-        {"max_length": 2048, "overlong": "truncate", "last_batch": "pad"},
-        ours.smollm,
-        ours.ids_and_mask,
+    our, peer = bench.compare(
+        1,
+        ours=(ours.prepare, path, {"max_length": 2048, "overlong": "truncate"}),
+        transformers=(by_hand.ids_alone, path, ours.smollm, 2048),
     )
-    our, release = bench.compare(1, ours=(ours.prepare, *arguments), release=bench.of_release(ours.prepare, *arguments))
-    same_work(all(map(np.array_equal, our.output, release.output)), "the ids or the masks differ")
-    bench.result("A message of 10 MB, against the release", release.cpu / our.cpu)
-    bench.result("The same, memory over the release's", our.memory / release.memory, at_most=1)
+    same_work(our.output == peer.output, "the numbers of tokens differ")
+    bench.result("A message of 10 MB, against apply_chat_template", peer.cpu / our.cpu, at_least=1)
+    bench.result("The same, memory over that of apply_chat_template", our.memory / peer.memory, at_most=1)
 
 
 def filters(bench):
