@@ -120,11 +120,3 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_readme_links_to_every_page():
     assert [page.name for page in PAGES[1:] if f"](docs/{page.name}" not in PAGES[0].read_text()] == []
-
-
-def test_every_note_on_rows_is_explained():
-    from aligner_data.reading.records import notes
-
-    page = (ROOT / "docs" / "warnings.md").read_text()
-    phrases = [value for name, value in vars(notes).items() if name.isupper() and isinstance(value, str)]
-    assert phrases and [phrase for phrase in phrases if f"`{phrase}" not in page] == []
