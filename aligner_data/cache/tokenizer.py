@@ -5,11 +5,10 @@ decoding need only the tokenizer's backend, so those are stored in the cache und
 """
 
 import copy
-import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -23,20 +22,30 @@ from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.remember import recall
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.identity import files_identity
-from aligner_data.encoding.tokenizers.loading import BUILTIN, check_tokenizer_kwargs, load_tokenizer, processor_template
+from aligner_data.encoding.tokenizers.loading import BUILTIN, check_tokenizer_kwargs, load_tokenizer
+from aligner_data.encoding.tokenizers.model_files import ModelFacts, read_model_facts
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import ConfigError
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 
 
 class TokenizerSummary(NamedTuple):
-    """What a start needs to know of a tokenizer and a chat template when all rows are in the cache."""
+    """What a start needs to know of a tokenizer and a chat template when all rows are in the cache.
+
+    Attributes:
+        max_length: The model's own limit, or None if it states none.
+        stop_ids: The tokens at which the model's generation config stops.
+        control_tokens: The added tokens that show a text to have been through the template.
+    """
 
     tokenizer_digest: str
     template_digest: str
     has_template: bool
     pad_id: int
+    max_length: int | None
+    stop_ids: tuple[int, ...]
+    control_tokens: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class _Metadata:
 
     digest: str
     pad_id: int
+    special_tokens: list[str]
     eos_token: str | None
     eos_token_id: int | None
     chat_template: str | dict[str, str] | None
@@ -58,13 +68,14 @@ class LazyTokenizer:
         name_or_object: `builtin`, a Hugging Face name, a folder, or a transformers tokenizer.
         tokenizer_kwargs: Arguments for `from_pretrained`.
         cache_dir: The folder of the data cache.
+        rules_version: From version 2 on, the template in `chat_template.json` is the tokenizer's own.
 
     Raises:
         ConfigError: There are arguments, but nothing is loaded with `from_pretrained`.
     """
 
     def __init__(
-        self, name_or_object: Any, *, tokenizer_kwargs: Mapping[str, Any] | None = None, cache_dir: str | Path
+        self, name_or_object: Any, *, tokenizer_kwargs: Mapping[str, Any] | None = None, cache_dir: str | Path, rules_version: int = 2
     ) -> None:
         check_tokenizer_kwargs(name_or_object, tokenizer_kwargs)
         self._name = str(name_or_object) if isinstance(name_or_object, str | Path) else None
@@ -72,7 +83,7 @@ class LazyTokenizer:
         self._kwargs, self._cache_dir = dict(tokenizer_kwargs or {}), Path(cache_dir)
         self._metadata: _Metadata | None = None
         self._identity: Any = None
-        self._other_template_path: str | None = None
+        self._model, self._rules_version = ModelFacts(), rules_version
         self._decodes_plainly = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,9 +123,9 @@ class LazyTokenizer:
         """Give what an `Encoder` needs of the tokenizer, without importing transformers if the cache has it.
 
         Returns:
-            The encoder's arguments `tokenizer` and `vocabulary`.
+            The encoder's arguments `tokenizer`, `vocabulary` and `model`.
         """
-        return {"tokenizer": self._recall(), "vocabulary": self.vocabulary}
+        return {"tokenizer": self._as_served(), "vocabulary": self.vocabulary, "model": self._model}
 
     def summary(
         self, chat_template: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -131,18 +142,18 @@ class LazyTokenizer:
         Raises:
             ConfigError: The tokenizer or the template cannot be read.
         """
-        metadata = self._recall()
+        metadata = self._as_served()
         templates = TemplateChoice(metadata, chat_template, chat_template_kwargs)
-        if chat_template is None and self._other_template_path:
-            used = "the tokenizer's own, which is in use" if templates.text else "the tokenizer, which has none"
-            warnings.warn(
-                f"data.tokenizer={self._name} has another chat template in chat_template.json than {used}. A "
-                f"multimodal model is served with that file's. To train with it, set "
-                f"data.chat_template={self._other_template_path}.",
-                stacklevel=2,
-            )
-            self._other_template_path = None  # once is enough, however many sources there are
-        return TokenizerSummary(metadata.digest, templates.digest, templates.text is not None, metadata.pad_id)
+        written = [token for token in metadata.special_tokens if templates.names(token) or token == metadata.eos_token]
+        return TokenizerSummary(
+            tokenizer_digest=metadata.digest,
+            template_digest=templates.digest,
+            has_template=templates.text is not None,
+            pad_id=metadata.pad_id,
+            max_length=self._model.max_length,
+            stop_ids=tuple(self._model.stop_ids),
+            control_tokens=tuple(written),
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         """Turn ids back into text, without importing transformers where that gives the same text.
@@ -168,20 +179,25 @@ class LazyTokenizer:
             The loaded tokenizer if it has that template already, and otherwise a copy that has it.
         """
         tokenizer = self.load()
-        if chat_template is None:
-            return tokenizer
-        text = TemplateChoice(tokenizer, chat_template, None).text
+        if chat_template is not None:
+            text = TemplateChoice(tokenizer, chat_template, None).text
+        else:
+            text = tokenizer.chat_template if self._name is None else self._as_served().chat_template
         if text != tokenizer.chat_template:
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = text
         return tokenizer
+
+    def _as_served(self) -> _Metadata:
+        metadata, template = self._recall(), self._model.processor_template
+        return replace(metadata, chat_template=template) if template and self._rules_version > 1 else metadata
 
     def _recall(self) -> _Metadata:
         if self._metadata is None:
             self._identity = self._identify(ask_hub=True)
             stored = self._stored() or self._store()
             self._metadata = _Metadata(**stored.metadata["tokenizer"])
-            self._other_template_path = stored.metadata["other_template_path"]
+            self._model = ModelFacts(**stored.metadata["model"])
             self._decodes_plainly = stored.metadata["decodes_plainly"]
         return self._metadata
 
@@ -198,10 +214,10 @@ class LazyTokenizer:
 
     def _store(self) -> Arrays:
         was_loaded, tokenizer = self._tokenizer is not None, self.load()
-        other = None if self._name in (None, BUILTIN) else processor_template(str(self._name), self._kwargs)
+        model = ModelFacts() if self._name == BUILTIN else read_model_facts(tokenizer, self._name, self._kwargs)
         metadata: dict[str, Any] = {
             "tokenizer": asdict(_describe(tokenizer, self.vocabulary)),
-            "other_template_path": other[0] if other and other[1] != tokenizer.chat_template else None,
+            "model": asdict(model),
             "decodes_plainly": not was_loaded and _decodes_plainly(tokenizer),
         }
         # Only what was loaded from files that stood still is stored. A read-only cache works, and starts more slowly.
@@ -225,8 +241,9 @@ class LazyTokenizer:
 def _describe(tokenizer: Any, vocabulary: Vocabulary) -> _Metadata:
     pad_id = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
     template = getattr(tokenizer, "chat_template", None)
+    special = [token["content"] for token in vocabulary.added_tokens if token["special"]]
     return _Metadata(
-        vocabulary.digest, pad_id, vocabulary.eos_text, vocabulary.eos_id, template, dict(tokenizer.special_tokens_map)
+        vocabulary.digest, pad_id, special, vocabulary.eos_text, vocabulary.eos_id, template, dict(tokenizer.special_tokens_map)
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aligner_data.encoding.lengths import CUT_WITH_ITS_SCORE, LengthRules, Overlong
+from aligner_data.encoding.lengths import CUT_WITH_ITS_SCORE, LengthRules, Overlong, TooLong
 from aligner_data.encoding.pairs import share_prompt
 from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.rules import EncodingRules
@@ -18,14 +18,15 @@ from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.backends import Backends
 from aligner_data.encoding.tokenizers.excerpts import shortest_cut_text, tokenize_end
 from aligner_data.encoding.tokenizers.fast import FastMismatch
+from aligner_data.encoding.tokenizers.model_files import ModelFacts
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped
 from aligner_data.reading.records.example import Chat, Example, Plain, Side, Tokens
 
-__all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong"]
+__all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong", "TooLong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 7
+VERSION = 8
 
 
 @dataclass(slots=True)
@@ -63,6 +64,7 @@ class Encoder:
         tokenizer: A transformers tokenizer. Beside `vocabulary`, only its template and its special tokens are read.
         fast: Whether frames and the fast backends may be used. Without them, the encoder is their oracle.
         vocabulary: The tokenizer's definition, if it has been read already.
+        model: What the model's other files say.
 
     Raises:
         ConfigError: The tokenizer, the template or the limits cannot be used.
@@ -77,7 +79,7 @@ class Encoder:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         train_on: str = "assistant",
         max_length: int = 2048,
-        overlong: str = "drop",
+        overlong: str | None = "drop",
         max_new_tokens: int = 256,
         match_inference: bool = False,
         keep_special_tokens: Sequence[str] | None = None,
@@ -85,12 +87,15 @@ class Encoder:
         rules_version: int = 2,
         fast: bool = True,
         vocabulary: Vocabulary | None = None,
+        model: ModelFacts | None = None,
     ) -> None:
+        model = model or ModelFacts()
+        match_inference = match_inference and (train_on != "all" or "all" in rules.train_on)
         self._rules, self._wants_fast = rules, fast
         self._ignore, self._rules_version = frozenset(ignore), rules_version
         self._falls_back = not match_inference  # The first release had no such key, so it promised nothing under it.
         self._lengths = LengthRules(
-            rules=rules, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens
+            rules=rules, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens, model_limit=model.max_length
         )
         self._vocabulary = vocabulary or Vocabulary(tokenizer)
         templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
@@ -181,7 +186,7 @@ class Encoder:
 
         overlong = self._lengths.overlong
         # The error says how long the row is, and a document that is split is kept whole.
-        if overlong == "error" or (overlong == "split" and _is_document(example.sides[0])):
+        if overlong in (None, "error") or (overlong == "split" and _is_document(example.sides[0])):
             return tokenize(passage)
         last = overlong == "truncate" and self._rules.prompt_only
         # Under BPE a word's end reaches only a few tokens back. Its start can shift every token, as in "aaaa".

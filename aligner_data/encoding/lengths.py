@@ -9,6 +9,7 @@ from aligner_data.encoding.passage import MaskedIds
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.errors import BadRow, ConfigError, Dropped
 
+_LONGEST_DEFAULT_PIECE = 8192  # A model's own limit may be millions of tokens, which no step has room for.
 CUT_WITH_ITS_SCORE = (
     "a text that is cut keeps the score of the whole, so the model learns to judge a reply that it may not see. "
     "Set data.overlong=drop, or raise data.max_length"
@@ -17,6 +18,14 @@ CUT_WITH_ITS_SCORE = (
 
 class Overlong(BadRow):
     """A row over the limit under `overlong=error`, which stops preparation whatever `bad_rows` says."""
+
+
+class TooLong(Dropped):
+    """A sample that is dropped for its length. Only under `overlong=null` is all of it tokenized to measure that."""
+
+    def __init__(self, fitting_length: int) -> None:
+        super().__init__("too_long")
+        self.fitting_length = fitting_length  # the least `max_length` that would keep it
 
 
 def check_room_for_prompt(max_length: int, max_new_tokens: int) -> None:
@@ -34,8 +43,9 @@ class LengthRules:
 
     rules: EncodingRules
     max_length: int
-    overlong: str
+    overlong: str | None
     max_new_tokens: int
+    model_limit: int | None = None
 
     def __post_init__(self) -> None:
         if self.rules.prompt_only:
@@ -53,6 +63,14 @@ class LengthRules:
         """The most tokens that a sequence may have."""
         return self.max_length - (self.max_new_tokens if self.rules.prompt_only else 0)
 
+    @cached_property
+    def piece_length(self) -> int | None:
+        """The length of the pieces that a document is split into, or None if it stays whole."""
+        if self.overlong is None and self.rules.can_split and self.max_length > 1:
+            is_models_own = self.max_length == self.model_limit
+            return min(self.max_length, _LONGEST_DEFAULT_PIECE) if is_models_own else self.max_length
+        return self.max_length if self.overlong == "split" else None
+
     def is_fine(self, sequence: MaskedIds | BadRow) -> bool:
         """A quick test which, if it passes, shows that `apply` would keep a sample of this one sequence as it is."""
         if isinstance(sequence, BadRow):
@@ -62,18 +80,18 @@ class LengthRules:
         return 0 < len(ids) <= self.limit and (not self.rules.has_targets or mask.tobytes().find(1, 1) > 0)
 
     def pieces(self, document: MaskedIds) -> list[MaskedIds]:
-        """A document in pieces within the limit under `overlong=split`, and otherwise whole.
+        """A document in pieces of `piece_length`.
 
         Nothing predicts a piece's first token, so each piece starts with the last token of the one before.
         """
-        ids, mask = document
-        if self.overlong != "split" or len(ids) <= self.max_length:
+        (ids, mask), size = document, self.piece_length
+        if size is None or len(ids) <= size:
             return [document]
         pieces = []
-        for start in range(0, len(ids) - 1, self.max_length - 1):
-            piece_mask = mask[start : start + self.max_length].copy()
+        for start in range(0, len(ids) - 1, size - 1):
+            piece_mask = mask[start : start + size].copy()
             piece_mask[0] &= not start
-            pieces.append((ids[start : start + self.max_length], piece_mask))
+            pieces.append((ids[start : start + size], piece_mask))
         return pieces
 
     def apply(self, sides: tuple[MaskedIds, ...]) -> tuple[tuple[MaskedIds, ...], bool]:
@@ -83,8 +101,8 @@ class LengthRules:
         length = max([len(ids) for ids, _ in sides])
         if length <= limit:
             return sides, False
-        if self.overlong in ("drop", "split"):
-            raise Dropped("too_long")
+        if self.overlong in (None, "drop", "split"):
+            raise TooLong(length + reserved)
         if self.overlong == "error":
             room = f" less data.max_new_tokens={reserved} leaves {limit}" if reserved else ""
             raise Overlong(

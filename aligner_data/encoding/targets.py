@@ -46,11 +46,6 @@ class Targets:
         keep_special_tokens: Iterable[str] = (),
         compile_template: Callable[[str, dict[str, Any]], ChatTemplate] = ChatTemplate,
     ) -> None:
-        if match_inference and train_on == "all":
-            raise ConfigError(
-                "data.match_inference=true trains each reply after its own prompt, and train_on=all trains the "
-                "prompts too. Set train_on to assistant or last_assistant, or remove data.match_inference."
-            )
         self._vocabulary, self._templates, self._rules = vocabulary, templates, rules
         self._train_on = rules.train_on.get(train_on, train_on)
         self._match_inference, self._compile_template = match_inference, compile_template

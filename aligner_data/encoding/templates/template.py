@@ -49,6 +49,10 @@ class TemplateChoice:
         if chat_template is not None and chat_template != self.text and _JSON_OBJECT.match(self.text or ""):
             self.text = self.text_for_tools = _unwrapped(chat_template, str(self.text))
 
+    def names(self, token: str) -> bool:
+        """Whether a token stands in the template's text, or is the value of one of its variables."""
+        return token in f"{self.text}{self.text_for_tools}" or token in self.variables.values()
+
 
 def _read(chat_template: str) -> str:
     if chat_template == "chatml":

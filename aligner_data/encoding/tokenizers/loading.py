@@ -1,6 +1,5 @@
 """Load a Hugging Face tokenizer, or make the builtin one."""
 
-import json
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 from aligner_data.errors import ConfigError
 
 BUILTIN = "builtin"
-_LOCATING_ARGUMENTS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
 
 
 def chatml_template() -> str:
@@ -78,26 +76,6 @@ def check_tokenizer_kwargs(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str
             f"{'data.tokenizer=builtin' if is_name else 'a tokenizer object'}. Remove data.tokenizer_kwargs, or set "
             "data.tokenizer to a Hugging Face name or a folder."
         )
-
-
-def processor_template(name: str, tokenizer_kwargs: Mapping[str, Any]) -> tuple[str, str] | None:
-    """Find the chat template that a multimodal model keeps for its processor, which a tokenizer does not load.
-
-    Args:
-        name: A Hugging Face name or a folder.
-        tokenizer_kwargs: The arguments that the tokenizer was loaded with.
-
-    Returns:
-        The local path of `chat_template.json` and the template in it, or None if there is no such template.
-    """
-    from transformers.utils import cached_file
-
-    arguments = {key: value for key, value in tokenizer_kwargs.items() if key in _LOCATING_ARGUMENTS}
-    try:
-        path = cached_file(name, "chat_template.json", **arguments)
-        return (path, json.loads(Path(path).read_bytes())["chat_template"]) if path else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _unloadable(name: str, cause: str) -> ConfigError:
