@@ -15,13 +15,15 @@ class Counts:
 
     Attributes:
         totals: The numbers of `rows`, of `kept` and `cut` rows, of `samples`, `tokens` and `loss_tokens`, and of the
-            `added_samples` and `added_tokens` that come from splitting.
+            `added_samples` and `added_tokens` that come from splitting. `overlong` counts the rows that lost a
+            sample, or all, as too long.
         dropped: The dropped rows by reason.
         dropped_parts: The dropped parts by reason, of rows that have several.
         notes: The kept rows by note, and what the reader noted of any row.
         locations: For each reason, and for "cut", the file, line and detail of the first few rows.
         unused_columns: The columns of kept rows that the schema did not read.
         longest: The tokens of the longest sample.
+        fitting_length: Under `overlong=null`, the least `max_length` at which no row is `overlong`, or 0 if none is.
         value_widths: For each column of values, each width that occurs, with the file and line where it first does.
     """
 
@@ -32,6 +34,7 @@ class Counts:
     locations: dict[str, list[Any]] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
     longest: int = 0
+    fitting_length: int = 0
     value_widths: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def locate(self, reason: str, file: int, line: int, detail: str = "") -> None:
@@ -53,6 +56,7 @@ class Counts:
                 self.locate(reason, file, lines_before + line, detail)
         self.list_unused(unit.unused_columns)
         self.longest = max(self.longest, unit.longest)
+        self.fitting_length = max(self.fitting_length, unit.fitting_length)
         for name, widths in unit.value_widths.items():
             for width, (_, line) in widths.items():
                 self.value_widths.setdefault(name, {}).setdefault(width, [file, lines_before + line])

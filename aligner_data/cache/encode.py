@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from aligner_data.cache.counts import Counts
-from aligner_data.encoding.encoder import Encoded, Encoder, Overlong
+from aligner_data.encoding.encoder import Encoded, Encoder, Overlong, TooLong
 from aligner_data.errors import BadRow, DataError, Dropped
 from aligner_data.reading.files.record import Record
 from aligner_data.reading.records.example import Example
@@ -129,6 +129,9 @@ class RowEncoder:
         if bad := [outcome for _, outcome in parts if isinstance(outcome, BadRow)]:
             self._drop(rows, next((each for each in bad if isinstance(each, Overlong)), bad[0]), row, record, line)
             return False
+        if lengths := [outcome.fitting_length for _, outcome in parts if isinstance(outcome, TooLong)]:
+            counts.totals["overlong"] += 1
+            counts.fitting_length = max(counts.fitting_length, *lengths)
         kept = [(number, *part) for number, part in enumerate(parts) if isinstance(part[1], Encoded)]
         if len(parts) > 1:
             counts.dropped_parts.update(str(outcome) for _, outcome in parts if isinstance(outcome, Dropped))

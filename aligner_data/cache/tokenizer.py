@@ -75,7 +75,12 @@ class LazyTokenizer:
     """
 
     def __init__(
-        self, name_or_object: Any, *, tokenizer_kwargs: Mapping[str, Any] | None = None, cache_dir: str | Path, rules_version: int = 2
+        self,
+        name_or_object: Any,
+        *,
+        tokenizer_kwargs: Mapping[str, Any] | None = None,
+        cache_dir: str | Path,
+        rules_version: int = 2,
     ) -> None:
         check_tokenizer_kwargs(name_or_object, tokenizer_kwargs)
         self._name = str(name_or_object) if isinstance(name_or_object, str | Path) else None
@@ -214,9 +219,10 @@ class LazyTokenizer:
 
     def _store(self) -> Arrays:
         was_loaded, tokenizer = self._tokenizer is not None, self.load()
+        described = _describe(tokenizer, self.vocabulary)
         model = ModelFacts() if self._name == BUILTIN else read_model_facts(tokenizer, self._name, self._kwargs)
         metadata: dict[str, Any] = {
-            "tokenizer": asdict(_describe(tokenizer, self.vocabulary)),
+            "tokenizer": asdict(described),
             "model": asdict(model),
             "decodes_plainly": not was_loaded and _decodes_plainly(tokenizer),
         }
@@ -243,7 +249,13 @@ def _describe(tokenizer: Any, vocabulary: Vocabulary) -> _Metadata:
     template = getattr(tokenizer, "chat_template", None)
     special = [token["content"] for token in vocabulary.added_tokens if token["special"]]
     return _Metadata(
-        vocabulary.digest, pad_id, special, vocabulary.eos_text, vocabulary.eos_id, template, dict(tokenizer.special_tokens_map)
+        vocabulary.digest,
+        pad_id,
+        special,
+        vocabulary.eos_text,
+        vocabulary.eos_id,
+        template,
+        dict(tokenizer.special_tokens_map),
     )
 
 

@@ -64,7 +64,7 @@ class Corpus:
         self.tokenizer: Any = None
         if config.tokenizer is not None:
             options = {"tokenizer_kwargs": config.tokenizer_kwargs, "cache_dir": self.cache_dir}
-            self.tokenizer = LazyTokenizer(config.tokenizer, **options)
+            self.tokenizer = LazyTokenizer(config.tokenizer, rules_version=config.rules_version or 2, **options)
         self.sources: dict[str, OpenedSource] = {}
         self.tokenized: dict[str, CachedSource] = {}
         encoders: dict[tuple[str, bool], Encoder] = {}
@@ -121,7 +121,7 @@ class Corpus:
             task=self.task,
             transform=transform,
             encoder=functools.partial(self._encoder, config, encoders, repr((settings, config.ignore))),
-            encoding=settings,
+            encoding=settings | {"model": [summary.max_length, summary.stop_ids]},
             fast=config.fast_tokenizer,
             skip_bad_rows=config.bad_rows == "skip",
             cache_dir=self.cache_dir,

@@ -95,7 +95,11 @@ class Encoder:
         self._ignore, self._rules_version = frozenset(ignore), rules_version
         self._falls_back = not match_inference  # The first release had no such key, so it promised nothing under it.
         self._lengths = LengthRules(
-            rules=rules, max_length=max_length, overlong=overlong, max_new_tokens=max_new_tokens, model_limit=model.max_length
+            rules=rules,
+            max_length=max_length,
+            overlong=overlong,
+            max_new_tokens=max_new_tokens,
+            model_limit=model.max_length,
         )
         self._vocabulary = vocabulary or Vocabulary(tokenizer)
         templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)

@@ -266,17 +266,29 @@ def test_a_folder_that_mistral_common_would_take_is_loaded_with_offsets(tmp_path
     assert load_tokenizer(saved(tmp_path, "ab")).backend_tokenizer.encode("ab").offsets == [(0, 2)]
 
 
-def test_another_template_in_chat_template_json_is_named_at_every_start(tmp_path, lazy, recwarn):
-    name = saved(tmp_path / "model", chat_template=OTHER_TEMPLATE)
-    own = lazy(name).summary()
-    (path := tmp_path / "model" / "chat_template.json").write_text(json.dumps({"chat_template": chatml_template()}))
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=f"data.chat_template={path}"):
-            assert lazy(name).summary() == own
-    assert lazy(name).with_template(str(path)).chat_template == chatml_template()
-    path.write_text(json.dumps({"chat_template": OTHER_TEMPLATE}))
-    lazy(name).summary()
-    assert not [warning for warning in recwarn if "chat_template" in str(warning.message)]
+def test_the_template_in_chat_template_json_is_used_from_version_2_on(tmp_path):
+    name = saved(tmp_path / "model", "ab", chat_template=OTHER_TEMPLATE)
+    (tmp_path / "model" / "chat_template.json").write_text(json.dumps({"chat_template": chatml_template()}))
+    for version, template in [(1, OTHER_TEMPLATE), (2, chatml_template())] * 2:
+        found = LazyTokenizer(name, cache_dir=tmp_path / "cache", rules_version=version)
+        assert found.summary() == found.summary(template)
+        assert found.with_template(None).chat_template == template
+
+
+@pytest.mark.parametrize(
+    ("stated", "config", "limit"),
+    [
+        ({}, {}, None),
+        ({"model_max_length": 300}, {}, 300),
+        ({"model_max_length": 300}, {"max_position_embeddings": 200}, 200),
+        ({"model_max_length": 300}, {"text_config": {"max_position_embeddings": 400}}, 300),
+        ({}, {"n_positions": 100}, 100),
+    ],
+)
+def test_the_models_limit_is_the_smaller_of_those_that_it_states(tmp_path, lazy, stated, config, limit):
+    name = saved(tmp_path / "model", "ab", **stated)
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+    assert [lazy(each).summary().max_length for each in (name, name, load_tokenizer(name))] == [limit] * 3
 
 
 def test_the_tokenizer_carries_the_template_in_use_and_a_users_object_is_not_changed(lazy):
