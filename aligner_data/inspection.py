@@ -71,7 +71,7 @@ def find_row(
     state = read_state(saved)
     timeline = Timeline(state)
     names = [each for each in timeline.drawn_sources if each == name or (config.get("deduplicate") and each < name)]
-    corpus = Corpus(check_config(_with_sources(config, names)))
+    corpus = Corpus(check_config(_with_sources(config, names)), saved=timeline.settings_in_force)
     source, trained = corpus.sources[name], filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)[name]
     recorded = {**timeline.sources[name], "kept": timeline.kept(name)}
     if any(recorded.get(key, value) != value for key, value in {**source.fingerprint, "kept": trained.digest}.items()):

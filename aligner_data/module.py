@@ -1,6 +1,9 @@
 """`DataModule`: from a config to loaders that are pure functions of the trainer's state."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +13,9 @@ from torch.utils.data import DataLoader
 from aligner_data.batching.batch import Batch
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config
-from aligner_data.errors import ConfigError
+from aligner_data.errors import AlignerDataError, ConfigError
+from aligner_data.config.resolve import RESOLVED_KEYS, resolve
+from aligner_data.order.stored import read_state
 from aligner_data.loaders.chosen import batch_of
 from aligner_data.loaders.ranks import check_ranks
 from aligner_data.loaders.step_loader import StepLoader, StepSampler
@@ -20,6 +25,8 @@ from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 from aligner_data.sampling.megatron import whole_number
 from aligner_data.topology import Topology
+
+logger = logging.getLogger("aligner_data")
 
 
 class DataModule:
@@ -33,7 +40,8 @@ class DataModule:
         **keys: The keys of the `data` node, as `hydra.utils.instantiate` passes them. docs/config.md lists them.
 
     Attributes:
-        config: The checked `DataConfig`, with absolute paths.
+        config: The checked `DataConfig`, with absolute paths and the values in force. After `restore`, those of the
+            saved run.
 
     Raises:
         ConfigError: A key has a value that cannot work.
@@ -60,7 +68,8 @@ class DataModule:
         return self._run
 
     def __setstate__(self, run: Run) -> None:
-        self._run, self.config = run, run.config
+        self._run, self.config, self._has_restored = run, run.config, False
+        vars(self).pop("tokenizer", None)
         run.layout.import_dependencies()
 
     @classmethod
@@ -113,6 +122,9 @@ class DataModule:
     def restore(self, mapping: Mapping[str, Any]) -> DataState:
         """Read a saved state, and check it against this data.
 
+        If the run began under other rules, the data is opened again under those. From then on the module describes the
+        saved run, and its older loaders raise.
+
         Args:
             mapping: What `DataState.to_dict` returned.
 
@@ -120,14 +132,20 @@ class DataModule:
             The state to go on from. A change that was accepted, such as another batch size, is recorded in it.
 
         Raises:
-            ResumeError: The mapping is damaged, or the data has changed in a way that `on_change` does not accept.
+            ResumeError: The mapping is damaged, or the data has changed in a way that `on_change` does not accept,
+                or the program has read a number of steps that differs under the saved run's rules.
         """
-        return self._run.restore(mapping)
+        saved = read_state(mapping)
+        run = self._run.under_rules_of(saved)
+        state = run.resume(saved)
+        self._follow(run)
+        return state
 
     def state_from_consumed_samples(self, n: int) -> DataState:
         """Work out a state from a count, for a trainer that saves nothing else.
 
-        It assumes that the config has never changed, and cannot check that.
+        It assumes that the config has never changed, and cannot check that. Nor can a count say which rules it was
+        counted under, so for any `n` above 0 the config must set `rules_version`.
 
         Args:
             n: The real samples that were trained on, over all ranks.
@@ -136,9 +154,14 @@ class DataModule:
             The state after those samples.
 
         Raises:
-            ConfigError: No step ends at `n` samples.
+            ConfigError: No step ends at `n` samples, or `rules_version` is not set.
         """
-        return Timeline(self._run.start).at_consumed(whole_number("consumed_samples", n))
+        if (n := whole_number("consumed_samples", n)) and self._run.corpus.given.rules_version is None:
+            raise ConfigError(
+                f"A bare count of {n} samples does not say which rules it was counted under. Set data.rules_version=2 "
+                "for a run that began with aligner-data 0.2, or data.rules_version=1 for an older one."
+            )
+        return Timeline(self._run.start).at_consumed(n)
 
     def skip(self, state: DataState, steps: int = 1) -> DataState:
         """Pass over steps without loading them. It takes the same time for any number.
@@ -153,7 +176,7 @@ class DataModule:
         Raises:
             ResumeError: The state belongs to another configuration.
         """
-        return Timeline(self._run.own(state)).skip(whole_number("steps", steps))
+        return Timeline(self._run_of(state).own(state)).skip(whole_number("steps", steps))
 
     def check_ranks(self, state: DataState) -> None:
         """Check that all ranks read one stream, and that together they cover each step.
@@ -168,6 +191,8 @@ class DataModule:
             ConfigError: On every rank, if they disagree on the data, the settings, the batch sizes or the position, or
                 if their data-parallel ranks do not cover the step. The message says what differs, and where.
         """
+        with suppress(AlignerDataError):  # a rank that raised here, alone, would leave the others waiting
+            self._run_of(state)
         check_ranks(state, self._run.topology, self._run.settings_of_all_ranks(), initial=self._run.start)
         self._run.own(state)
 
@@ -189,7 +214,7 @@ class DataModule:
         Raises:
             ResumeError: The state belongs to another configuration.
         """
-        return self._run.total_steps(whole_number("epochs", epochs), state)
+        return self._run_of(state).total_steps(whole_number("epochs", epochs), state)
 
     def train_dataloader(self, state: Position) -> DataLoader[Batch]:
         """Make a loader of the steps from a state to the end of its epoch.
@@ -204,7 +229,7 @@ class DataModule:
         Raises:
             ResumeError: The state belongs to another configuration.
         """
-        return self._loader(TrainingSteps(self._run, state))
+        return self._loader(TrainingSteps(self._run_of(state), state))
 
     def validation_dataloaders(self, state: Position) -> dict[str, DataLoader[Batch]]:
         """Make the loaders of the next validation run. After the run, call `state.advance_validation()`.
@@ -218,7 +243,7 @@ class DataModule:
         Raises:
             ResumeError: The state belongs to another configuration.
         """
-        run = self._run
+        run = self._run_of(state)
         sets = run.split_of(known_state(run, state)).validation
         return {
             name: self._loader(ValidationSteps(run, state, name, len(samples)))
@@ -260,6 +285,25 @@ class DataModule:
             DataError: An id or a part names no kept sample, or a row has several and `parts` is not given.
         """
         return batch_of(self._run, sample_ids, parts, group_ids)
+
+    def _run_of(self, state: object) -> Run:
+        """An unpickled state needs no `restore` if the data is the same, so the first one brings its rules along."""
+        if isinstance(state, DataState) and state.rules_version == 1 and not self._has_restored:
+            run = self._run.under_rules_of(state)
+            if run is not self._run:
+                run.own(state)
+                self._follow(run)
+        return self._run
+
+    def _follow(self, run: Run) -> None:
+        if run is not self._run:
+            self._run.is_replaced = True
+            self.__setstate__(run)
+        self._has_restored = True
+        if run.config.rules_version == 1:
+            newest = resolve(replace(run.corpus.given, rules_version=None), run.corpus.facts)
+            kept = [f"{key}={old}" for key in RESOLVED_KEYS if (old := getattr(run.config, key)) != getattr(newest, key)]
+            logger.warning("This run keeps its rules, in place of a new run's defaults: %s.", ", ".join(kept))
 
     def _loader(self, steps: LoaderSteps) -> DataLoader[Batch]:
         return StepLoader(StepSampler(steps), self.config.num_workers, self.config.pin_memory)

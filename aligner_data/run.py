@@ -1,8 +1,7 @@
 """What a run does next. `DataModule`, `prepare`, `show` and `find` all ask this one object. It loads no torch."""
 
 import pickle
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from aligner_data.batching.layout import round_up
 from aligner_data.cache.fingerprints import digest
 from aligner_data.config import DataConfig
 from aligner_data.config.check import schedule_of
+from aligner_data.config.resolve import RESOLVED_KEYS, resolve
 from aligner_data.config.sources import hold_out
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.opened import described_in_blocks
@@ -22,7 +22,6 @@ from aligner_data.errors import ConfigError, NoStepFitsError, ResumeError
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Pool
 from aligner_data.order.state import DataState
-from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
 from aligner_data.sampling.megatron import check_divisible
 from aligner_data.topology import Topology
@@ -42,6 +41,12 @@ class Run:
         topology: This process's ranks.
         collate_fn: For a torch Dataset.
         corpus: The config's sources, if they are open already.
+        state: A saved run, whose rules then hold in place of a new run's.
+
+    Attributes:
+        config: The values in force. `corpus.given` has None where the user left a key unset.
+        steps_read: The steps of so many epochs, for each count that the program has asked for.
+        is_replaced: Whether the module has opened the data again under other rules.
     """
 
     def __init__(
@@ -51,12 +56,16 @@ class Run:
         collate_fn: Callable[..., Any] | None = None,
         *,
         corpus: Corpus | None = None,
+        state: DataState | None = None,
     ) -> None:
-        self.config, self.topology = config, topology
+        self.config, self.topology, self._collate_fn = config, topology, collate_fn
+        self.steps_read: dict[int, int] = {}
+        self.is_replaced = False
         self.validation_batch_size = config.validation_global_batch_size or config.global_batch_size
         validation_micro_batch_size = config.validation_micro_batch_size or config.micro_batch_size
         self._check_batch_sizes(validation_micro_batch_size)
-        self.corpus = corpus or Corpus(config)
+        self.corpus = corpus or Corpus(config, saved=state and Timeline(state).settings_in_force)
+        self.config = config = self.corpus.config
         self.layout = LAYOUTS[config.layout](
             use=self.corpus.task.use,
             pad_id=self.corpus.pad_id,
@@ -82,7 +91,6 @@ class Run:
         self.validation_planner = replace(self.planner, micro_batch_size=validation_micro_batch_size)
         self._splits: dict[tuple[str | None, ...], TrainValidationSplit] = {}
         self.start = self.split_of(None).start
-        self._warn_of_lost_rows()
 
     def __getstate__(self) -> bytes:
         # A config may hold a lambda. The splits hold an index for each row, and the cache has them.
@@ -105,9 +113,25 @@ class Run:
             self._splits[cutoffs] = self._splits[own_cutoffs]
         return self._splits[cutoffs]
 
-    def restore(self, saved: Mapping[str, Any]) -> DataState:
+    def under_rules_of(self, state: DataState) -> "Run":
+        """This run if the state has its rules, and otherwise the same config, opened again under the state's."""
+        corpus = self.corpus
+        wanted = resolve(corpus.given, corpus.facts, Timeline(state).settings_in_force)
+        if all(getattr(wanted, key) == getattr(self.config, key) for key in RESOLVED_KEYS):
+            return self
+        run = Run(corpus.given, self.topology, self._collate_fn, state=state)
+        for epochs, steps in self.steps_read.items():
+            if (now := run.total_steps(epochs)) != steps:
+                raise ResumeError(
+                    f"This program has read that {epochs} epoch{'s have' if epochs > 1 else ' has'} {steps} steps, "
+                    f"but under the saved run's rules there are {now}, so a learning-rate schedule would be wrong. "
+                    "Restore the state before you read a number of steps, or set "
+                    f"data.rules_version={state.rules_version}{_other_defaults(run.corpus)}."
+                )
+        return run
+
+    def resume(self, state: DataState) -> DataState:
         """The saved state, carried over to this data."""
-        state = read_state(saved)
         return Timeline(state).resume(self.split_of(state).start, accept_changes=self.config.on_change == "continue")
 
     def differences(self, state: DataState) -> list[str]:
@@ -130,7 +154,9 @@ class Run:
 
     def total_steps(self, epochs: int, state: DataState | None = None) -> int:
         """The steps of a whole run of `epochs` epochs, following the changes that `state` has recorded."""
-        return Timeline(self.start if state is None else self.own(state)).total_steps(epochs)
+        if state is None or self.own(state) == self.start:
+            return self.steps_read.setdefault(epochs, Timeline(self.start).total_steps(epochs))
+        return Timeline(state).total_steps(epochs)
 
     def report(self) -> dict[str, dict[str, Any]]:
         """What became of each source's rows in a new run."""
@@ -192,15 +218,12 @@ class Run:
                     f"tokens. Use {round_up(needed, layout.multiple)} or more, or lower data.max_length."
                 )
 
-    def _warn_of_lost_rows(self) -> None:
-        schedule, samples = Timeline(self.start).schedule, len(self.split_of(None).training)
-        lost = schedule.samples_per_epoch % schedule.batch_sizes[-1][1]
-        if lost and schedule.last_batch == "drop" and not self.config.shuffle:
-            warnings.warn(
-                f"With data.shuffle=false, last_batch=drop loses the same rows again and again: the last {lost} of "
-                f"each epoch over {samples} rows. Set data.last_batch=pad or carry to train on them.",
-                stacklevel=4,
-            )
+
+def _other_defaults(corpus: Corpus) -> str:
+    """The unset keys that a saved run holds other values for than its version's defaults, to end a sentence."""
+    plain = resolve(replace(corpus.given, rules_version=corpus.config.rules_version), corpus.facts)
+    values = {key: getattr(corpus.config, key) for key in RESOLVED_KEYS}
+    return "".join(f" and data.{key}={value}" for key, value in values.items() if value != getattr(plain, key))
 
 
 def _check_that_a_step_fits(timeline: Timeline) -> None:

@@ -35,7 +35,7 @@ def _prepare(config: DictConfig) -> None:
         run = Run(data, Topology(), corpus=corpus)
     except NoStepFitsError as error:
         warnings.warn(f"Training will not start: {error}", stacklevel=1)
-        data.last_batch = "pad"
+        corpus.config.last_batch = "pad"
         run = Run(data, Topology(), corpus=corpus)
     if os.environ.get("RANK", "0") != "0":
         return

@@ -20,7 +20,7 @@ def check_combinations(config: DataConfig) -> None:
             "data.micro_batches_multiple_of applies to packed batches, and data.pack_to is not set. Without packing, a "
             "rank has global_batch_size / (micro_batch_size x ranks) micro-batches, so choose those sizes instead."
         )
-    if config.hold_out_by != "row" and not isinstance(hold_out(config), float):
+    if config.hold_out_by not in (None, "row", "prompt") and not isinstance(hold_out(config), float):
         raise ConfigError(
             f"data.hold_out_by={config.hold_out_by} needs a fraction to hold out, since it puts each value on its side "
             "by a hash and cannot give an exact number of rows. Set data.validation to one, such as 0.05"
@@ -30,13 +30,13 @@ def check_combinations(config: DataConfig) -> None:
 
 def check_sources(config: DataConfig, training: Sequence[SourceSpec], validation: Sequence[SourceSpec]) -> None:
     """Refuse sources whose keys contradict each other's, or those of the `data` node."""
-    for spec in (*training, *validation):
-        if config.match_inference and (spec.train_on or config.train_on) == "all":
-            raise ConfigError(
-                "data.match_inference=true trains each reply after its own prompt, but "
-                f"{spec.key if spec.train_on else 'data'}.train_on=all trains on the prompts too. "
-                "Remove one of the two."
-            )
+    specs = (*training, *validation)
+    if config.match_inference and trains_on_all(config, specs):
+        raise ConfigError(
+            "data.match_inference=true trains each reply after its own prompt, but "
+            f"{specs[0].key if specs[0].train_on else 'data'}.train_on=all trains on the prompts too. "
+            "Remove one of the two."
+        )
     if len({spec.dataset is None for spec in training}) > 1:
         raise ConfigError(
             f"{next(spec.key for spec in training if spec.dataset is not None)} is a torch Dataset, whose samples "
@@ -46,12 +46,18 @@ def check_sources(config: DataConfig, training: Sequence[SourceSpec], validation
     _check_weights(config, training)
 
 
+def trains_on_all(config: DataConfig, specs: Sequence[SourceSpec]) -> bool:
+    """Whether `train_on=all` holds in every source, which leaves `match_inference` nothing to do."""
+    return all((spec.train_on or config.train_on) == "all" for spec in specs)
+
+
 def _check_task(config: DataConfig) -> None:
     task = TASKS[config.task]
     if config.pack_to and task.why_not_packed:
         raise ConfigError(f"data.pack_to does not apply to task={task.name}: {task.why_not_packed}. Remove it.")
     if task.encoding.prompt_only:
-        check_room_for_prompt(config.max_length, config.max_new_tokens)
+        if config.max_length:
+            check_room_for_prompt(config.max_length, config.max_new_tokens)
     elif config.samples_per_prompt != 1:
         tasks = " and ".join(name for name, each in TASKS.items() if each.encoding.prompt_only)
         raise ConfigError(

@@ -7,13 +7,16 @@ from hydra.core.config_store import ConfigStore
 
 from aligner_data.reading.records.schemas.columns import COLUMN_NAMES
 
+RULES_VERSION = 2  # of a new run
+
 
 @dataclass(kw_only=True)
 class DataConfig:
     """The typed schema of the `data` node, registered with Hydra as `data/aligner_data_schema`.
 
     Each field is a config key, and docs/config.md explains them all. `DataModule.from_config` takes one of these, a
-    `DictConfig` or a plain dict with the same keys, and checks the values.
+    `DictConfig` or a plain dict with the same keys, and checks the values. A key whose default depends on the data, the
+    model or the saved run is None until then, and `DataModule.config` shows its value in force.
 
     Example:
         >>> DataConfig(train="chats.jsonl", tokenizer="builtin", global_batch_size=16).to_dict()["task"]
@@ -35,7 +38,7 @@ class DataConfig:
     weight_schedule: Any = None
     validation: Any = None
     validation_sets: Any = None
-    hold_out_by: str = "row"
+    hold_out_by: str | None = None
     deduplicate: str | None = None
     decontaminate: Any = None
     schema: str | None = None
@@ -43,7 +46,7 @@ class DataConfig:
     columns: Any = field(default_factory=lambda: dict.fromkeys(sorted(COLUMN_NAMES)))
     transform: Any = None
     ignore: Any = None
-    string_prompts: str = "auto"
+    string_prompts: str | None = None
 
     tokenizer: Any = None
     tokenizer_kwargs: Any = None
@@ -51,10 +54,10 @@ class DataConfig:
     chat_template: Any = None
     chat_template_kwargs: Any = None
     train_on: str = "assistant"
-    match_inference: bool = False
+    match_inference: bool | None = None
     keep_special_tokens: Any = None
-    max_length: int = 2048
-    overlong: str = "drop"
+    max_length: int | None = None
+    overlong: str | None = None
     bad_rows: str = "error"
 
     seed: int = 1234
@@ -63,7 +66,7 @@ class DataConfig:
     global_batch_size: int = 32
     micro_batch_size: int = 4
     batch_size_schedule: Any = None
-    last_batch: str = "drop"
+    last_batch: str | None = None
     on_change: str = "error"
     rules_version: int | None = None
 

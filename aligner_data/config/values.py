@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from aligner_data.batching import LAYOUTS
-from aligner_data.config.schema import DataConfig
+from aligner_data.config.schema import RULES_VERSION, DataConfig
 from aligner_data.errors import ConfigError, suggest
 from aligner_data.tasks import TASKS
 
@@ -51,6 +51,8 @@ def check_values(config: DataConfig) -> None:
     for key, choices in CHOICES.items():
         if (value := getattr(config, key)) not in (None, *choices):
             raise ConfigError(f"data.{key}={value} is not a known choice. {suggest(value, choices)}")
+    if config.rules_version not in (None, *range(1, RULES_VERSION + 1)):
+        raise ConfigError(f"data.rules_version={config.rules_version} is not a version. Use 1 to {RULES_VERSION}.")
     for key, least in _LEAST.items():
         if (value := getattr(config, key)) is not None and not value >= least:
             raise ConfigError(f"data.{key}={value} is too small. Use {least} or more.")

@@ -31,7 +31,7 @@ def run_settings(corpus: "Corpus") -> dict[str, Any]:
     """The settings of the whole run."""
     config = corpus.config
     settings = {"task": config.task, "shuffle": config.shuffle, "hold_out": hold_out(config)}
-    settings["split_seed"] = config.split_seed
+    settings |= {"split_seed": config.split_seed, "rules_version": config.rules_version}
     if corpus.trains_on_text:
         summary = corpus.tokenizer.summary(config.chat_template, config.chat_template_kwargs)
         settings |= encoding_settings(config, summary)

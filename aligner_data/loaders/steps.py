@@ -4,8 +4,10 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from aligner_data.errors import ResumeError
 from aligner_data.loaders.planner import Plan, Planner
 from aligner_data.order.state import DataState
 from aligner_data.order.steps import validation_steps
@@ -32,6 +34,11 @@ class LoaderSteps(ABC):
 
     def state(self) -> DataState:
         """The state to start from. If the position is a function, each call asks it."""
+        if self.run.is_replaced:
+            raise ResumeError(
+                "This loader was built before data.restore opened the data again under the saved run's rules. Build "
+                "your loaders after restore, or name the rules ahead, as with data.rules_version=1."
+            )
         return self.run.own(self._position()) if callable(self._position) else self._position
 
     def consumed_samples(self) -> int:
@@ -49,12 +56,13 @@ class TrainingSteps(LoaderSteps):
     def __init__(self, run: "Run", position: Position) -> None:
         super().__init__(run, position)
         timeline = Timeline(known_state(run, position))
-        self.planner, self.count, self.global_batch_size = (
-            run.planner,
-            timeline.steps_left_in_epoch,
-            timeline.batch_size,
-        )
+        self.planner, self.global_batch_size = run.planner, timeline.batch_size
         self.total_samples, self.last_batch = timeline.schedule.samples_per_epoch, timeline.schedule.last_batch
+
+    @cached_property
+    def count(self) -> int:  # type: ignore[override]
+        state = known_state(self.run, self._position)
+        return Timeline(state).steps_left_in_epoch if state.step else self.run.total_steps(1, state)
 
     def consumed_samples(self) -> int:
         return self.state().consumed_samples

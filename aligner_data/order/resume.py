@@ -13,7 +13,7 @@ from aligner_data.order.versions import OLD_VALUES, beyond_format_1
 
 # The values of these keys mean nothing to a reader.
 _DIGESTS = ("tokenizer", "chat_template", "decontaminate", "content", "transform", "cutoff", "system", "tools")
-_FIXED_SETTINGS = ("seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed")
+_FIXED_SETTINGS = ("rules_version", "seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed")
 _DECIDE_TEXT = ("content", "split", "schema", "columns", "transform", "format", "encoding")
 _FOLLOW_THE_ROWS = {"cutoff", "held_out"}  # these change when the kept rows do
 _LEAVE_THE_ROWS = {"weight_by", "passes", "validation_by_source"}  # these never change the kept rows

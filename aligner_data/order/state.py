@@ -62,6 +62,11 @@ class DataState:
     _settings: Mapping[str, Any] = field(repr=False, hash=False)
     _sources: Mapping[str, Mapping[str, Any]] = field(repr=False, hash=False)
 
+    @property
+    def rules_version(self) -> int:
+        """The version of the defaults and row rules that the run began with, and keeps."""
+        return int(self._settings.get("rules_version", 1))
+
     def advance(self, batch: _Batch) -> "DataState":
         """Count one training step as done.
 

@@ -91,6 +91,11 @@ class Timeline:
         self.settings, self.sources, self.schedule = state._settings, state._sources, self._change.schedule
 
     @property
+    def settings_in_force(self) -> dict[str, Any]:
+        """What the state holds of the config, by key."""
+        return {**self.settings, "rules_version": self._state.rules_version, "last_batch": self.schedule.last_batch}
+
+    @property
     def batch_size(self) -> int:
         """The global batch size of the next step."""
         return self.schedule.batch_size(self._at)

@@ -9,6 +9,7 @@ FORMAT_VERSION = 2
 
 # A key that is absent, or None, has the value that gives the first release's behaviour. Other keys have None for it.
 OLD_VALUES: dict[str, Any] = {
+    "rules_version": 1,
     "match_inference": False,
     "keep_special_tokens": [],
     "hold_out_by": "row",

@@ -1,0 +1,12 @@
+"""The defaults of rules version 1."""
+
+from typing import Any
+
+VERSION_1_DEFAULTS: dict[str, Any] = {
+    "match_inference": False,
+    "hold_out_by": "row",
+    "string_prompts": "auto",
+    "max_length": 2048,
+    "overlong": "drop",
+    "last_batch": "drop",
+}
