@@ -13,14 +13,14 @@ from torch.utils.data import DataLoader
 from aligner_data.batching.batch import Batch
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config
-from aligner_data.errors import AlignerDataError, ConfigError
 from aligner_data.config.resolve import RESOLVED_KEYS, resolve
-from aligner_data.order.stored import read_state
+from aligner_data.errors import AlignerDataError, ConfigError
 from aligner_data.loaders.chosen import batch_of
 from aligner_data.loaders.ranks import check_ranks
 from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.loaders.steps import LoaderSteps, Position, TrainingSteps, ValidationSteps, known_state
 from aligner_data.order.state import DataState
+from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 from aligner_data.sampling.megatron import whole_number
@@ -299,11 +299,13 @@ class DataModule:
         if run is not self._run:
             self._run.is_replaced = True
             self.__setstate__(run)
-        self._has_restored = True
-        if run.config.rules_version == 1:
+        if run.config.rules_version == 1 and not self._has_restored:
             newest = resolve(replace(run.corpus.given, rules_version=None), run.corpus.facts)
-            kept = [f"{key}={old}" for key in RESOLVED_KEYS if (old := getattr(run.config, key)) != getattr(newest, key)]
+            kept = [
+                f"{key}={old}" for key in RESOLVED_KEYS if (old := getattr(run.config, key)) != getattr(newest, key)
+            ]
             logger.warning("This run keeps its rules, in place of a new run's defaults: %s.", ", ".join(kept))
+        self._has_restored = True
 
     def _loader(self, steps: LoaderSteps) -> DataLoader[Batch]:
         return StepLoader(StepSampler(steps), self.config.num_workers, self.config.pin_memory)

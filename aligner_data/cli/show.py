@@ -23,6 +23,7 @@ def _show(config: DictConfig) -> None:
     from aligner_data.cli.launches import is_skipped, launches_of, required, steps_so_far
     from aligner_data.config.check import check_config
     from aligner_data.inspection import describe_step, recorded_state
+    from aligner_data.order.stored import read_state
     from aligner_data.order.timeline import Timeline
     from aligner_data.run import Run
 
@@ -36,7 +37,7 @@ def _show(config: DictConfig) -> None:
             f"{launches[-1].last_step}. For a later step, leave out run= and give the data's config."
         )
     launch = [launch for launch in launches if launch.state["step"] < step][-1]
-    run = Run(check_config(launch.data), aligner_data.Topology(dp_size=launch.dp_size))
+    run = Run(check_config(launch.data), aligner_data.Topology(dp_size=launch.dp_size), state=read_state(launch.state))
     state = recorded_state(run, launch.state)
     state = Timeline(state).skip(step - 1 - state.step)
     samples = describe_step(run, state)

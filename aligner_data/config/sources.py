@@ -23,7 +23,6 @@ _PROMPT_KEYS = (*_PLACES, *_FILE_KEYS, *_INHERITED)
 _VALIDATION_KEYS = (*_PROMPT_KEYS, "train_on", "chat_template_kwargs", "system", "tools")
 _TRAIN_KEYS = (*_VALIDATION_KEYS, "passes", "max_rows")
 _BLEND_KEYS = (*_TRAIN_KEYS, "weight")
-_BY_ITEM = {"hold_out_by": "row"}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # a repr would show the storage options
@@ -159,7 +158,10 @@ def _refuse_what_needs_rows(key: str, given: dict[str, Any], config: DataConfig)
     if key.startswith(("data.train", "data.blend")):
         options += ["hold_out_by", "deduplicate", "decontaminate", "weight_by"]
     for option in options:
-        if (value := getattr(config, option)) and value not in (getattr(DataConfig, option, None), _BY_ITEM.get(option)):
+        if (value := getattr(config, option)) and value not in (
+            getattr(DataConfig, option, None),
+            _BY_ITEM.get(option),
+        ):
             raise ConfigError(
                 f"data.{option} does not apply to {key}, a torch Dataset. Remove it, or pass the rows as records."
             )

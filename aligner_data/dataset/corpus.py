@@ -1,7 +1,7 @@
 """The sources that a config names, opened: their rows, tokenized and checked."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,21 @@ from aligner_data.cache.lookup import open_source
 from aligner_data.cache.processes import old_objects_frozen, usable_cores
 from aligner_data.cache.remember import Arrays, remembered
 from aligner_data.cache.source import CachedSource
-from aligner_data.cache.tokenizer import LazyTokenizer
+from aligner_data.cache.tokenizer import LazyTokenizer, TokenizerSummary
 from aligner_data.cache.transforms import transform_digests
 from aligner_data.config import DataConfig
-from aligner_data.config.combinations import check_sources
-from aligner_data.config.sources import SourceSpec, decontamination_source, training_sources, validation_sources
+from aligner_data.config.combinations import check_sources, trains_on_all
+from aligner_data.config.resolve import Facts, resolve
+from aligner_data.config.sources import (
+    SourceSpec,
+    decontamination_source,
+    hold_out,
+    training_sources,
+    validation_sources,
+)
 from aligner_data.dataset.announcements import announce
 from aligner_data.dataset.decontamination import read_prompts
 from aligner_data.dataset.opened import OpenedSource, TorchSource
-from aligner_data.dataset.settings import encoding_settings
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import ConfigError, DataError
 from aligner_data.reading.records.source import Source
@@ -29,10 +35,26 @@ _SOURCE_KEYS = ("train_on", "chat_template_kwargs", "ignore")
 _ENCODER_KEYS = ("chat_template", "max_length", "overlong", "max_new_tokens", "match_inference", "keep_special_tokens")
 
 
+def encoding_settings(config: DataConfig, tokenizer: TokenizerSummary) -> dict[str, Any]:
+    """All that decides a record's tokens, by config key."""
+    keys = ["task", "string_prompts", "max_length", "overlong"]
+    keys.append("max_new_tokens" if TASKS[config.task].encoding.prompt_only else "train_on")
+    return {
+        "tokenizer": tokenizer.tokenizer_digest,
+        "chat_template": tokenizer.template_digest,
+        **{key: getattr(config, key) for key in keys},
+        "match_inference": config.match_inference,
+        "keep_special_tokens": sorted(set(config.keep_special_tokens or ())) or None,
+    }
+
+
 class Corpus:
     """Building one tokenizes whatever the cache lacks, and raises for anything that would stop training later.
 
     Attributes:
+        given: The checked config, with None for the keys that the user left unset.
+        config: The values in force, in a new run or in the one whose state has the settings `saved`.
+        facts: What the defaults depend on.
         training: The sources to train on, in the order of their names.
         validation: The sources that are only validated on, by the name of their loader.
         sources: All of them opened, by name.
@@ -41,8 +63,8 @@ class Corpus:
         banned_prompts: The prompts of `data.decontaminate`, if it is set.
     """
 
-    def __init__(self, config: DataConfig, *, verify: bool = False) -> None:
-        self.config, self.task, self.cache_dir = config, TASKS[config.task], Path(config.cache_dir)
+    def __init__(self, config: DataConfig, *, saved: Mapping[str, Any] | None = None, verify: bool = False) -> None:
+        self.given, self.task, self.cache_dir = config, TASKS[config.task], Path(config.cache_dir)
         self.verify = verify
         self.training = training_sources(config)
         taken = {spec.name for spec in self.training}
@@ -53,6 +75,9 @@ class Corpus:
         }
         check_sources(config, self.training, list(self.validation.values()))
         specs = [*self.training, *self.validation.values()]
+        trains_all = trains_on_all(config, specs) and "all" not in self.task.encoding.train_on
+        self.facts = Facts(self.training[0].dataset is not None, trains_all)
+        self.config = config = resolve(self.given, self.facts, saved)
         # Before the slow work, so that a missing file is reported at once.
         self.readers = {spec.name: self._reader(spec) for spec in specs if spec.dataset is None}
         if self.readers and config.tokenizer is None:
@@ -65,6 +90,9 @@ class Corpus:
         if config.tokenizer is not None:
             options = {"tokenizer_kwargs": config.tokenizer_kwargs, "cache_dir": self.cache_dir}
             self.tokenizer = LazyTokenizer(config.tokenizer, rules_version=config.rules_version or 2, **options)
+        if self.readers:
+            self.facts = self.facts._replace(model_limit=self.tokenizer.summary(config.chat_template).max_length)
+            self.config = resolve(self.given, self.facts, saved)
         self.sources: dict[str, OpenedSource] = {}
         self.tokenized: dict[str, CachedSource] = {}
         encoders: dict[tuple[str, bool], Encoder] = {}
@@ -93,7 +121,7 @@ class Corpus:
         return remembered(self.cache_dir, [_DERIVED_VERSION, key], compute, verify=self.verify)
 
     def _reader(self, spec: SourceSpec) -> Source:
-        hold_out_by = self.config.hold_out_by if self._is_trained(spec) else None
+        hold_out_by = self.config.hold_out_by if self._is_trained(spec) and hold_out(self.config) else None
         return Source(
             name=spec.name,
             string_prompts=self.config.string_prompts,

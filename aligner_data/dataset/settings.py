@@ -1,33 +1,15 @@
 """What a state records of the config and the sources, for a resume to compare. All of it is a stored format."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aligner_data.cache.fingerprints import digest
-from aligner_data.cache.tokenizer import TokenizerSummary
-from aligner_data.config import DataConfig
 from aligner_data.config.sources import SourceSpec, hold_out
-from aligner_data.tasks import TASKS
-
-if TYPE_CHECKING:
-    from aligner_data.dataset.corpus import Corpus
+from aligner_data.dataset.corpus import Corpus, encoding_settings
 
 _ROW_CHOICES = ("hold_out_by", "validation_by_source", "deduplicate", "weight_by")
 
 
-def encoding_settings(config: DataConfig, tokenizer: TokenizerSummary) -> dict[str, Any]:
-    """All that decides a record's tokens, by config key."""
-    keys = ["task", "string_prompts", "max_length", "overlong"]
-    keys.append("max_new_tokens" if TASKS[config.task].encoding.prompt_only else "train_on")
-    return {
-        "tokenizer": tokenizer.tokenizer_digest,
-        "chat_template": tokenizer.template_digest,
-        **{key: getattr(config, key) for key in keys},
-        "match_inference": config.match_inference,
-        "keep_special_tokens": sorted(set(config.keep_special_tokens or ())) or None,
-    }
-
-
-def run_settings(corpus: "Corpus") -> dict[str, Any]:
+def run_settings(corpus: Corpus) -> dict[str, Any]:
     """The settings of the whole run."""
     config = corpus.config
     settings = {"task": config.task, "shuffle": config.shuffle, "hold_out": hold_out(config)}
@@ -39,7 +21,7 @@ def run_settings(corpus: "Corpus") -> dict[str, Any]:
     return {**settings, "decontaminate": corpus.banned_prompts and corpus.banned_prompts.digest}
 
 
-def source_settings(corpus: "Corpus", spec: SourceSpec) -> dict[str, Any]:
+def source_settings(corpus: Corpus, spec: SourceSpec) -> dict[str, Any]:
     """What a source holds, and its own keys. Where it lies is left out, so that it may move."""
     own = {key: getattr(spec, key) for key in ("format", "encoding", "max_rows", "train_on")}
     own["passes"] = None if spec.passes is None else float(spec.passes)
