@@ -158,10 +158,8 @@ def _refuse_what_needs_rows(key: str, given: dict[str, Any], config: DataConfig)
     if key.startswith(("data.train", "data.blend")):
         options += ["hold_out_by", "deduplicate", "decontaminate", "weight_by"]
     for option in options:
-        if (value := getattr(config, option)) and value not in (
-            getattr(DataConfig, option, None),
-            _BY_ITEM.get(option),
-        ):
+        harmless = "row" if option == "hold_out_by" else getattr(DataConfig, option, None)
+        if (value := getattr(config, option)) and value != harmless:
             raise ConfigError(
                 f"data.{option} does not apply to {key}, a torch Dataset. Remove it, or pass the rows as records."
             )
