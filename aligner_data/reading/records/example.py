@@ -25,6 +25,10 @@ class Chat:
     untrained_ranges: dict[int, list[tuple[int, int]]] | None = None
     # The row's own arguments for the chat template, which win over the config's.
     template_kwargs: dict[str, Any] | None = None
+    # The last message is the beginning of a reply, from which the model is to go on.
+    ends_open: bool = False
+    # A flag in the row asks for loss on a message that is no reply.
+    asks_loss_on_prompt: bool = False
 
     def is_blank_at(self, indices: Iterable[int]) -> bool:
         """Whether none of these messages holds text, reasoning or a tool call."""
