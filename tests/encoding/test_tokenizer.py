@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from aligner_data.cache.tokenizer import LazyTokenizer
 from aligner_data.encoding.tokenizers.loading import chatml_template, load_tokenizer
+from aligner_data.encoding.tokenizers.model_files import ModelFacts
 from aligner_data.errors import ConfigError
 from aligner_data.reading.records.example import Plain
 from tests.encoding.helpers import encode, shared_tokenizer, small_tokenizer, text_of
@@ -213,7 +214,7 @@ def hub(tmp_path, monkeypatch, loads):
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("aligner_data.cache.tokenizer.processor_template", lambda *both: None)
+        monkeypatch.setattr("aligner_data.cache.tokenizer.read_model_facts", lambda *_: ModelFacts())
         yield hub
         server.shutdown()
 
