@@ -31,6 +31,10 @@ class ConfigError(AlignerDataError):
     """A key or an argument has a value that cannot work."""
 
 
+class NothingHeldOutError(ConfigError):
+    """No row can be kept apart for validation."""
+
+
 class NoStepFitsError(ConfigError):
     """An epoch is shorter than a step. The rows themselves can still be looked at."""
 

@@ -160,13 +160,7 @@ class Run:
 
     def report(self) -> dict[str, dict[str, Any]]:
         """What became of each source's rows in a new run."""
-        split, reports = self.split_of(None), {}
-        for name, source in self.corpus.sources.items():
-            if name in split.trained:
-                reports[name] = {**split.trained[name].amend(source), "held_out": len(split.hold_outs[name].held)}
-            else:
-                reports[name] = {**source.report(), "held_out": 0}
-        return reports
+        return self.split_of(None).report()
 
     def settings_of_all_ranks(self) -> dict[str, Any]:
         """What the ranks must agree on beside the state, under the labels that a message gives them."""

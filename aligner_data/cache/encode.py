@@ -1,5 +1,6 @@
 """Records to samples: each record ends as a kept row or a counted drop, or stops the preparation."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -17,6 +18,7 @@ from aligner_data.tasks.task import Task
 
 # A call of the encoder has a fixed cost, so a unit is usually one call. Only very short rows reach this limit.
 _ROWS_AT_A_TIME = 2048
+_PARTICULARS = re.compile(r"\d+|\"[^\"]*\"|\B'[^']*'")  # what differs between rows with one fault
 _HASHES: dict[str, Callable[[Any], int]] = {
     "content": content_hash,
     "prompt": prompt_hash,
@@ -37,6 +39,7 @@ class EncodedRows:
         later_prompts: For each part with another prompt than its row's, the row's place among the kept, and its hash.
         details: Over the kept rows of a transform, the sum of `details_hash`, and the sum of it times (row + 1).
         counts: What became of the rows.
+        refused: The record and the verdict of each row that stops the preparation.
     """
 
     samples: list[Sample] = field(default_factory=list)
@@ -46,6 +49,7 @@ class EncodedRows:
     later_prompts: list[tuple[int, int]] = field(default_factory=list)
     details: list[int] = field(default_factory=lambda: [0, 0])
     counts: Counts = field(default_factory=Counts)
+    refused: list[tuple[Record, BadRow]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +78,8 @@ class RowEncoder:
         rows = EncodedRows(hashes={kind: [] for kind in _HASHES if kind in ("content", "prompt", *self.hash_kinds)})
         for first in range(0, len(records), _ROWS_AT_A_TIME):
             self._add_batch(rows, records[first : first + _ROWS_AT_A_TIME], first, lines_before)
+            if rows.refused:
+                raise self._refusal(rows.refused, min(_ROWS_AT_A_TIME, len(records) - first))
         rows.counts.totals.update(rows=len(records), kept=len(rows.hashes["content"]))
         rows.counts.notes.update([note for record in records for note in record.notes])
         return rows
@@ -153,15 +159,25 @@ class RowEncoder:
 
     def _drop(self, rows: EncodedRows, verdict: BadRow | Dropped, row: int, record: Record, line: int) -> None:
         reason, detail = (str(verdict), "") if isinstance(verdict, Dropped) else ("bad_row", str(verdict))
-        if isinstance(verdict, Overlong):
-            raise DataError(f"{self.source.where(record.file, record.line)}: {verdict}")
-        if isinstance(verdict, BadRow) and not self.skip_bad_rows:
-            raise DataError(
-                f"{self.source.where(record.file, record.line)}: {verdict} Fix the row or set data.bad_rows=skip."
-            ) from verdict.__cause__
+        if isinstance(verdict, Overlong) or (isinstance(verdict, BadRow) and not self.skip_bad_rows):
+            rows.refused.append((record, verdict))
         rows.dropped.append((row, line, reason))
         rows.counts.dropped[reason] += 1
         rows.counts.locate(reason, 0, line, detail)
+
+    def _refusal(self, refused: list[tuple[Record, BadRow]], rows: int) -> DataError:
+        """The error for the first bad row. Skipping is no advice where it would lose much of the file."""
+        (record, verdict), faults = refused[0], [_PARTICULARS.sub("", str(each)) for _, each in refused]
+        alike = faults.count(faults[0])
+        if isinstance(verdict, Overlong):
+            advice = ""
+        elif alike == rows > 1 or alike > max(2, rows / 10):
+            advice = f" {alike} of {rows} rows that were read together have this fault."
+        else:
+            advice = " Fix the row or set data.bad_rows=skip."
+        error = DataError(f"{self.source.where(record.file, record.line)}: {verdict}{advice}")
+        error.__cause__ = verdict.__cause__
+        return error
 
     def _add_hashes(self, rows: EncodedRows, kept: list[Any], numbers: list[int]) -> None:
         first = len(rows.hashes["prompt"])

@@ -53,6 +53,8 @@ class CachedSource:
         reused_units: Those of them that were in the cache before this start.
         repaired_units: Those that were found damaged and made again.
         size_in_bytes: The size of all units.
+        overlong_rows: The rows that lost a sample as too long.
+        fitting_length: The `max_length` that they would all fit.
         added_samples: The samples that splitting added.
         added_tokens: The tokens that splitting added.
     """
@@ -73,6 +75,7 @@ class CachedSource:
         metadata, layout = index.metadata, index.metadata["layout"]
         self._counts = counts = Counts(**metadata["counts"])
         self.kept_rows, self.longest = counts.totals["kept"], counts.longest
+        self.overlong_rows, self.fitting_length = counts.totals.get("overlong", 0), counts.fitting_length
         self.added_samples = counts.totals.get("added_samples", 0)
         self.added_tokens = counts.totals.get("added_tokens", 0)
         self.kept_digest: str = metadata["kept"]

@@ -15,7 +15,7 @@ from aligner_data.config.combinations import check_combinations
 from aligner_data.config.paths import absolute, with_absolute_paths
 from aligner_data.config.schema import DataConfig
 from aligner_data.config.sources import is_hugging_face_table
-from aligner_data.config.values import check_values
+from aligner_data.config.values import check_values, ignored_names
 from aligner_data.errors import ConfigError, suggest
 
 _KINDS: dict[Any, tuple[Any, str]] = {
@@ -44,6 +44,7 @@ def check_config(config: Mapping[str, Any] | DataConfig) -> DataConfig:
     return replace(
         with_absolute_paths(checked),
         cache_dir=absolute(cache_dir),
+        ignore=ignored_names("data.ignore", checked.ignore),
         columns={name: key for name, key in (checked.columns or {}).items() if key is not None},
     )
 

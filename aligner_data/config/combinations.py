@@ -20,11 +20,10 @@ def check_combinations(config: DataConfig) -> None:
             "data.micro_batches_multiple_of applies to packed batches, and data.pack_to is not set. Without packing, a "
             "rank has global_batch_size / (micro_batch_size x ranks) micro-batches, so choose those sizes instead."
         )
-    if config.hold_out_by not in (None, "row", "prompt") and not isinstance(hold_out(config), float):
+    if config.hold_out_by not in (None, "row", "prompt") and not hold_out(config):
         raise ConfigError(
-            f"data.hold_out_by={config.hold_out_by} needs a fraction to hold out, since it puts each value on its side "
-            "by a hash and cannot give an exact number of rows. Set data.validation to one, such as 0.05"
-            f"{', and remove data.validation_sets, which replaces it' if config.validation_sets else ''}."
+            f"data.hold_out_by={config.hold_out_by} has nothing to hold out. Set data.validation to a fraction or a "
+            f"number of rows{', and remove data.validation_sets, which replaces it' if config.validation_sets else ''}."
         )
 
 

@@ -13,7 +13,7 @@ from hydra.utils import instantiate
 
 from aligner_data.config.paths import checked_paths, is_paths
 from aligner_data.config.schema import DataConfig
-from aligner_data.config.values import CHOICES, exact_number
+from aligner_data.config.values import CHOICES, exact_number, ignored_names
 from aligner_data.errors import ConfigError, suggest
 
 _PLACES = ("path", "records", "dataset")
@@ -133,21 +133,23 @@ def _spec(name: str, key: str, node: Any, config: DataConfig, known: Sequence[st
 
 
 def _checked_options(key: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The numbers among a source's options, in their types. Raises for any option of the wrong kind."""
+    """The numbers and names among a source's options, in their types. Raises for any option of the wrong kind."""
     for option in given.keys() & {"chat_template_kwargs", "storage_options"}:
         if not isinstance(given[option], Mapping):
             raise ConfigError(f"{key}.{option} is not a mapping. Write it as +{key}.{option}.NAME=VALUE.")
     if (train_on := given.get("train_on")) not in (None, *CHOICES["train_on"]):
         raise ConfigError(f"{key}.train_on={train_on} is not a known choice. {suggest(train_on, CHOICES['train_on'])}")
-    numbers: dict[str, Any] = {}
+    checked: dict[str, Any] = {}
+    if "ignore" in given:
+        checked["ignore"] = ignored_names(f"{key}.ignore", given["ignore"])
     if "passes" in given:
-        numbers["passes"] = exact_number(f"{key}.passes", given["passes"], "a number of passes over the source")
+        checked["passes"] = exact_number(f"{key}.passes", given["passes"], "a number of passes over the source")
     if "max_rows" in given:
         rows = given["max_rows"]
         if type(rows) not in (int, float) or not rows >= 1 or rows % 1 != 0:
             raise ConfigError(f"{key}.max_rows={rows!r} is not a number of rows. Use a whole number, 1 or more.")
-        numbers["max_rows"] = int(rows)
-    return numbers
+        checked["max_rows"] = int(rows)
+    return checked
 
 
 def _refuse_what_needs_rows(key: str, given: dict[str, Any], config: DataConfig) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aligner_data.batching import LAYOUTS
 from aligner_data.config.schema import RULES_VERSION, DataConfig
-from aligner_data.errors import ConfigError, suggest
+from aligner_data.errors import ConfigError, setting, show, suggest
 from aligner_data.tasks import TASKS
 
 CHOICES = {
@@ -40,6 +40,12 @@ _LEAST = {
     "num_workers": 0,
     "prepare_processes": 1,
 }
+# Far above any real job. A typing slip beyond these would only show as a MemoryError.
+_MOST = 2**20
+_LIMITED = (
+    *("global_batch_size", "micro_batch_size", "validation_global_batch_size", "validation_micro_batch_size"),
+    *("samples_per_prompt", "pad_to_multiple_of", "micro_batches_multiple_of"),
+)
 _MAPPINGS = ("blend", "validation_sets", "columns", "chat_template_kwargs", "tokenizer_kwargs")
 
 
@@ -56,6 +62,13 @@ def check_values(config: DataConfig) -> None:
     for key, least in _LEAST.items():
         if (value := getattr(config, key)) is not None and not value >= least:
             raise ConfigError(f"data.{key}={value} is too small. Use {least} or more.")
+    for key in _LIMITED:
+        check_limit(f"data.{key}", getattr(config, key) or 0)
+    check_limit(
+        "data.global_batch_size x samples_per_prompt", (config.global_batch_size or 0) * config.samples_per_prompt
+    )
+    if config.pack_fixed_shape:
+        check_limit("data.pack_to", config.pack_to or 0, 16 * _MOST)
     for key in _MAPPINGS:
         if not isinstance(value := getattr(config, key), Mapping | None):
             shown = "[...]" if isinstance(value, list) else repr(value)  # a list of sources may hold storage options
@@ -68,6 +81,22 @@ def check_values(config: DataConfig) -> None:
         raise ConfigError(f"data.keep_special_tokens={tokens!r} is not a list of tokens. Write it like ['<answer>'].")
     _check_validation(config)
     _check_schedules(config)
+
+
+def check_limit(key: str, value: int, most: int = _MOST) -> None:
+    """Refuse a size for which no machine has the memory."""
+    if value > most:
+        raise ConfigError(f"{key}={value} is too large. The limit is {most:,}.")
+
+
+def ignored_names(key: str, value: Any) -> list[str] | None:
+    """The value of an `ignore` key as a list of names. One name may stand alone."""
+    names = value if isinstance(value, list | set | frozenset) else [value]
+    if value is not None and not all(type(name) in (str, int) and name != "" for name in names):
+        raise ConfigError(
+            f"{key}={show(value)} is not a list of names. Write it like {setting(key, ['image', 'cot'])}."
+        )
+    return None if value is None else sorted(set(map(str, names)))
 
 
 def exact_number(key: str, value: Any, meaning: str) -> Fraction:
@@ -101,6 +130,8 @@ def _check_schedules(config: DataConfig) -> None:
         lambda size: _is_whole(size) and size >= 1,
         "[consumed_samples, size] in whole numbers, with sizes of 1 or more. Write it like [[0,8],[1000,32]]",
     )
+    for _, size in config.batch_size_schedule or ():
+        check_limit("data.batch_size_schedule's size", int(size))
     _check_schedule(
         "weight_schedule",
         config.weight_schedule,

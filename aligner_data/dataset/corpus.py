@@ -30,7 +30,7 @@ from aligner_data.errors import ConfigError, DataError
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 
-_DERIVED_VERSION = 1  # part of the key of all that this package keeps in the cache
+_DERIVED_VERSION = 2  # part of the key of all that this package keeps in the cache
 _SOURCE_KEYS = ("train_on", "chat_template_kwargs", "ignore")
 _ENCODER_KEYS = ("chat_template", "max_length", "overlong", "max_new_tokens", "match_inference", "keep_special_tokens")
 
@@ -103,7 +103,7 @@ class Corpus:
                     self.sources[spec.name] = self.tokenized[spec.name] = opened
                 else:
                     self.sources[spec.name] = TorchSource(spec.name, spec.dataset)
-                announce(spec, self.sources[spec.name])
+                announce(self.config, spec, self.sources[spec.name])
         self._check_value_widths()
 
     @property
@@ -122,6 +122,8 @@ class Corpus:
 
     def _reader(self, spec: SourceSpec) -> Source:
         hold_out_by = self.config.hold_out_by if self._is_trained(spec) and hold_out(self.config) else None
+        if hold_out_by == "prompt" and self.config.rules_version != 1:
+            hold_out_by = None  # a row's parts may differ in their prompts: validation leaves out what would leak
         return Source(
             name=spec.name,
             string_prompts=self.config.string_prompts,

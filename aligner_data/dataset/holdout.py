@@ -1,67 +1,119 @@
 """Holding rows out of training by their content. Which rows are held out is a stored format."""
 
+from collections.abc import Mapping
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from aligner_data.cache.fingerprints import digest_of_hashes
 from aligner_data.cache.remember import Arrays
-from aligner_data.dataset.opened import Indices, OpenedSource, Remember
+from aligner_data.config.sources import SourceSpec, hold_out
+from aligner_data.dataset.corpus import Corpus
+from aligner_data.dataset.opened import Indices, is_among
+from aligner_data.errors import ConfigError, NothingHeldOutError
 from aligner_data.order.permutation import hashes_at, stream_key
 
 
 class HoldOut(NamedTuple):
-    """A source's kept rows, on either side."""
+    """A source's kept rows, on either side.
+
+    Attributes:
+        cutoff: Split hashes in hexadecimal, joined by hyphens. A row is held out if its hash is below the first and is
+            none of the others, which are those of the large groups.
+    """
 
     trained: Indices
     held: Indices
-    trained_digest: str
-    cutoff: str | None  # in hexadecimal: a row whose split hash is below it is held out
+    cutoff: str | None
 
 
-def hash_kind(hold_out_by: str) -> str:
+def hash_kind(hold_out_by: str | None) -> str:
     """Which of a row's hashes decides its side."""
-    return {"row": "content", "prompt": "prompt"}.get(hold_out_by, "group")
+    return {"row": "content", "prompt": "prompt"}.get(hold_out_by or "", "group")
 
 
-def hold_out_rows(
-    source: OpenedSource, *, amount: int | float | None, by: str, seed: int, cutoff: str | None, remember: Remember
-) -> HoldOut:
-    """Hold out the rows with the lowest split hashes: `amount` of them, or those below a saved run's `cutoff`.
+def hold_outs_of(corpus: Corpus, saved_sources: Mapping[str, Mapping[str, Any]]) -> dict[str, HoldOut]:
+    """Each training source's hold-out in the run whose state has these sources. A new run has none."""
+    return {
+        spec.name: _hold_out(corpus, spec, saved_sources.get(spec.name, {}).get("cutoff")) for spec in corpus.training
+    }
 
-    A split hash is a hash of the seed and the content, so duplicates stay together. A run keeps its cutoff, so an
-    unchanged row keeps its side when the file is edited. But if the file grew so much that this would hold out more
-    than twice `amount`, the cutoff comes down again, which never brings a trained row into validation.
 
-    By prompt or by a column, the cutoff is the fraction itself, so that a value has the same side in every source.
+def _hold_out(corpus: Corpus, spec: SourceSpec, saved_cutoff: str | None) -> HoldOut:
+    """A split hash is a hash of the seed and the row's prompt, group or content, so equal ones stay together.
+
+    A run keeps its cutoff, so a row keeps its side when the file is edited. By row, the cutoff comes down again if the
+    file grew so much that it would hold out more than twice the amount, which never brings a trained row into
+    validation.
     """
+    config, source, amount = corpus.config, corpus.sources[spec.name], hold_out(corpus.config)
+    by = config.hold_out_by
     if amount is None:
-        return HoldOut(range(source.kept_rows), range(0), source.kept_digest, None)
+        return HoldOut(range(source.kept_rows), range(0), None)
+
+    def new_cutoff(hashes: np.ndarray) -> list[int]:
+        if by == "row":
+            return [_cutoff_by_row(hashes, amount)]
+        if config.rules_version == 1 and isinstance(amount, float):
+            return [_share_of_hashes(amount)]
+        if hashes.min() == hashes.max():
+            raise NothingHeldOutError(
+                f"Source {spec.name} has only one {by if by == 'prompt' else f'value of {by}'}, so data.validation="
+                f"{amount} cannot keep any of its {len(hashes)} rows apart from training. Set data.hold_out_by=row to "
+                "validate on other rows of it, or data.validation=null. For a saved run, set data.rules_version=1."
+            )
+        return _cutoff_by_group(hashes, amount)
 
     def split_at(given: str | None) -> HoldOut:
         def compute() -> Arrays:
-            split_hashes = hashes_at(stream_key("hold-out", seed), source.row_hashes(hash_kind(by)))
-            limit = int(given, 16) if given else _cutoff(split_hashes, amount)
-            held = split_hashes < limit
-            del split_hashes
-            metadata = {"cutoff": f"{limit:x}", "trained": digest_of_hashes([source.row_hashes("content")[~held]])}
-            return Arrays({"trained": np.flatnonzero(~held), "held": np.flatnonzero(held)}, metadata)
+            hashes = hashes_at(stream_key("hold-out", config.split_seed), source.row_hashes(hash_kind(by)))
+            numbers = [int(each, 16) for each in given.split("-")] if given else new_cutoff(hashes)
+            held = (hashes < numbers[0]) & ~is_among(hashes, np.array(numbers[1:], np.uint64))
+            del hashes
+            arrays = {"trained": np.flatnonzero(~held), "held": np.flatnonzero(held)}
+            return Arrays(arrays, {"cutoff": "-".join(f"{number:x}" for number in numbers)})
 
-        arrays, metadata = remember(["hold-out", source.key, by, seed, given or amount], compute)
-        return HoldOut(arrays["trained"], arrays["held"], metadata["trained"], metadata["cutoff"])
+        key = ["hold-out", source.key, by, config.split_seed, given or [amount, config.rules_version]]
+        arrays, metadata = corpus.remember(key, compute)
+        return HoldOut(arrays["trained"], arrays["held"], metadata["cutoff"])
 
-    if by != "row":
-        return split_at(f"{int(Fraction(str(amount)) * 2**64):x}")
-    fresh = split_at(None)
-    kept = fresh if cutoff in (None, fresh.cutoff) else split_at(cutoff)
-    return kept if len(kept.held) <= 2 * len(fresh.held) and len(kept.trained) else fresh
+    found = split_at(saved_cutoff if by != "row" else None)
+    if saved_cutoff not in (None, found.cutoff):
+        kept = split_at(saved_cutoff)
+        found = kept if len(kept.held) <= 2 * len(found.held) and len(kept.trained) else found
+    if not len(found.trained):
+        raise ConfigError(
+            f"data.validation={amount} holds out all {source.kept_rows} rows of {spec.key}, since rows with the same "
+            f"{'text' if by == 'row' else by} go to one side. Hold out fewer."
+            + ("" if by == "row" else " For a saved run, set data.rules_version=1.")
+        )
+    return found
 
 
-def _cutoff(split_hashes: np.ndarray, amount: int | float) -> int:
-    rows = len(split_hashes)
+def _share_of_hashes(fraction: float) -> int:
+    """This cutoff does not depend on the rows, so a prompt is on the same side in every file and task."""
+    return int(Fraction(str(fraction)) * 2**64)
+
+
+def _cutoff_by_group(hashes: np.ndarray, amount: int | float) -> list[int]:
+    """The cutoff, and then the groups below it that stay in training because they would be most of the hold-out."""
+    groups, sizes = np.unique(hashes, return_counts=True)
+    wanted = max(1, Fraction(str(amount)) * len(hashes)) if isinstance(amount, float) else amount
+    is_large = sizes > max(int(2 * wanted), sizes.min())
+    small = groups[~is_large]
+    if isinstance(amount, float):
+        cutoff = max(_share_of_hashes(amount), int(small[0]) + 1)
+        if not is_large.any():
+            cutoff = min(cutoff, int(groups[-1]))  # one group is left to train on
+    else:
+        cutoff = int(small.take(sizes[~is_large].cumsum().searchsorted(amount), mode="clip")) + 1
+    return [cutoff, *groups[is_large & (groups < cutoff)].tolist()]
+
+
+def _cutoff_by_row(hashes: np.ndarray, amount: int | float) -> int:
+    rows = len(hashes)
     count = max(1, round(amount * rows)) if isinstance(amount, float) else min(amount, rows)
     if isinstance(amount, float):
         # A fraction takes at least one row, but never the last distinct one.
-        count = min(count, int(np.count_nonzero(split_hashes < split_hashes.max())))
-    return int(np.partition(split_hashes, count - 1)[count - 1]) + 1 if count else 0
+        count = min(count, int(np.count_nonzero(hashes < hashes.max())))
+    return int(np.partition(hashes, count - 1)[count - 1]) + 1 if count else 0

@@ -37,8 +37,6 @@ def test_rows_that_differ_in_a_mask_a_label_or_an_answer_are_no_duplicates():
 def test_by_prompt_all_user_turns_count_and_no_reply_does():
     rows = [chat("a", "x", "b", "y"), chat("A ", "other", "b", "z"), chat("a", "x", "c", "y"), chat("a", "x")]
     assert trained_rows(rows, deduplicate="prompt") == [0, 2, 3]
-    with pytest.warns(UserWarning, match="only one judgement of each prompt"):
-        module(task="dpo", deduplicate="prompt")
 
 
 def test_sources_are_taken_in_the_order_of_their_names_and_an_undrawn_one_takes_no_part():

@@ -138,13 +138,12 @@ def test_a_source_s_own_settings_apply_to_it_alone():
         ),
         *(({}, {key: value}) for key, value in {"deduplicate": "row", "decontaminate": [{"prompt": "z"}]}.items()),
         *(({}, {key: value}) for key, value in {"weight_by": "tokens", "validation_by_source": True}.items()),
-        *(({}, {key: value}) for key, value in {"match_inference": True, "keep_special_tokens": ["<|pad|>"]}.items()),
+        *(({}, {key: value}) for key, value in {"match_inference": False, "keep_special_tokens": ["<|pad|>"]}.items()),
     ],
     ids=str,
 )
 def test_each_key_is_compared_on_resume_in_both_directions(source, keys):
     plain, changed = module(), module(train={"records": rows_for("sft", 12), **source}, **keys)
-    assert [data.initial_state().to_dict()["format_version"] for data in (plain, changed)] == [1, 2]
     for before, after in ((plain, changed), (changed, plain)):
         with pytest.raises(ResumeError, match="on_change=continue"):
             after.restore(saved(before.initial_state()))
