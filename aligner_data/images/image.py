@@ -1,0 +1,193 @@
+"""An image as a row gives it: a path, bytes, a data URL, a `{bytes, path}` value or a PIL image."""
+
+import base64
+import binascii
+import re
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import PIL.Image
+from blake3 import blake3
+
+from aligner_data.errors import BadRow, show
+from aligner_data.images.pixels import Size, Unreadable, as_png, decode, size_of, upright
+
+_MAX_FILE_BYTES = 2**30
+_ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_EMBEDDED = "(embedded)"
+
+# A file's size and its two times of change, or None if it is not there
+Stamp = tuple[int, int, int] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """What preparation knows of an image.
+
+    Attributes:
+        name: What messages call it.
+        size: Its upright width and height.
+        digest: Of its bytes, or of the pixels of a PIL image.
+        content: Its file, its bytes or its pixels. None stands for a content that has to be taken from the row.
+    """
+
+    name: str
+    size: Size
+    digest: str
+    content: Path | bytes | PIL.Image.Image | None = field(compare=False, repr=False)
+
+    def to_json(self, *, embed: bool) -> dict[str, Any]:
+        """The image for the cache. A content that is no file is left out, or with `embed` stored in encoded form."""
+        stored: dict[str, Any] = {"name": self.name, "size": self.size, "digest": self.digest}
+        if isinstance(self.content, Path):
+            stored["is_file"] = True
+        elif embed and self.content is not None:
+            data = self.content if isinstance(self.content, bytes) else as_png(upright(self.content))
+            stored["base64"] = base64.b64encode(data).decode()
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Image":
+        """The reverse of `to_json`."""
+        embedded = base64.b64decode(stored["base64"]) if "base64" in stored else None
+        content = Path(stored["name"]) if stored.get("is_file") else embedded
+        return cls(stored["name"], tuple(stored["size"]), stored["digest"], content)
+
+    def pixels(self) -> PIL.Image.Image:
+        """Decode the image. Raises `BadRow` if it cannot be read, or is no longer what preparation saw."""
+        try:
+            content = self.content
+            if isinstance(content, Path):
+                content = _read(content)
+                if _digest(content) != self.digest:
+                    content = None
+            if content is None:
+                raise Unreadable(
+                    "has changed since the data was prepared. Put it back, or prepare the data again with verify=true"
+                )
+            return decode(content) if isinstance(content, bytes) else upright(content)
+        except Unreadable as fault:
+            raise BadRow(f"The image {self.name} {fault}.") from None
+
+
+class ImageReader:
+    """Reads the images that rows name, without decoding them.
+
+    Attributes:
+        seen: The stamp and the digest of each file that was asked for. One that could not be read has no digest.
+    """
+
+    def __init__(self) -> None:
+        self.seen: dict[str, tuple[Stamp, str | None]] = {}
+
+    def read(self, value: Any, folder: Path | None) -> Image:
+        """The image that a row's value stands for. `folder` is where a relative path starts, if that is known."""
+        name = _EMBEDDED
+        try:
+            if isinstance(value, Mapping) and value.get("bytes"):
+                name = f"{value['path']} {name}" if value.get("path") else name
+                value = _from_base64(value["bytes"]) if isinstance(value["bytes"], str) else value["bytes"]
+            elif isinstance(value, Mapping):
+                value = value.get("path") or value.get("url") or value
+            if isinstance(value, str) and value.startswith("data:"):
+                value = _from_base64(value.partition(";base64,")[2])
+            if isinstance(value, bytes | bytearray | memoryview):
+                return Image(name, size_of(data := bytes(value)), _digest(data), data)
+            if isinstance(value, PIL.Image.Image):
+                return _of_pixels(value)
+            if not isinstance(value, str | Path) or not value:
+                raise BadRow(f"{show(value)} is no image. Give a path, bytes, a data URL or a PIL image.")
+            name = show(str(value))
+            name = str(path := _path(str(value), folder))
+            return self._of_file(path)
+        except Unreadable as fault:
+            raise BadRow(f"The image {name} {fault}.") from None
+
+    def _of_file(self, path: Path) -> Image:
+        stamp = stamp_of(path)
+        digest, size = _examine(path, stamp)
+        self.seen[str(path)] = stamp, digest
+        if isinstance(size, str):
+            raise Unreadable(size)
+        return Image(str(path), size, str(digest), path)
+
+
+def stamp_of(path: str | Path) -> Stamp:
+    """What changes when a file does, and can be had without reading it."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest_of_file(path: str | Path) -> str | None:
+    """The digest that `ImageReader.seen` would have for the file as it is now."""
+    try:
+        return _digest(_read(Path(path)))
+    except Unreadable:
+        return None
+
+
+def digest_of_value(value: Any) -> str | None:
+    """The digest of a PIL image, or None for any other value."""
+    return _of_pixels(value).digest if isinstance(value, PIL.Image.Image) else None
+
+
+@lru_cache(maxsize=1024)  # Several questions about one image are usually neighbours.
+def _examine(path: Path, stamp: Stamp) -> tuple[str | None, Size | str]:
+    """The file's digest, and its size or else its fault."""
+    digest = None
+    try:
+        digest = _digest(data := _read(path))
+        return digest, size_of(data)
+    except Unreadable as fault:
+        return digest, str(fault)
+
+
+def _of_pixels(image: PIL.Image.Image) -> Image:
+    try:
+        pixels = upright(image)
+    except (OSError, ValueError) as error:  # Its file is read only now.
+        raise Unreadable(f"cannot be decoded: {str(error).rstrip('.')}") from None
+    return Image("(in memory)", pixels.size, _digest(b"%d %d " % pixels.size + pixels.tobytes()), image)
+
+
+def _path(text: str, folder: Path | None) -> Path:
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://"))
+    elif _ADDRESS.match(text):
+        raise Unreadable("is an address, and nothing that a row names is fetched. Download it, and give its path")
+    if (path := Path(text)).is_absolute():
+        return path
+    if folder is None:
+        raise Unreadable("has a relative path in a remote file. Set data.image_folder to a local folder that has it")
+    return folder / path
+
+
+def _read(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_FILE_BYTES:
+            raise Unreadable("is no ordinary file of at most 1 GiB")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise Unreadable("does not exist. A relative path starts at data.image_folder, or at the data file") from None
+    except (OSError, ValueError) as error:
+        raise Unreadable(f"cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except (binascii.Error, ValueError):
+        raise Unreadable("is not valid base64") from None
+
+
+def _digest(data: bytes) -> str:
+    return blake3(data).hexdigest(16)
