@@ -17,27 +17,12 @@ _BYTES_AT_A_TIME = 1 << 21
 
 
 def rows_at_a_time(rows: int, size: int) -> int:
-    """How many rows to turn into Python objects at once.
-
-    Args:
-        rows: The rows of a batch or a row group.
-        size: Their bytes.
-    """
+    """How many rows to turn into Python objects at once."""
     return max(1, min(_ROWS_AT_A_TIME, rows * _BYTES_AT_A_TIME // max(size, 1)))
 
 
 def batch_records(batches: Iterable[Any], place: str, file: int = 0, rows_before: int = 0) -> Iterator[Record]:
-    """Each row of the batches with its number, from 1.
-
-    Args:
-        batches: Arrow record batches.
-        place: The file or source, for an error.
-        file: The value of `Record.file`.
-        rows_before: The rows of the file that come before the first batch.
-
-    Raises:
-        DataError: If a batch cannot be read.
-    """
+    """Each row of the batches with its number, from 1."""
     import pyarrow
 
     number = rows_before
@@ -63,13 +48,7 @@ def batch_records(batches: Iterable[Any], place: str, file: int = 0, rows_before
 
 
 def dataset_records(dataset: Any, name: str, numbers: range) -> Iterator[Record]:
-    """Rows of a `datasets.Dataset`, each with its number, from 1.
-
-    Args:
-        dataset: The data set.
-        name: Its source's name, for an error.
-        numbers: The indices of the rows to read, with a step of 1.
-    """
+    """Rows of a `datasets.Dataset`, each with its number, from 1."""
     if dataset.format["type"] == "custom":
         # Asking for Arrow would bypass the function given to `with_transform`.
         rows = ({key: _without_nulls(value) for key, value in dataset[index].items()} for index in numbers)

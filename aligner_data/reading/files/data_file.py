@@ -31,15 +31,7 @@ class DataFile(ABC):
 
     @abstractmethod
     def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
-        """Stream a range of the file.
-
-        Args:
-            start: The offset of the first byte.
-            stop: The offset after the last byte, or None for the end of the file.
-
-        Yields:
-            The bytes in order. Only the last chunk is shorter than `CHUNK_BYTES`.
-        """
+        """Stream a range of the file."""
 
     @abstractmethod
     def open(self) -> BinaryIO:
@@ -62,11 +54,7 @@ class DataFile(ABC):
         time.sleep(min(2.0, max(0.0, self.stamp_settles_at() - time.time())))
 
     def check_unchanged(self) -> None:
-        """Make sure that what was read belongs to the file that was listed.
-
-        Raises:
-            DataError: If the file has changed since.
-        """
+        """Make sure that what was read belongs to the file that was listed."""
         if self.has_changed():
             raise self.changed_error()
 
@@ -76,11 +64,7 @@ class DataFile(ABC):
 
 
 class LocalFile(DataFile):
-    """A file on a disk of this machine, or on one that it has mounted.
-
-    Args:
-        path: The absolute path of a file that exists.
-    """
+    """A file on a disk of this machine, or on one that it has mounted."""
 
     local_path: Path
     stamp: tuple[int, ...]
@@ -120,11 +104,7 @@ class LocalFile(DataFile):
 
 @contextmanager
 def read_errors_named(file: DataFile) -> Iterator[None]:
-    """Turn an `OSError` inside the block into a `DataError`.
-
-    Args:
-        file: The file that the block reads, which the message names.
-    """
+    """Turn an `OSError` inside the block into a `DataError`."""
     try:
         yield
     except OSError as error:
@@ -133,14 +113,7 @@ def read_errors_named(file: DataFile) -> Iterator[None]:
 
 
 def stream_of(chunks: Iterable[bytes]) -> BinaryIO:
-    """Make a file object for a library that wants one.
-
-    Args:
-        chunks: The bytes in order.
-
-    Returns:
-        A buffered stream that cannot seek.
-    """
+    """Make a file object for a library that wants one."""
     return io.BufferedReader(_ChunkStream(iter(chunks)), CHUNK_BYTES)
 
 

@@ -32,11 +32,7 @@ class FileInput:
         return self.piece is None or self.piece.start == 0
 
     def chunks(self) -> Generator[bytes, None, None]:
-        """Stream the bytes to be read.
-
-        Raises:
-            DataError: At the end, if they are a piece's and differ from those that it was cut from.
-        """
+        """Stream the bytes to be read."""
         if self.piece is None:
             yield from self.file.chunks()
             return

@@ -52,12 +52,7 @@ _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
 
 
 def is_named_as_data(name: str, chosen: str | None) -> bool:
-    """Whether a folder gives this file.
-
-    Args:
-        name: The file's name without its folder.
-        chosen: The source's `format`, if it has one.
-    """
+    """Whether a folder gives this file."""
     suffix, is_compressed = _suffix(name)
     if chosen:
         return suffix in FORMATS[chosen].suffixes or (is_compressed and not suffix)
@@ -65,31 +60,19 @@ def is_named_as_data(name: str, chosen: str | None) -> bool:
 
 
 def is_named_as_compressed(name: str) -> bool:
-    """Whether the file's extension is that of a compression.
-
-    Args:
-        name: The file's name without its folder.
-    """
+    """Whether the file's extension is that of a compression."""
     return _suffix(name)[1]
 
 
 def format_by_name(name: str) -> str | None:
-    """The format that a file's extension stands for, or None if it stands for none.
-
-    Args:
-        name: The file's name without its folder.
-    """
+    """The format that a file's extension stands for, or None if it stands for none."""
     suffix, is_compressed = _suffix(name)
     found = _BY_SUFFIX.get(suffix)
     return found if found and (FORMATS[found].is_text or not is_compressed) else None
 
 
 def formats_that_take(name: str) -> list[str]:
-    """The values of `format` under which a folder would give this file.
-
-    Args:
-        name: The file's name without its folder.
-    """
+    """The values of `format` under which a folder would give this file."""
     return [each for each in FORMAT_CHOICES if _suffix(name)[0] in FORMATS[each].suffixes]
 
 

@@ -106,19 +106,7 @@ class _Window:
 
 
 def json_values(stream: TextIO, *, line: int = 1, may_be_array: bool = True) -> Iterator[tuple[int, Any, int]]:
-    """Parse one array of records, or records one after another.
-
-    Args:
-        stream: The text, from a place where a record starts.
-        line: The number of its first line.
-        may_be_array: False in the middle of a file, where a list is a bad row.
-
-    Yields:
-        The line that each value starts on, the value or a `BadRow` for a broken line, and its length.
-
-    Raises:
-        UnreadableJson: At damage that hides where the next record starts.
-    """
+    """Parse one array of records, or records one after another."""
     window = _Window(stream, line)
     is_list = may_be_array and window.peek() == "["
     if is_list and not _LIST_ON_A_LINE_BEFORE_AN_OBJECT.match(window.text, window.position):

@@ -26,14 +26,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_row(row: Any) -> None:
-    """Refuse a value that later stages could not handle.
-
-    Args:
-        row: A record, or a part of one.
-
-    Raises:
-        BadRow: If it is too large or too deep, or holds text that no tokenizer can take.
-    """
+    """Refuse a value that later stages could not handle."""
     try:
         size = len(orjson.dumps(row, default=lambda _: None))
     except TypeError:
@@ -44,11 +37,7 @@ def check_row(row: Any) -> None:
 
 
 def approximate_size(row: Any) -> int:
-    """About how many bytes a record in memory holds.
-
-    Args:
-        row: The record. It may break the limits, which `check_row` reports later.
-    """
+    """About how many bytes a record in memory holds."""
     try:
         return len(orjson.dumps(row, default=lambda other: " " * getattr(other, "nbytes", 0)))
     except TypeError:

@@ -30,21 +30,7 @@ _EXCEL_LOCK = re.compile(r"~\$.*\.xlsx", re.IGNORECASE)
 def find_files(
     paths: Sequence[str], split: str | None, format: str | None, storage_options: Mapping[str, Any]
 ) -> tuple[DataFile, ...]:
-    """List a source.
-
-    Args:
-        paths: Files, folders and globs, each local or a URL.
-        split: The split to choose by the files' names.
-        format: The source's `format`, which decides the extensions that a folder gives.
-        storage_options: What fsspec needs to open the URLs.
-
-    Returns:
-        The files of each path in turn. Those of a glob or a folder are sorted by name.
-
-    Raises:
-        ConfigError: If a file is listed twice, or the split is unclear.
-        DataError: If a path gives no file, or cannot be listed.
-    """
+    """List a source."""
     files = [file for path in paths for file in _files_of(_parsed(path, storage_options), split, format)]
     for file, count in Counter(files).items():
         if count > 1:

@@ -43,30 +43,18 @@ class CutFile(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> "CutFile":
-        """Rebuild a `CutFile`.
-
-        Args:
-            stored: What `to_json` returned.
-        """
+        """Rebuild a `CutFile`."""
         digest, pieces = stored
         return cls(digest, tuple(Piece(*piece) for piece in pieces))
 
 
 def short_digest(hasher: Any) -> str:
-    """The 32 hexadecimal digits that we keep of a hash.
-
-    Args:
-        hasher: A `hashlib.sha256` or `blake3` object.
-    """
+    """The 32 hexadecimal digits that we keep of a hash."""
     return hasher.hexdigest()[:32]
 
 
 def digest_of(*values: Any) -> str:
-    """A digest of settings.
-
-    Args:
-        *values: Anything that JSON can hold.
-    """
+    """A digest of settings."""
     return short_digest(hashlib.sha256(json.dumps(values).encode()))
 
 
@@ -99,11 +87,7 @@ def split_at(boundary: re.Pattern[bytes], chunks: Iterable[bytes], least_bytes: 
 
 
 def cut_whole(chunks: Iterable[bytes]) -> CutFile:
-    """Make one piece of a file that cannot be cut.
-
-    Args:
-        chunks: The whole file.
-    """
+    """Make one piece of a file that cannot be cut."""
     whole, own, size = hashlib.sha256(), blake3(), 0
     for chunk in chunks:
         whole.update(chunk)
@@ -113,13 +97,7 @@ def cut_whole(chunks: Iterable[bytes]) -> CutFile:
 
 
 def cut_lines(boundary: re.Pattern[bytes], chunks: Iterable[bytes], piece_bytes: int) -> CutFile:
-    """Cut UTF-8 text between lines, without parsing it.
-
-    Args:
-        boundary: As for `split_at`. It must end with a whole line end.
-        chunks: The whole file.
-        piece_bytes: The least size of each piece but the last.
-    """
+    """Cut UTF-8 text between lines, without parsing it."""
     whole, current = hashlib.sha256(), blake3()
     pieces: list[Piece] = []
     start = offset = lines_before = lines = 0

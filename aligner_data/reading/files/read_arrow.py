@@ -9,11 +9,7 @@ from aligner_data.reading.files.record import Record
 
 
 def read_arrow(given: FileInput) -> Iterator[Record]:
-    """Each row of an Arrow file or stream with its number, from 1.
-
-    Args:
-        given: The file.
-    """
+    """Each row of an Arrow file or stream with its number, from 1."""
     import pyarrow.ipc
 
     def batches() -> Iterator[Any]:

@@ -25,14 +25,7 @@ _NEEDLESSLY_QUOTED_CELL = re.compile(r'(?:\A|\t)"[^"\t\n]+"(?=\t|$)')
 
 
 def read_csv(given: FileInput) -> Iterator[Record]:
-    """Each row with the line that it starts on.
-
-    Args:
-        given: The file.
-
-    Raises:
-        DataError: If a quote is left open, or the header cannot be used.
-    """
+    """Each row with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     with decoded(text_chunks(given), given.encoding) as stream:
         lines = _lines(stream, given.file)

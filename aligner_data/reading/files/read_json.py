@@ -34,14 +34,7 @@ _OTHER_FORMATS = (
 
 
 def read_json(given: FileInput) -> Iterator[Record]:
-    """Each record with the line that it starts on. A broken line comes as a `BadRow`.
-
-    Args:
-        given: The file or piece.
-
-    Raises:
-        DataError: At damage that hides where the next record starts.
-    """
+    """Each record with the line that it starts on. A broken line comes as a `BadRow`."""
     chunks = text_chunks(given)
     head = next(chunks, b"")
     chunks = chain([head], chunks)
@@ -58,12 +51,7 @@ def read_json(given: FileInput) -> Iterator[Record]:
 
 
 def cut_json(given: FileInput, piece_bytes: int) -> CutFile:
-    """Cut a file of JSON records, unless it is one array.
-
-    Args:
-        given: The file.
-        piece_bytes: The least size of each piece but the last.
-    """
+    """Cut a file of JSON records, unless it is one array."""
     return cut_text(given, piece_bytes, _BETWEEN_RECORDS, _OPENS_NO_ARRAY)
 
 

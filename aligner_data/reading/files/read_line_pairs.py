@@ -12,14 +12,7 @@ _SIDE_COLUMNS = ("text", "messages", "conversations")
 
 
 def read_line_pairs(given: FileInput) -> Iterator[Record]:
-    """Each two records as one row with `chosen` and `rejected`, and with the line and other columns of the first.
-
-    Args:
-        given: The file.
-
-    Raises:
-        DataError: If the records are odd in number. One is then missing, and every pair after it would be wrong.
-    """
+    """Each two records as one row with `chosen` and `rejected`, and with the line and other columns of the first."""
     records = read_json(given)
     for chosen in records:
         rejected = next(records, None)

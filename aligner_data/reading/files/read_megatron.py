@@ -11,26 +11,14 @@ from aligner_data.reading.files.record import Record
 
 
 def cut_megatron(given: FileInput, piece_bytes: int) -> CutFile:
-    """Make one piece of a `.bin` file. Its digest covers the `.idx` too, which says where the sequences end.
-
-    Args:
-        given: The `.bin` file.
-        piece_bytes: Not used, as the pair is not cut.
-    """
+    """Make one piece of a `.bin` file. Its digest covers the `.idx` too, which says where the sequences end."""
     assert given.index_file is not None
     digest, (piece,) = cut_whole(given.chunks())
     return CutFile(digest, (piece._replace(digest=digest_of(digest, cut_whole(given.index_file.chunks()).digest)),))
 
 
 def read_megatron(given: FileInput) -> Iterator[Record]:
-    """Each sequence as a record with `input_ids`, with its number from 1.
-
-    Args:
-        given: The `.bin` file.
-
-    Raises:
-        DataError: If the pair is damaged, or megatron-core is not installed.
-    """
+    """Each sequence as a record with `input_ids`, with its number from 1."""
     path = given.file.local_path
     assert path is not None  # listing refuses a pair that is remote
     try:

@@ -17,11 +17,7 @@ _BUFFER_BYTES = 1 << 20
 
 
 def read_parquet(given: FileInput) -> Iterator[Record]:
-    """Each row with its number in the file, from 1.
-
-    Args:
-        given: The file or piece.
-    """
+    """Each row with its number in the file, from 1."""
     import pyarrow.parquet
 
     def batches() -> Iterator[Any]:
@@ -43,10 +39,6 @@ def cut_parquet(given: FileInput, piece_bytes: int) -> CutFile:
 
     A piece's digest covers the bytes of its columns and what the footer says of their types. It leaves out offsets and
     the file's own metadata, which change when rows are added.
-
-    Args:
-        given: The file.
-        piece_bytes: The least size of each piece but the last, before compression.
     """
     import pyarrow.parquet
 

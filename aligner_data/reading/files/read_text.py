@@ -15,11 +15,7 @@ _ANY_OPENING = re.compile(b"")
 
 
 def read_lines(given: FileInput) -> Iterator[Record]:
-    """Each line that is not blank as a `text` row, without its line end.
-
-    Args:
-        given: The file or piece.
-    """
+    """Each line that is not blank as a `text` row, without its line end."""
     with decoded(text_chunks(given), given.encoding) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES + 1), ""), given.lines_before + 1):
             # Files that were joined with `cat` have a byte-order mark at the start of a line.
@@ -33,21 +29,12 @@ def read_lines(given: FileInput) -> Iterator[Record]:
 
 
 def cut_text_lines(given: FileInput, piece_bytes: int) -> CutFile:
-    """Cut a file of lines.
-
-    Args:
-        given: The file.
-        piece_bytes: The least size of each piece but the last.
-    """
+    """Cut a file of lines."""
     return cut_text(given, piece_bytes, _LINE_END, _ANY_OPENING)
 
 
 def read_document(given: FileInput) -> Iterator[Record]:
-    """The whole file as one `text` row, unless it is blank.
-
-    Args:
-        given: The file.
-    """
+    """The whole file as one `text` row, unless it is blank."""
     with decoded(text_chunks(given), given.encoding) as stream:
         text = stream.read(MAX_RECORD_BYTES + 1)
     if len(text) > MAX_RECORD_BYTES:

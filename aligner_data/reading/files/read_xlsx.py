@@ -31,14 +31,7 @@ _LINE_END = re.compile(r"(?:_x000D_|\r)\n?")
 
 
 def read_xlsx(given: FileInput) -> Iterator[Record]:
-    """Each row of the workbook's one table, with its row number in the sheet.
-
-    Args:
-        given: The file.
-
-    Raises:
-        DataError: If the file is no workbook, or if several of its sheets could be the table.
-    """
+    """Each row of the workbook's one table, with its row number in the sheet."""
     try:
         with given.file.open() as stream, closing(_load(stream, data_only=True)) as values:
             sheet, header = _choose_sheet(values, given)

@@ -78,20 +78,12 @@ class RecordReader:
         self._formats = [format or format_by_name(file.base_name) or "json" for file in self.files]
 
     def read(self) -> Iterator[Record]:
-        """Every record, in order.
-
-        Raises:
-            DataError: At damage that cannot be stepped over.
-        """
+        """Every record, in order."""
         for file in range(len(self.files) or 1):
             yield from self.read_file(file)
 
     def read_file(self, file: int) -> Generator[Record, None, None]:
-        """The records of one file, in order.
-
-        Args:
-            file: An index into `files`, or 0 for `records`.
-        """
+        """The records of one file, in order."""
         if self.records is not None:
             yield from self.read_records(0, len(self.records))
             return
@@ -99,12 +91,7 @@ class RecordReader:
             yield from FORMATS[self._formats[file]].read(self._input(file))
 
     def read_records(self, start: int, stop: int) -> Generator[Record, None, None]:
-        """A slice of the records in memory, with the numbers that they have in the whole sequence.
-
-        Args:
-            start: The index of the first.
-            stop: The index after the last.
-        """
+        """A slice of the records in memory, with the numbers that they have in the whole sequence."""
         assert self.records is not None
         numbers = range(len(self.records))[start:stop]
         # Whoever has a Dataset has imported `datasets` already.
@@ -116,32 +103,14 @@ class RecordReader:
             yield Record(0, index + 1, row, approximate_size(row))
 
     def cut_key(self, file: int) -> str | None:
-        """A name under which the result of `cut` can be remembered. It needs only the listing.
-
-        Args:
-            file: An index into `files`.
-
-        Returns:
-            None if the file's server gives nothing that would show a change.
-        """
+        """A name under which the result of `cut` can be remembered. It needs only the listing."""
         files = self._files_read_for(file)
         if any(each.stamp is None for each in files):
             return None
         return digest_of([(each.place, each.stamp) for each in files], self._reading_options(file))
 
     def cut(self, file: int, piece_bytes: int) -> CutFile:
-        """Read a file once, without parsing it, for its digest and its pieces.
-
-        Args:
-            file: An index into `files`.
-            piece_bytes: The least size of each piece but the last.
-
-        Returns:
-            The digest and at least one piece. Appending to the file keeps all pieces but the last.
-
-        Raises:
-            DataError: If the file cannot be read, or has changed since it was listed.
-        """
+        """Read a file once, without parsing it, for its digest and its pieces."""
         given, cut = self._input(file), FORMATS[self._formats[file]].cut
         for each in self._files_read_for(file):
             each.wait_for_stamp()
@@ -157,33 +126,16 @@ class RecordReader:
         return CutFile(digest, tuple(named))
 
     def read_piece(self, file: int, piece: Piece) -> Generator[Record, None, None]:
-        """The records of one piece, with the lines that they have in the whole file.
-
-        Args:
-            file: An index into `files`.
-            piece: One of the pieces that `cut` gave for it.
-
-        Raises:
-            DataError: At damage that cannot be stepped over, and after the last record if the file has changed.
-        """
+        """The records of one piece, with the lines that they have in the whole file."""
         with self._errors_named(file), self._unchanged(file):
             yield from FORMATS[self._formats[file]].read(self._input(file, piece))
 
     def cells_are_strings(self, file: int) -> bool:
-        """Whether the file is a table, which has no types and no other way to leave a value out than an empty cell.
-
-        Args:
-            file: An index into `files`, or 0 for `records`.
-        """
+        """Whether the file is a table, which has no types and no other way to leave a value out than an empty cell."""
         return bool(self.files) and FORMATS[self._formats[file]].is_table
 
     def where(self, file: int, line: int) -> str:
-        """The place of a record, for a message.
-
-        Args:
-            file: The record's `file`.
-            line: The record's `line`.
-        """
+        """The place of a record, for a message."""
         if not self.files:
             return f"{self.name}, record {line}"
         kind = FORMATS[self._formats[file]]

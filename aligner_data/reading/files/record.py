@@ -17,14 +17,7 @@ class Record(NamedTuple):
 
 
 def as_row(value: Any) -> dict[str, Any] | BadRow:
-    """Give a value the form of `Record.value`.
-
-    Args:
-        value: What was parsed, or found in a user's sequence.
-
-    Returns:
-        A dict if the value is a mapping, and otherwise a `BadRow` that says so.
-    """
+    """Give a value the form of `Record.value`."""
     if type(value) is dict or isinstance(value, BadRow):
         return value
     return dict(value) if isinstance(value, Mapping) else BadRow(f"the row is {show(value)}, but must be an object.")

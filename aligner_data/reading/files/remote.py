@@ -26,13 +26,7 @@ _LARGEST_REQUEST_BYTES = 1 << 23
 
 
 class RemotePath:
-    """A URL with as much of `pathlib.Path` as listing needs, so that one set of rules finds local and remote files.
-
-    Args:
-        store: The URL's file system.
-        path: The path inside it.
-        location: The same place as the URL spells it, from the host or bucket on.
-    """
+    """A URL with as much of `pathlib.Path` as listing needs, so that one set of rules finds local and remote files."""
 
     def __init__(self, store: Store, path: str, location: str) -> None:
         self.store, self.path, self.location = store, path, location
@@ -41,12 +35,7 @@ class RemotePath:
 
     @classmethod
     def of(cls, url: str, options: Mapping[str, Any]) -> "RemotePath":
-        """The path that a URL names.
-
-        Args:
-            url: The URL as the user gave it.
-            options: The source's `storage_options`.
-        """
+        """The path that a URL names."""
         store = Store(url, options)
         return cls(store, store.own_path(), store.parts.location.rstrip("/"))
 
@@ -104,9 +93,6 @@ class RemotePath:
         """Match the path as a glob, by the rules of a local one.
 
         fsspec's own glob matches hidden files, and passes over a folder that it fails to list.
-
-        Returns:
-            The folder before the first wildcard, and the matches.
         """
         literal = next(count for count, part in enumerate(self.parts) if glob.escape(part) != part)
         root = self
@@ -145,11 +131,7 @@ class RemotePath:
 
 
 class RemoteFile(DataFile):
-    """A file in a bucket or on a server.
-
-    Args:
-        path: A path for which `is_file` is true.
-    """
+    """A file in a bucket or on a server."""
 
     def __init__(self, path: RemotePath) -> None:
         assert path.info is not None

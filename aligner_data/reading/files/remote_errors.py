@@ -60,28 +60,14 @@ _NO_DEBUG_LOGS = _DebugLogsMuted()
 
 
 def missing_driver(protocol: str, shown: str) -> ConfigError:
-    """The error for a URL that no installed package opens.
-
-    Args:
-        protocol: The URL's scheme, such as s3.
-        shown: The URL without its secrets.
-    """
+    """The error for a URL that no installed package opens."""
     fix = f"Run `pip install {_DRIVERS[protocol]}`" if protocol in _DRIVERS else "Check the spelling, or install one"
     return ConfigError(f"{shown} needs an fsspec driver for {protocol}://, and none is installed. {fix}.")
 
 
 @contextmanager
 def driver_call(shown: str, *, has_secrets: bool, is_download: bool = False) -> Iterator[None]:
-    """Guard a call into a driver.
-
-    Args:
-        shown: The URL without its secrets.
-        has_secrets: Whether to mute debug logging meanwhile, in which drivers print URLs and credentials.
-        is_download: Whether the file is known to exist, and its bytes are being fetched.
-
-    Raises:
-        DataError: For whatever the driver raised, or `ConfigError` for an option that it does not know.
-    """
+    """Guard a call into a driver."""
     try:
         with _NO_DEBUG_LOGS if has_secrets else nullcontext():
             yield
@@ -92,12 +78,7 @@ def driver_call(shown: str, *, has_secrets: bool, is_download: bool = False) -> 
 
 
 def broken_download(shown: str, cause: str) -> DataError:
-    """The error for a connection that ended in the middle of a file.
-
-    Args:
-        shown: The URL without its secrets.
-        cause: A few words on what was seen.
-    """
+    """The error for a connection that ended in the middle of a file."""
     return DataError(f"{shown} cannot be read: the connection broke off before the end ({cause}). Run again.")
 
 

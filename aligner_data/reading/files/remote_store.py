@@ -20,10 +20,6 @@ class Store:
     """The file system behind one URL of a source. Each process makes its own connection, on first use.
 
     The methods take a `path` inside the file system, and `shown`, the URL that an error gives for it.
-
-    Args:
-        url: The URL as the user gave it.
-        options: The source's `storage_options`.
     """
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:

@@ -20,16 +20,7 @@ _FIX = "Name the files to read with a glob or a list, and no `split`."
 
 
 def choose_split(split: str | None, names: Collection[str], place: object) -> str:
-    """Check a split against those that the data has.
-
-    Args:
-        split: The source's `split`.
-        names: The splits that there are.
-        place: What has them, for an error.
-
-    Raises:
-        ConfigError: If `split` is not one of them.
-    """
+    """Check a split against those that the data has."""
     listed = ", ".join(names)
     if split is None:
         raise ConfigError(f"{place} has the splits {listed}. Choose one with the source's `split` key.")
@@ -39,31 +30,13 @@ def choose_split(split: str | None, names: Collection[str], place: object) -> st
 
 
 def refuse_split(split: str | None, place: object) -> None:
-    """Check the split of data that has none. As in `datasets`, such data is all `train`.
-
-    Args:
-        split: The source's `split`.
-        place: The data, for an error.
-
-    Raises:
-        ConfigError: If another split is asked for.
-    """
+    """Check the split of data that has none. As in `datasets`, such data is all `train`."""
     if split not in (None, "train"):
         raise ConfigError(f"{place} has no splits, so split={split} cannot be chosen. Remove the source's `split`.")
 
 
 def files_of_split(files: list[AnyPath], root: AnyPath, split: str | None, place: AnyPath) -> list[AnyPath]:
-    """The files whose names say that they are of the split.
-
-    Args:
-        files: The files to choose from.
-        root: The folder below which their names count.
-        split: The source's `split`.
-        place: The path that gave the files, for a message.
-
-    Raises:
-        ConfigError: If any name leaves its split in doubt.
-    """
+    """The files whose names say that they are of the split."""
     hints = {file: _hints(_below(root, file)) for file in files}
     if not any(hints.values()):
         refuse_split(split, place)
@@ -85,13 +58,7 @@ def files_of_split(files: list[AnyPath], root: AnyPath, split: str | None, place
 
 
 def warn_of_several_splits(files: list[AnyPath], root: AnyPath, pattern: AnyPath) -> None:
-    """Warn of a glob that may match more than its author had in mind. It is still read as it is written.
-
-    Args:
-        files: The glob's matches.
-        root: The folder below which their names count.
-        pattern: The glob.
-    """
+    """Warn of a glob that may match more than its author had in mind. It is still read as it is written."""
     if len({_hints(_below(root, file)) for file in files}) > 1:
         logger.warning("%s reads all of %s, whose names point to different splits.", pattern, _listed(files, root))
 

@@ -45,15 +45,7 @@ class TableRow(NamedTuple):
 
 
 def find_header(top: Iterable[list[str]], known_columns: Collection[str]) -> Header | None:
-    """Tell the header from a title above it and from the rows below it.
-
-    Args:
-        top: The cells of the table's first lines.
-        known_columns: Column names in lower case.
-
-    Returns:
-        The line with the most known names, and failing that the first line. None if all are blank.
-    """
+    """Tell the header from a title above it and from the rows below it."""
     candidates = []
     widths_above: list[int] = []
     known_above = 0
@@ -73,16 +65,7 @@ def find_header(top: Iterable[list[str]], known_columns: Collection[str]) -> Hea
 
 
 def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str) -> Iterator[Record]:
-    """Name each row's cells after the nearest header above it, as tables that were joined have several.
-
-    Args:
-        rows: The table from its first header on.
-        given: The file.
-        ragged_advice: What to tell the user of a row whose cells do not fit its header.
-
-    Raises:
-        DataError: If a header names a column twice, or is not text.
-    """
+    """Name each row's cells after the nearest header above it, as tables that were joined have several."""
     header = next(rows)
     names = _column_names(header.cells, f"{given.file}:{header.line}")
     first_header = list(map(_folded, header.cells))

@@ -30,14 +30,7 @@ _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 
 
 def text_chunks(given: FileInput) -> Iterator[bytes]:
-    """Stream a text file's bytes, decompressed.
-
-    Args:
-        given: The file or piece.
-
-    Raises:
-        DataError: If its first bytes show that it is no text in the source's encoding.
-    """
+    """Stream a text file's bytes, decompressed."""
     chunks = given.chunks()
     if not given.is_at_start:
         return chunks
@@ -53,29 +46,14 @@ def text_chunks(given: FileInput) -> Iterator[bytes]:
 
 
 def decoded(chunks: Iterator[bytes], encoding: str) -> TextIO:
-    """Decode a stream.
-
-    Args:
-        chunks: What `text_chunks` returned.
-        encoding: Python's own name for the encoding.
-
-    Returns:
-        The text with `\\n` line ends. In UTF-8 a wrong byte is kept as a surrogate, so that its row can be named.
-    """
+    """Decode a stream."""
     if encoding == "utf-8":
         return io.TextIOWrapper(stream_of(chunks), encoding="utf-8-sig", errors="surrogateescape")
     return io.TextIOWrapper(stream_of(chunks), encoding=encoding)
 
 
 def cut_text(given: FileInput, piece_bytes: int, boundary: re.Pattern[bytes], opening: re.Pattern[bytes]) -> CutFile:
-    """Cut a text file, unless it is compressed or in another encoding than UTF-8.
-
-    Args:
-        given: The file.
-        piece_bytes: The least size of each piece but the last.
-        boundary: Matches up to a place where a record starts.
-        opening: Matches the start of a file in which `boundary` can be trusted.
-    """
+    """Cut a text file, unless it is compressed or in another encoding than UTF-8."""
     chunks = given.chunks()
     head = next(chunks, b"")
     whole = chain([head], chunks)

@@ -24,20 +24,12 @@ class UrlParts(NamedTuple):
 
 
 def is_url(path: object) -> bool:
-    """Whether a source's path is for fsspec.
-
-    Args:
-        path: A path as the user gave it.
-    """
+    """Whether a source's path is for fsspec."""
     return isinstance(path, str) and _URL_START.match(path) is not None
 
 
 def split_url(url: str) -> UrlParts:
-    """Take a URL apart.
-
-    Args:
-        url: Text for which `is_url` is true.
-    """
+    """Take a URL apart."""
     start = url.index("://") + len("://")
     separator = _LINK_SEPARATOR.search(url, start)
     link = url[: separator.start()] if separator else url
@@ -48,14 +40,7 @@ def split_url(url: str) -> UrlParts:
 
 
 def without_secrets(path: str) -> str:
-    """A path as it may be shown and stored.
-
-    Args:
-        path: A path or a URL.
-
-    Returns:
-        A URL without its user, password and query. Any other text is returned as it is.
-    """
+    """A path as it may be shown and stored."""
     if not is_url(path):
         return path
     parts = split_url(path)
