@@ -11,6 +11,8 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 HIDDEN = "***"
+# It ends each refusal that rules version 1 does not have.
+FOR_SAVED_RUNS = "For a saved run, set data.rules_version=1."
 # A `Path` keeps only one of a URL's two slashes. A password may hold a slash or a space that was not escaped, so what
 # follows the colon is a port only if it is a number.
 _LOGIN = re.compile(r"(\w\w://?)(?:[^\s/?#:@\[]*:(?![:\s]|\d+(?:[/?#:,\s'\")]|$))[^@\n]*@(?:[^\s/?#]*@)?|[^\s/?#]*@)")

@@ -19,7 +19,8 @@ class Counts:
             sample, or all, as too long.
         dropped: The dropped rows by reason.
         dropped_parts: The dropped parts by reason, of rows that have several.
-        notes: The kept rows by note, and what the reader noted of any row.
+        notes: The kept rows by note.
+        warnings: For each warning of the file reader, the file and line of the first few places.
         locations: For each reason, and for "cut", the file, line and detail of the first few rows.
         unused_columns: The columns of kept rows that the schema did not read.
         longest: The tokens of the longest sample.
@@ -32,6 +33,7 @@ class Counts:
     dropped_parts: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     locations: dict[str, list[Any]] = field(default_factory=dict)
+    warnings: dict[str, list[Any]] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
     longest: int = 0
     fitting_length: int = 0
@@ -42,6 +44,10 @@ class Counts:
         shown = self.locations.setdefault(reason, [])
         if len(shown) < _LOCATIONS_SHOWN:
             shown.append([file, line, detail])
+
+    def warn(self, text: str, file: int, line: int) -> None:
+        """Note the place that a reader's warning is about, if it is among the first."""
+        self.warnings[text] = [*self.warnings.get(text, ()), [file, line]][:_LOCATIONS_SHOWN]
 
     def list_unused(self, columns: list[str]) -> None:
         """Add to the unused columns."""
@@ -54,6 +60,9 @@ class Counts:
         for reason, places in unit.locations.items():
             for _, line, detail in places:
                 self.locate(reason, file, lines_before + line, detail)
+        for text, places in unit.warnings.items():
+            for _, line in places:
+                self.warn(text, file, lines_before + line)
         self.list_unused(unit.unused_columns)
         self.longest = max(self.longest, unit.longest)
         self.fitting_length = max(self.fitting_length, unit.fitting_length)

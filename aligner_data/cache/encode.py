@@ -81,7 +81,8 @@ class RowEncoder:
             if rows.refused:
                 raise self._refusal(rows.refused, min(_ROWS_AT_A_TIME, len(records) - first))
         rows.counts.totals.update(rows=len(records), kept=len(rows.hashes["content"]))
-        rows.counts.notes.update([note for record in records for note in record.notes])
+        for line, text in (warning for record in records for warning in record.warnings):
+            rows.counts.warn(text, 0, line - lines_before)
         return rows
 
     def _add_batch(self, rows: EncodedRows, records: Sequence[Record], first: int, lines_before: int) -> None:

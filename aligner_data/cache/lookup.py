@@ -119,6 +119,7 @@ def open_source(
         places=[FilePlace(name, source.where(file, 0).removesuffix("0")) for file, name in enumerate(names)],
         fingerprint=fingerprint,
         warnings=[*content.warnings, *metadata["warnings"]],
+        files_left_out=source.left_out,
         reused_units=built.reused_units,
         repaired_units=built.repaired_units,
     )
@@ -193,6 +194,9 @@ class _Builder:
         present = preparation.present(verify=self.verify)
         for _ in range(_ATTEMPTS):
             preparation.run(processes=self.processes, title=f"Tokenizing {self.source.name}")
+            if changed := self.source.changed_files():
+                preparation.remove_units(piece for piece, each in enumerate(self.pieces) if each.file in changed)
+                raise self.source.files[changed[0]].changed_error()
             if index := self._index(preparation, warnings):
                 paths = [index.path_of(unit) for unit in range(len(index))]
                 for folder in (paths[0].parent, self.path.parent):

@@ -101,7 +101,12 @@ class FileContent:
             file: (listed and ["cut", listed, PIECE_BYTES], partial(self._cut, file))
             for file, listed in enumerate(self._listing)
         }
-        return [CutFile.from_json(cut) for cut in self._shared(jobs, threads=self._threads).values()]
+        cuts = self._shared(jobs, threads=self._threads)
+        if changed := self._source.changed_files():
+            for file in changed:
+                remembered_path(self._cache_dir, jobs[file][0]).unlink(missing_ok=True)
+            raise self._source.files[changed[0]].changed_error()
+        return [CutFile.from_json(cut) for cut in cuts.values()]
 
     def _summary(self) -> Arrays:
         key = digest_of_each([piece.digest for piece in cut.pieces] for cut in self._cuts)

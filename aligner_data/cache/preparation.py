@@ -8,7 +8,7 @@ determined, so claims only save work: correctness does not rest on them, and a p
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -115,8 +115,17 @@ class Preparation:
                 with children(lambda: self._share(pieces)) as start_children:
                     self._lead(pieces, lambda count: start_children(min(count, processes - 1)), title)
         except AlignerDataError:
-            self._remove_unconfirmed()
+            # Only the end of such a piece could have confirmed its bytes.
+            unsure = (piece for piece in pieces if not self.pieces[piece].shows_changes)
+            self.remove_units(piece for piece in unsure if self._first_missing(piece) is not None)
             raise
+
+    def remove_units(self, pieces: Iterable[int]) -> None:
+        """Remove all that is stored for these pieces."""
+        keys = {self.keys[piece] for piece in pieces}
+        chained = [(key, row) for key, row in chained_units(self._cache_dir) if key in keys] if keys else []
+        for key, row in [*chained, *((key, None) for key in keys)]:
+            unit_path(self._cache_dir, key, row).unlink(missing_ok=True)
 
     def _lead(self, pieces: list[int], start_children: Callable[[int], None], title: str) -> None:
         """Work as the children do, show the progress, and at the end see to it that nothing is left."""
@@ -138,17 +147,6 @@ class Preparation:
                 raise
             self._finish(pieces, before=(len(self.pieces), 0))
             bar.update(left)
-
-    def _remove_unconfirmed(self) -> None:
-        """Remove the units of each unfinished piece whose bytes only its end could have confirmed."""
-        unconfirmed = {
-            self.keys[number]
-            for number, piece in enumerate(self.pieces)
-            if not piece.shows_changes and self._first_missing(number) is not None
-        }
-        for key, row in chained_units(self._cache_dir) if unconfirmed else ():
-            if key in unconfirmed:
-                unit_path(self._cache_dir, key, row).unlink(missing_ok=True)
 
     def _share(self, pieces: list[int]) -> Iterator[_Step]:
         """Do whatever nobody else is doing."""

@@ -66,11 +66,12 @@ class CachedSource:
         places: Sequence[FilePlace],
         fingerprint: dict[str, Any],
         warnings: Sequence[str],
+        files_left_out: dict[str, str],
         reused_units: int,
         repaired_units: int,
     ) -> None:
         self._index, self._places, self._units = index, places, OpenUnits(index)
-        self.fingerprint, self.warnings = fingerprint, list(warnings)
+        self.fingerprint, self._warnings, self._files_left_out = fingerprint, warnings, files_left_out
         self.units, self.reused_units, self.repaired_units = len(index), reused_units, repaired_units
         metadata, layout = index.metadata, index.metadata["layout"]
         self._counts = counts = Counts(**metadata["counts"])
@@ -78,6 +79,9 @@ class CachedSource:
         self.overlong_rows, self.fitting_length = counts.totals.get("overlong", 0), counts.fitting_length
         self.added_samples = counts.totals.get("added_samples", 0)
         self.added_tokens = counts.totals.get("added_tokens", 0)
+        self.warnings = [*warnings] + [
+            f"{', '.join(self._where(*place) for place in places)}: {text}" for text, places in counts.warnings.items()
+        ]
         self.kept_digest: str = metadata["kept"]
         self.key: str = metadata["key"]
         self.size_in_bytes: int = metadata["size"]
@@ -95,8 +99,9 @@ class CachedSource:
         return self._counts.totals["samples"]
 
     def __getstate__(self) -> tuple[Any, ...]:
-        names = ("fingerprint", "warnings", "reused_units", "repaired_units")
-        return self._index.path, self.key, {"places": self._places, **{name: getattr(self, name) for name in names}}
+        public = {name: getattr(self, name) for name in ("fingerprint", "reused_units", "repaired_units")}
+        private = {name: getattr(self, f"_{name}") for name in ("places", "warnings", "files_left_out")}
+        return self._index.path, self.key, public | private
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         path, key, arguments = state
@@ -211,6 +216,7 @@ class CachedSource:
             **{name: counts.totals[name] for name in ("samples", "tokens", "loss_tokens")},
             "dropped_parts": {**counts.dropped_parts},
             "unused_columns": [*counts.unused_columns],
+            "files_left_out": {**self._files_left_out},
         }
 
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ from aligner_data.cache.encode import EncodedRows
 from aligner_data.reading.records.hashes import to_json
 from aligner_data.tasks.sample import INPUT_IDS, LOSS_MASK, Sample
 
-LAYOUT_VERSION = 5  # part of every name in the cache
+LAYOUT_VERSION = 6  # part of every name in the cache
 # A sample's entry is a line of the table `entries`. From LENGTHS on it has the length of each sequence.
 ROW, LINE, PART, LOSS_TOKENS, LENGTHS = range(5)
 

@@ -187,7 +187,7 @@ def test_the_first_bad_row_is_named_or_all_are_counted(tmp_path, cache, diary, i
         rows[row] = {"messages": [{"role": "bot2", "content": "hi"}]}
     path, lines = tmp_path / "chat.json", [json.dumps(row) for row in rows]
     path.write_text("\n".join(lines) if indent is None else "[" + ",\n".join(lines) + "]")
-    with pytest.raises(DataError, match=r"chat\.json:201: .*bot2.*data\.bad_rows=skip"):
+    with pytest.raises(DataError, match=r"chat\.json:201: .*bot2"):
         opened(cache, path, processes=4)
     with pytest.raises(DataError, match=r"chat\.json:8: "):
         opened(cache, path, skip_bad_rows=True, limits={"overlong": "error"})

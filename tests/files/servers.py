@@ -2,6 +2,7 @@
 
 import http.server
 import io
+import json
 import logging
 import re
 import threading
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
 
 SECRET = "made-up-s3cret"
 
@@ -20,11 +22,16 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         settings, path = self.server.settings, Path(self.translate_path(self.path))
         if settings.status:
             return self.send_error(settings.status)
+        if busy := next(settings.statuses, None):
+            self.send_response(busy)
+            self.send_header("Retry-After", "0")
+            return self.end_headers()
         if not path.is_file():
             return super().send_head()
         body, status = path.read_bytes(), 200
         if settings.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             body, status = body[int(asked[1]) : int(asked[2]) + 1], 206
+        settings.sent_bytes += len(body) * (self.command == "GET")
         self.send_response(status)
         if settings.tells_size:
             self.send_header("Content-Length", str(len(body)))
@@ -41,6 +48,26 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+class _HubHandler(_Handler):
+    """As much of the Hugging Face hub as its file system needs, for the one data set owner/name."""
+
+    def send_head(self):
+        route, folder = unquote(urlsplit(self.path).path), Path(self.directory)
+        if "/resolve/main/" in route:
+            self.path = route.partition("/resolve/main")[2]
+            return super().send_head()
+        answer = {"id": "owner/name"}
+        if "/tree/main" in route:
+            self.server.settings.listings += 1
+            answer = [
+                {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": str(path.stat().st_mtime_ns)}
+                for path in sorted(folder.iterdir())
+            ]
+        self.send_response(200)
+        self.end_headers()
+        return io.BytesIO(json.dumps(answer).encode())
+
+
 @contextmanager
 def _running(server):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -52,13 +79,15 @@ def _running(server):
 
 
 @contextmanager
-def web_server(folder):
+def web_server(folder, *, as_hub=False):
     """Serves the folder. After `whole_downloads`, each connection is closed halfway through."""
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=str(folder)))
+    handler = _HubHandler if as_hub else _Handler
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(handler, directory=str(folder)))
     server.handle_error = lambda *request: None  # a client may hang up once it has read enough
     server.settings = SimpleNamespace(
         ranges=True, tells_size=True, tells_stamp=True, status=None, whole_downloads=float("inf"), downloads=[]
     )
+    vars(server.settings).update(statuses=iter(()), listings=0, sent_bytes=0)
     with _running(server) as host:
         server.settings.url = f"http://{host}"
         yield server.settings

@@ -2,12 +2,14 @@ import csv
 import gzip
 import io
 import json
+import random
+import re
 
 import pytest
 
-from aligner_data.errors import DataError
-from aligner_data.reading.files.read_csv import NEEDLESS_QUOTES
-from aligner_data.reading.files.tables import CODE_FENCE, HEADER_OR_ROW, OTHER_HEADER, ROW_OR_HEADER
+from aligner_data.errors import BadRow, DataError
+from aligner_data.reading.files.read_csv import MERGED_ROWS
+from aligner_data.reading.files.tables import OTHER_HEADER
 from aligner_data.reading.records.example import Chat, Plain
 from tests.records.reading import assistant, examples, saved, user, values
 
@@ -57,8 +59,50 @@ def test_a_row_knows_the_line_that_it_starts_on(tmp_path):
 
 
 def test_a_row_of_data_is_never_taken_for_the_header(tmp_path):
-    source = saved(tmp_path / "a.csv", "q,a\none,two\nquestion,answer\n")
-    assert values(source) == [{"q": "one", "a": "two"}, {"q": "question", "a": "answer"}]
+    source = saved(tmp_path / "a.csv", "q,a\none,two\nquestion,text me\n")
+    assert values(source) == [{"q": "one", "a": "two"}, {"q": "question", "a": "text me"}]
+
+
+SNIPPETS = [
+    *("question,answer,label", "id, question, answer, label", "prompt;completion", "input\toutput", "Text", "sep=;"),
+    *("| question | answer |\n|---|---|\n| a | b |", "```", "text me", "\n" * 25),
+    *'ab,;|\t\n\n""\' \\#\0\x0b\x85\u2028\ufeffé😀',
+]
+HEADERS = [["text"], ["prompt", "completion"], ["id", "text"], ["", "input", "output"], ["q", "a"], ["q", "a", "n"]]
+
+
+def test_any_table_that_the_csv_module_writes_loads_back_whole(tmp_path):
+    generator = random.Random(0)
+    for _ in range(1500):
+        header, separator = generator.choice(HEADERS), generator.choice(",\t;|")
+        # A blank row is no row, and one that holds only column names is a header.
+        rows = [
+            ["".join(generator.choices(SNIPPETS, k=generator.randint(0, 4))) for _ in header]
+            for _ in range(generator.randint(1, 6))
+        ]
+        rows = [row for row in rows if any(map(str.strip, row))]
+        text = io.StringIO()
+        quoting = generator.choice([csv.QUOTE_MINIMAL] * 3 + [csv.QUOTE_ALL])
+        ending = generator.choice(["\n", "\r\n"])
+        csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=ending).writerows([header, *rows])
+        if header == ["text"] and separator != ",":  # Under a title "text", a line of names would be the header.
+            rows = [row for row in rows if "\n" in row[0] or not re.search("answer|output|,.*text", row[0], re.I)]
+            text = io.StringIO(written([header, *rows], delimiter=separator))
+        name = "a.tsv" if separator == "\t" and generator.random() < 0.8 else "a.csv"
+        found = values(saved(tmp_path / name, text.getvalue()))
+        assert [list(row.values()) for row in found] == rows, text.getvalue()
+
+
+def test_a_run_under_rules_version_1_keeps_the_header_that_it_was_trained_with(tmp_path):
+    content = "prompt\tcompletion\na\tb\nc\tid, question, answer, label\nd\t1, 2, 3, 4\n"
+    assert len(values(saved(tmp_path / "a.tsv", content))) == 3
+    (fragments,) = values(saved(tmp_path / "a.tsv", content, rules_version=1))
+    assert fragments == {"c\tid": "d\t1", "question": "2", "answer": "3", "label": "4"}
+
+
+def test_a_wide_table_is_read_whole(tmp_path):
+    header = ["text", *map(str, range(20_000))]
+    assert values(saved(tmp_path / "a.csv", written([header, ["x"] * len(header)]))) == [dict.fromkeys(header, "x")]
 
 
 def test_the_users_column_names_find_the_header_below_a_title(tmp_path):
@@ -78,7 +122,6 @@ def test_a_row_with_too_many_or_too_few_cells_or_no_prompt_is_bad(tmp_path):
     ("content", "message"),
     [
         ('prompt,completion\na,b\n"open,b\nc,d\n', ":3: a cell that starts with a quote"),
-        ('prompt\tcompletion\nopen\t"abc\nnext\tis 5"\n', ":2: .*2 lines that each look like a whole row"),
         ("text,text\na,b\n", ":1: .*twice"),
         ("text,durée\na,b\n".encode("cp1252"), ":1: the text is not UTF-8"),
     ],
@@ -110,8 +153,10 @@ def test_a_reply_that_is_other_json_stays_text(tmp_path):
     assert example.sides == (Plain("a", '[{"role": "admin"}]'),)
 
 
-def test_a_table_of_one_column_loses_its_title_and_its_repeated_header(tmp_path):
-    assert values(saved(tmp_path / "a.csv", "Exported\ntext\na\nText\nb\n")) == [{"text": "a"}, {"text": "b"}]
+@pytest.mark.parametrize(("rules_version", "texts"), [(2, ["a", "Text", "b"]), (1, ["a", "b"])])
+def test_a_table_of_one_column_loses_its_title_and_exact_repeats_of_its_header(tmp_path, rules_version, texts):
+    source = saved(tmp_path / "a.csv", 'Exported\ntext\na\nText\ntext\n\ufeff"text"\nb\n', rules_version=rules_version)
+    assert noted(source) == [({"text": text}, ()) for text in texts]
 
 
 def test_a_comma_on_each_line_of_a_quoted_cell_is_text(tmp_path):
@@ -119,41 +164,44 @@ def test_a_comma_on_each_line_of_a_quoted_cell_is_text(tmp_path):
 
 
 def noted(source):
-    return [(record.value, record.notes) for record in source.read()]
+    return [(record.value, record.warnings) for record in source.read()]
 
 
-def test_a_later_header_may_add_and_leave_out_columns_and_is_counted(tmp_path):
+def test_a_later_header_may_add_and_leave_out_columns_and_is_warned_of(tmp_path):
     source = saved(tmp_path / "a.csv", "id,prompt,completion\n1,a,b\ncompletion,source,prompt\nd,web,c\n")
     assert noted(source) == [
         ({"id": "1", "prompt": "a", "completion": "b"}, ()),
-        ({"prompt": "c", "completion": "d", "source": "web"}, (OTHER_HEADER,)),
+        ({"prompt": "c", "completion": "d", "source": "web"}, ((3, OTHER_HEADER),)),
     ]
 
 
-def test_a_row_of_other_column_names_stays_a_row_and_is_counted(tmp_path):
-    source = saved(tmp_path / "a.csv", "prompt,completion\nanswer,question\nprompt,on time\n")
-    assert [notes for _, notes in noted(source)] == [(ROW_OR_HEADER,), ()]
-
-
-def test_a_line_that_repeats_the_only_columns_name_is_counted_wherever_it_stands(tmp_path):
-    source = saved(tmp_path / "a.csv", "text\na\nText\nb\nc\ntext\nTEXT\n")
-    assert [notes.count(HEADER_OR_ROW) for _, notes in noted(source)] == [0, 1, 2]
-
-
-def test_the_fence_below_a_column_that_was_copied_from_markdown_is_counted(tmp_path):
-    assert [notes for _, notes in noted(saved(tmp_path / "a.csv", "```csv\ntext\na\n```\n"))] == [(), (CODE_FENCE,)]
-
-
-def test_tsv_cells_in_needless_quotes_are_counted_and_the_advice_keeps_the_marks(tmp_path):
-    rows = 'prompt\tcompletion\na\t"Hi"\n"b"\t"c"\nd\t"""Hi"""\ne\t"two\nlines"\nf\tsay "Hi"\n'
-    assert [
-        (row["completion"], notes.count(NEEDLESS_QUOTES)) for row, notes in noted(saved(tmp_path / "a.tsv", rows))
-    ] == [
-        ("Hi", 1),
-        ("c", 2),
-        ('"Hi"', 0),
-        ("two\nlines", 0),
-        ('say "Hi"', 0),
+def test_a_header_in_another_order_is_warned_of_wherever_it_stands(tmp_path):
+    source = saved(tmp_path / "a.csv", "input,output\na,b\nInput,output\noutput,input\nd,c\ninput,output\n")
+    assert noted(source) == [
+        ({"input": "a", "output": "b"}, ()),
+        ({"input": "c", "output": "d"}, ((4, OTHER_HEADER), (6, OTHER_HEADER))),
     ]
-    all_quoted = saved(tmp_path / "b.tsv", written(TABLE, delimiter="\t", quoting=csv.QUOTE_ALL))
-    assert not any(notes for _, notes in noted(all_quoted))
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        ("prompt,completion\nprompt,on time\nanswer,question\n", "only column names"),
+        ("```csv\ntext\na\n```\n", "Markdown block"),
+    ],
+)
+def test_a_row_that_is_no_data_is_bad_in_a_new_run(tmp_path, content, fault):
+    good, bad = values(saved(tmp_path / "a.csv", content))
+    assert isinstance(good, dict)
+    assert isinstance(bad, BadRow)
+    assert re.search(f"{fault}.*rules_version=1", str(bad))
+    assert [type(row) for row in values(saved(tmp_path / "a.csv", content, rules_version=1))] == [dict, dict]
+
+
+def test_a_tsv_is_read_as_the_csv_module_reads_it_and_rows_that_may_be_merged_are_warned_of(tmp_path):
+    rows = 'prompt\tcompletion\na\t"Hi"\nb\t"def f():\n\treturn"\nopen\t"abc\nnext\tis 5"\n'
+    assert [(row["completion"], warned) for row, warned in noted(saved(tmp_path / "a.tsv", rows))] == [
+        ("Hi", ()),
+        ("def f():\n\treturn", ()),
+        ("abc\nnext\tis 5", ((5, MERGED_ROWS),)),
+    ]

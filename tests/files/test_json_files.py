@@ -6,6 +6,7 @@ import tracemalloc
 
 import orjson
 import pyarrow
+import pyarrow.parquet
 import pytest
 
 from aligner_data.errors import BadRow, DataError
@@ -154,6 +155,22 @@ def test_a_line_past_the_size_limit_is_one_bad_row(tmp_path, monkeypatch, length
     large, small = examples(saved(tmp_path / "a.jsonl", json_lines([{"text": "x" * length}, {"text": "y"}])))
     assert "larger than the limit" in str(large)
     assert small.sides[0].completion == "y"
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_record_of_too_many_values_is_one_bad_row_and_text_does_not_count(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "_CHARACTERS_AT_A_TIME", 7)
+    monkeypatch.setattr(json_window, "_CHUNK_CHARACTERS", 64)
+    for module in (read_json, limits):
+        monkeypatch.setattr(module, "MAX_VALUES", 100)
+    rows = [{"text": '\\",[{\\' * 200, "x": [[0]]}, {"text": "a", "x": [[]] * 101}, {"text": "b", "x": [[]] * 40}]
+    stream = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream)
+    content = json_lines(rows) if name == "a.jsonl" else stream.getvalue().to_pybytes()
+    first, bad, last = values(saved(tmp_path / name, content))
+    assert [first, last] == rows[::2]
+    assert "more values than the limit" in str(bad)
+    assert values(saved(tmp_path / name, content, rules_version=1)) == rows
 
 
 @pytest.mark.slow

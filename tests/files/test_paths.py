@@ -17,11 +17,17 @@ def names_read(path, **options):
     return [row["text"] for row in values(Source(name="train", path=paths, **options))]
 
 
-def test_a_folder_gives_its_data_files_by_name_and_warns_of_others(tmp_path, caplog):
+def left_out(folder, **options):
+    return [name.removeprefix(f"{folder}/") for name in Source(name="train", path=str(folder), **options).left_out]
+
+
+def test_a_folder_gives_its_data_files_by_name_and_lists_the_others(tmp_path, caplog):
     folder_of(tmp_path, "b.jsonl", "a/z.json", "README.md", "._b.jsonl", ".cache/x.json", "_SUCCESS", "notes.txt")
+    folder_of(tmp_path, "dataset_info.json", "run.log")
     (tmp_path / "empty.jsonl").touch()
     assert names_read(tmp_path) == ["a/z.json", "b.jsonl"]
-    assert [record.args[0].name for record in caplog.records] == ["._b.jsonl", ".cache", "notes.txt"]
+    assert [record.args[0] for record in caplog.records] == [str(tmp_path / "notes.txt")]
+    assert left_out(tmp_path) == ["._b.jsonl", ".cache", "dataset_info.json", "notes.txt", "run.log"]
 
 
 def test_a_list_keeps_its_order_and_a_glob_is_sorted(tmp_path):
@@ -57,11 +63,30 @@ def test_a_folder_with_a_test_set_is_not_read_whole(tmp_path):
         (["train/a.jsonl", "train/test.jsonl"], "train"),
     ],
 )
-def test_an_ambiguous_folder_lists_its_files_and_a_glob_reads_them_all(tmp_path, caplog, names, split):
+def test_an_ambiguous_folder_lists_its_files_and_a_list_reads_them_all(tmp_path, names, split):
     with pytest.raises(ConfigError, match=f"holds {', '.join(names)}.*`split`"):
         names_read(folder_of(tmp_path, *names), split=split)
-    assert names_read(tmp_path / "**/*.jsonl") == names
-    assert "different splits" in caplog.text
+    with pytest.raises(ConfigError, match=r"different splits.*`split`.*rules_version=1"):
+        names_read(tmp_path / "**/*.jsonl")
+    assert (
+        names_read([tmp_path / name for name in names]) == names_read(tmp_path / "**/*.jsonl", rules_version=1) == names
+    )
+
+
+def test_a_glob_reads_files_of_no_split_beside_those_for_training(tmp_path):
+    assert len(names_read(folder_of(tmp_path, "more.jsonl", "train.jsonl") / "*.jsonl")) == 2
+
+
+@pytest.mark.parametrize("name", ["b.jsonl.bz2", "b.zip", "b.tar.gz", "b.jsonl.lz4", "b.7z", "b.xls"])
+def test_data_that_cannot_be_opened_is_not_passed_over(tmp_path, name):
+    with pytest.raises(DataError, match=rf"{name} may hold data.*Unpack.*`path`.*rules_version=1"):
+        names_read(folder_of(tmp_path, "a.jsonl", name))
+    folder_of(tmp_path / "splits", "train.jsonl", f"test-{name}")
+    assert names_read(tmp_path / "splits", split="train") == ["train.jsonl"]
+
+
+def test_a_saved_run_goes_on_without_the_archive_that_it_never_read(tmp_path):
+    assert names_read(folder_of(tmp_path, "a.jsonl", "b.7z"), rules_version=1) == ["a.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +95,8 @@ def test_an_ambiguous_folder_lists_its_files_and_a_glob_reads_them_all(tmp_path,
 )
 def test_a_split_reads_its_own_files_and_names_the_others(tmp_path, caplog, train, test):
     assert names_read(folder_of(tmp_path, train, test), split="train") == [train]
-    assert f"leaves out {test}" in caplog.text
+    assert left_out(tmp_path, split="train") == [test]
+    assert not caplog.text
 
 
 def test_a_glob_reads_every_data_file_that_it_matches_and_a_folder_names_those_it_leaves_out(tmp_path, caplog):
@@ -78,7 +104,8 @@ def test_a_glob_reads_every_data_file_that_it_matches_and_a_folder_names_those_i
     assert names_read(tmp_path / "*.jsonl") == ["_b.jsonl", "license.jsonl"]
     assert names_read(tmp_path / "**") == ["_b.jsonl", "_old/c.jsonl", "license.jsonl"]
     assert names_read(tmp_path) == ["license.jsonl"]
-    assert [record.args[0].name for record in caplog.records] == ["_b.jsonl", "_old"]
+    assert left_out(tmp_path) == ["_b.jsonl", "_old"]
+    assert not caplog.text
 
 
 def test_a_split_is_never_ignored(tmp_path):
@@ -97,6 +124,13 @@ def test_a_path_with_no_file_is_refused_at_once(tmp_path, name, message):
     (folder_of(tmp_path, "chat.jsonl") / "empty").mkdir()
     with pytest.raises(DataError, match=message):
         Source(name="train", path=str(tmp_path / name))
+
+
+def test_a_name_on_the_hub_is_shown_as_a_url(tmp_path):
+    with pytest.raises(DataError, match=r"does not exist.* write hf://datasets/trl-lib/Capybara\.$"):
+        names_read(tmp_path / "trl-lib/Capybara")
+    with pytest.raises(DataError, match=r"Check the path\.$"):
+        names_read(tmp_path / "data/chats.jsonl")
 
 
 def test_a_shard_whose_link_is_broken_is_not_passed_over(tmp_path):
@@ -118,11 +152,11 @@ def test_a_folder_takes_text_files_and_sheets_only_if_the_format_says_so(tmp_pat
         return [file.base_name for file in Source(name="train", path=str(path), **options).files]
 
     assert found(tmp_path) == ["a.jsonl"]
-    assert "b.txt is left out. To read it, set the source's `format` to lines or document" in caplog.text
+    assert "b.txt is left out, as it is read only if you set the source's `format` to lines or document" in caplog.text
     assert found(tmp_path, format="lines") == ["b.txt"]
     assert found(tmp_path, format="document") == ["b.txt", "c.md"]
     assert found(tmp_path / "*.md", format="document") == ["c.md"]
-    assert "README.md is left out" in caplog.text
+    assert "README" not in caplog.text
     assert found(tmp_path, format="xlsx") == found(tmp_path / "*.xlsx") == ["d.xlsx"]
 
 

@@ -1,15 +1,18 @@
-"""Remote files and readers' notes, as a user of `DataModule` meets them."""
+"""Remote files and readers' warnings, as a user of `DataModule` meets them."""
 
 import json
 import logging
+import os
+import random
 import warnings
 from itertools import islice
 
 import pytest
 
 from aligner_data.errors import DataError
-from tests.files.servers import SECRET
-from tests.files.test_pieces import parquet
+from aligner_data.reading.records.source import Source
+from tests.files.servers import SECRET, web_server
+from tests.files.test_pieces import by_pieces, parquet
 from tests.files.test_urls import signed
 from tests.modules import module, plain, rows_for, saved, train, walk, write_rows
 
@@ -85,15 +88,53 @@ def test_several_processes_prepare_the_pieces_of_one_object(tmp_path, folder, s3
     assert steps(remote, remote.initial_state(), 20) == steps(local, local.initial_state(), 20)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "note"),
-    [
-        ("a.tsv", 'prompt\tcompletion\na\t"Hi"\nb\tc\nd\t"Ho"\ne\tf\n', "quotation marks that it does not need"),
-        ("a.csv", "text\na\nText\nb\nc\nd\ntext\n", "repeats the name of the table's only column"),
-    ],
-)
-def test_what_a_table_may_have_lost_is_counted_in_the_report(tmp_path, name, content, note):
-    (tmp_path / name).write_text(content)
-    with pytest.warns(UserWarning, match=note):
-        notes = module(train=str(tmp_path / name)).report()["train"]["notes"]
-    assert [count for text, count in notes.items() if note in text] == [2]
+@pytest.fixture
+def hub(folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with web_server(folder, as_hub=True) as server:
+        server.source = {
+            "path": "hf://datasets/owner/name",
+            "storage_options": {"endpoint": server.url, "token": False},
+        }
+        yield server
+
+
+def test_the_hub_is_listed_a_few_times_whatever_the_number_of_files(tmp_path, folder, hub):
+    for shard in range(40):
+        write_rows(folder / f"{shard}.jsonl", rows_for("sft", 2, str(shard)))
+    assert module(train=hub.source, cache_dir=str(tmp_path), prepare_processes=1).report()["train"]["kept"] == 80
+    assert hub.listings <= 3
+    write_rows(folder / "0.jsonl", rows_for("sft", 3))
+    assert module(train=hub.source, cache_dir=str(tmp_path)).report()["train"]["kept"] == 81
+
+
+def test_a_parquet_file_in_small_row_groups_is_downloaded_about_twice(folder, hub):
+    generator = random.Random(0)
+    parquet(folder / "a.parquet", [{"text": generator.randbytes(500).hex()} for _ in range(3000)], row_group_size=10)
+    assert sum(1 for _ in by_pieces(Source(name="train", **hub.source), 200_000)) == 3000
+    assert hub.sent_bytes < 2.1 * (folder / "a.parquet").stat().st_size
+
+
+@pytest.mark.parametrize("moment", ["cut", "read_piece"])
+def test_a_file_that_changes_on_the_hub_meanwhile_leaves_nothing_wrong(tmp_path, folder, hub, monkeypatch, moment):
+    def write(letter, time):
+        parquet(folder / "a.parquet", [{"text": letter * 9}] * 4, compression="none")
+        os.utime(folder / "a.parquet", (time, time))
+
+    write("a", 1)
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="changed while it was read"):
+        real = getattr(Source, moment)
+        patch.setattr(Source, moment, lambda *arguments: write("b", 2) or real(*arguments))
+        module(train=hub.source, cache_dir=str(tmp_path))
+    write("a", 1)
+    remote, local = module(train=hub.source, cache_dir=str(tmp_path)), module(train=str(folder))
+    assert steps(remote, remote.initial_state(), 1) == steps(local, local.initial_state(), 1)
+
+
+def test_a_second_header_is_named_by_its_line_at_every_start_and_the_report_lists_what_was_left_out(folder):
+    (folder / "a.csv").write_text("input,output\na,b\nc,d\noutput,input\nf,e\nh,g\n")
+    (folder / "run.log").touch()
+    for _ in ("cold", "warm"):
+        with pytest.warns(UserWarning, match=r"a\.csv:4: this line was taken for the header"):
+            report = module(train=str(folder)).report()["train"]
+    assert report["files_left_out"] == {str(folder / "run.log"): "its extension is not that of a data file"}

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import logging
 import multiprocessing
 import pickle
@@ -12,6 +13,7 @@ import pyarrow.feather
 import pytest
 
 from aligner_data.errors import AlignerDataError, ConfigError, DataError
+from aligner_data.reading.files import remote_store
 from aligner_data.reading.files.urls import is_url, without_secrets
 from aligner_data.reading.records.source import Source
 from tests.files.servers import SECRET
@@ -180,13 +182,29 @@ def test_a_login_and_a_query_reach_the_server_and_no_name(folder, web):
 
 @pytest.mark.parametrize(
     ("status", "message"),
-    [(401, "access was refused (HTTP 401)"), (403, "refused (HTTP 403)"), (404, "does not exist"), (500, "(HTTP 500)")],
+    [(401, "access was denied (HTTP 401)"), (403, "denied (HTTP 403)"), (404, "does not exist"), (500, "(HTTP 500)")],
 )
 @pytest.mark.parametrize("name", ["a.jsonl", "*.jsonl"])
-def test_a_web_servers_refusal_is_named(web, caplog, name, status, message):
+def test_a_web_servers_refusal_is_named(web, caplog, monkeypatch, name, status, message):
+    monkeypatch.setattr(remote_store, "_RETRY_SECONDS", (0,))
     web.status = status
     expected = "matches no file" if (name, status) == ("*.jsonl", 404) else message
     assert expected in refusal(caplog, signed(web, name))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_web_server_is_asked_again_at_each_kind_of_request(folder, web, status):
+    (folder / "a.jsonl").write_text(json_lines(ROWS))
+    web.statuses = itertools.cycle([status, status, None])
+    assert [record.value for record in by_pieces(source_at(f"{web.url}/*.jsonl"), 5000)] == ROWS
+
+
+def test_a_driver_that_says_forbidden_only_in_words_is_understood(monkeypatch, caplog):
+    def forbid(*_, **__):
+        raise OSError(f"Forbidden: b/bucket/o?key={SECRET}")
+
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), "info", forbid)
+    assert "access was denied" in refusal(caplog, "memory://bucket/a.jsonl")
 
 
 @slow
@@ -196,7 +214,7 @@ def test_a_buckets_refusal_is_named(s3, caplog):
     assert "has no option 'pasword'" in refusal(caplog, "s3://bucket/a", {**s3.options, "pasword": SECRET})
     s3.refuses = True
     for name in ("a.jsonl", "*.jsonl"):
-        assert "access was refused (HTTP 403)" in refusal(caplog, f"s3://bucket/{name}", s3.options)
+        assert "access was denied (HTTP 403)" in refusal(caplog, f"s3://bucket/{name}", s3.options)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "b é.jsonl.gz", "d.parquet"])

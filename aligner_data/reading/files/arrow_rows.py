@@ -8,8 +8,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aligner_data.errors import DataError
-from aligner_data.reading.files.limits import approximate_size
+from aligner_data.errors import BadRow, DataError
+from aligner_data.reading.files.limits import TOO_MANY_VALUES, approximate_size, most_values
 from aligner_data.reading.files.record import Record
 
 _ROWS_AT_A_TIME = 256
@@ -21,7 +21,9 @@ def rows_at_a_time(rows: int, size: int) -> int:
     return max(1, min(_ROWS_AT_A_TIME, rows * _BYTES_AT_A_TIME // max(size, 1)))
 
 
-def batch_records(batches: Iterable[Any], place: str, file: int = 0, rows_before: int = 0) -> Iterator[Record]:
+def batch_records(
+    batches: Iterable[Any], place: str, rules_version: int, file: int = 0, rows_before: int = 0
+) -> Iterator[Record]:
     """Each row of the batches with its number, from 1."""
     import pyarrow
 
@@ -29,16 +31,16 @@ def batch_records(batches: Iterable[Any], place: str, file: int = 0, rows_before
     try:
         for batch in batches:
             restorers = {field.name: restore for field in batch.schema if (restore := _restorer(field.type))}
-            step = rows_at_a_time(batch.num_rows, batch.nbytes)
-            for start in range(0, batch.num_rows, step):
-                part = batch.slice(start, step)
+            for part in _parts(batch, most_values(rules_version)):
+                if part is None:
+                    yield Record(file, number := number + 1, BadRow(TOO_MANY_VALUES))
+                    continue
                 size = part.nbytes // part.num_rows
                 for row in part.to_pylist():
                     for name, restore in restorers.items():
                         if row[name] is not None:
                             row[name] = restore(row[name])
-                    number += 1
-                    yield Record(file, number, row, size)
+                    yield Record(file, number := number + 1, row, size)
     except DataError:
         raise
     except (pyarrow.ArrowException, ValueError, OverflowError, RecursionError) as error:
@@ -47,7 +49,7 @@ def batch_records(batches: Iterable[Any], place: str, file: int = 0, rows_before
         ) from None
 
 
-def dataset_records(dataset: Any, name: str, numbers: range) -> Iterator[Record]:
+def dataset_records(dataset: Any, name: str, rules_version: int, numbers: range) -> Iterator[Record]:
     """Rows of a `datasets.Dataset`, each with its number, from 1."""
     if dataset.format["type"] == "custom":
         # Asking for Arrow would bypass the function given to `with_transform`.
@@ -56,7 +58,28 @@ def dataset_records(dataset: Any, name: str, numbers: range) -> Iterator[Record]
     as_arrow, step = dataset.with_format("arrow"), rows_at_a_time(dataset.data.num_rows, dataset.data.nbytes)
     tables = (as_arrow[start : min(start + step, numbers.stop)] for start in numbers[::step])
     batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
-    return batch_records(batches, name, rows_before=numbers.start)
+    return batch_records(batches, name, rules_version, rows_before=numbers.start)
+
+
+def _parts(batch: Any, most: float) -> Iterator[Any]:
+    """Slices that are small enough to become Python objects, and None for a row that is not."""
+    step = rows_at_a_time(batch.num_rows, batch.nbytes)
+    for part in (batch.slice(start, step) for start in range(0, batch.num_rows, step)):
+        if 8 * part.nbytes <= most or sum(map(_values_in, part.columns)) <= most:  # a value takes a bit at least
+            yield part
+        else:
+            rows = (part.slice(row, 1) for row in range(part.num_rows))
+            yield from (row if sum(map(_values_in, row.columns)) <= most else None for row in rows)
+
+
+def _values_in(column: Any) -> int:
+    import pyarrow
+
+    if isinstance(column, pyarrow.StructArray):
+        return len(column) + sum(map(_values_in, column.flatten()))
+    if isinstance(column, pyarrow.MapArray):
+        return len(column) + 2 * (column.offsets[-1].as_py() - column.offsets[0].as_py())
+    return len(column) + (_values_in(column.flatten()) if hasattr(column, "flatten") else 0)
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:

@@ -22,6 +22,7 @@ class DataFile(ABC):
     size: int | None  # None if a server does not tell
     stamp: tuple[Any, ...] | None  # changes with the content; None if a server gives nothing that does
     local_path: Path | None = None
+    is_checked_alone = True  # if not, `has_changed` answers from a listing that the folder's files share
 
     def __str__(self) -> str:
         return self.name
@@ -31,11 +32,11 @@ class DataFile(ABC):
 
     @abstractmethod
     def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
-        """Stream a range of the file."""
+        """Stream a range of the file. Only the last chunk is shorter than `CHUNK_BYTES`."""
 
     @abstractmethod
-    def open(self) -> BinaryIO:
-        """Open the file for a reader that seeks. The caller closes it."""
+    def open(self, stop: int | None = None) -> BinaryIO:
+        """Open the file for a reader that seeks, and reads nothing from `stop` on. The caller closes it."""
 
     @abstractmethod
     def has_changed(self) -> bool:
@@ -44,6 +45,9 @@ class DataFile(ABC):
     @abstractmethod
     def stamp_settles_at(self) -> float:
         """The time after which any edit changes the stamp. Until then, a coarse clock may hide one."""
+
+    def forget_listings(self) -> None:  # noqa: B027 (a local file has none)
+        """Make the next `has_changed` ask anew, also if the file is not checked alone."""
 
     def can_read_ranges(self) -> bool:
         """Whether `chunks` can start in the middle of the file."""
@@ -84,7 +88,7 @@ class LocalFile(DataFile):
                 start += len(chunk)
                 yield chunk
 
-    def open(self) -> BinaryIO:
+    def open(self, stop: int | None = None) -> BinaryIO:
         return self.local_path.open("rb")
 
     def has_changed(self) -> bool:

@@ -18,6 +18,7 @@ class FileInput:
     encoding: str  # Python's own name for it
     known_columns: Collection[str]  # in lower case; they tell a table's header from a title
     format_is_guessed: bool  # neither the source nor the file's name says what the file holds
+    rules_version: int
     index_file: DataFile | None = None  # the .idx of a Megatron .bin
     piece: Piece | None = None
 

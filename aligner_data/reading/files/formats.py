@@ -47,12 +47,22 @@ FORMATS = {
 FORMAT_CHOICES = tuple(name for name in FORMATS if not name.startswith("megatron"))
 
 _BY_SUFFIX = {suffix: name for name, each in FORMATS.items() if each.by_name for suffix in each.suffixes}
-# The last three cannot be read. They count as data so that they are refused, not passed over.
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
+_ARCHIVES = (".bz2", ".xz", ".zip", ".lz4", ".lzma", ".br", ".snappy", ".tar", ".tgz", ".7z", ".rar")
+_OTHER_TABLES = (".xls", ".xlsm", ".xlsb", ".ods", ".avro", ".orc", ".tfrecord")
+
+
+def cannot_be_opened(name: str, chosen: str | None) -> bool:
+    """Whether the name is that of data which no format reads, and which may belong to a source of the `chosen` one."""
+    path = PurePosixPath(name.lower())
+    if path.suffix not in _ARCHIVES and _suffix(name)[0] != ".tar":
+        return path.suffix in _OTHER_TABLES and not chosen
+    inner = PurePosixPath(path.stem).suffix
+    return inner in ("", ".tar") or is_named_as_data(path.stem, chosen) or (not chosen and inner[1:].isdigit())
 
 
 def is_named_as_data(name: str, chosen: str | None) -> bool:
-    """Whether a folder gives this file."""
+    """Whether a folder gives this file to a source whose `format` is `chosen`."""
     suffix, is_compressed = _suffix(name)
     if chosen:
         return suffix in FORMATS[chosen].suffixes or (is_compressed and not suffix)

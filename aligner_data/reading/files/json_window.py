@@ -1,7 +1,8 @@
 """Streams any JSON that a file of records may hold, and says exactly where it is broken.
 
-This is the general way, with the standard library's decoder. It takes what orjson cannot: orjson cannot tell where a
-value ends, refuses NaN, and turns an integer of over 64 bits into a float without a word.
+This is the general way, with the standard library's decoder. orjson cannot tell where a value ends, refuses NaN, and
+turns an integer of over 64 bits into a float without a word. ijson is faster on an array, but it refuses NaN, turns
+half a surrogate pair into "?" without a word, gives no line numbers, and cannot go on after a broken line.
 """
 
 import json
@@ -10,7 +11,15 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from aligner_data.errors import BadRow
-from aligner_data.reading.files.limits import MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, UNDECODED_BYTE
+from aligner_data.reading.files.limits import (
+    MAX_RECORD_BYTES,
+    NOT_UTF8,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY_VALUES,
+    UNDECODED_BYTE,
+    has_more_values,
+)
 
 _CHUNK_CHARACTERS = 1 << 17
 # Longer than any token but a string, so an error further than this from the window's end is no cut-off token.
@@ -33,8 +42,8 @@ class UnreadableJson(Exception):
 class _Window:
     """The part of a file that is in memory, with a position in it and that position's line."""
 
-    def __init__(self, stream: TextIO, line: int) -> None:
-        self.stream = stream
+    def __init__(self, stream: TextIO, line: int, most_values: float) -> None:
+        self.stream, self.most_values = stream, most_values
         self.text = ""
         self.position = 0
         self.line = line
@@ -77,7 +86,8 @@ class _Window:
             try:
                 value, end = _decode(self.text, self.position)
                 if end < len(self.text) - _MARGIN or not more_to_read:
-                    length = end - self.position
+                    if (length := end - self.position) > self.most_values:
+                        self._check_values(end)
                     self.move_to(end)
                     return value, length
             except json.JSONDecodeError as error:
@@ -90,7 +100,12 @@ class _Window:
                 raise UnreadableJson("a number has too many digits.", self.line) from None
             if len(self.text) - self.position > MAX_RECORD_BYTES:
                 raise UnreadableJson(TOO_LARGE, self.line)
+            self._check_values(len(self.text))
             more_to_read = self.extend()
+
+    def _check_values(self, end: int) -> None:
+        if has_more_values(self.text[self.position : end], self.most_values):
+            raise UnreadableJson(TOO_MANY_VALUES, self.line)
 
     def _explain(self, error: json.JSONDecodeError) -> UnreadableJson:
         line = self.line + self.text.count("\n", self.position, error.pos)
@@ -105,9 +120,14 @@ class _Window:
         return UnreadableJson(f"the JSON is not valid: {reason[0].lower()}{reason[1:]} at {found!r}.", line)
 
 
-def json_values(stream: TextIO, *, line: int = 1, may_be_array: bool = True) -> Iterator[tuple[int, Any, int]]:
-    """Parse one array of records, or records one after another."""
-    window = _Window(stream, line)
+def json_values(
+    stream: TextIO, most_values: float, *, line: int = 1, may_be_array: bool = True
+) -> Iterator[tuple[int, Any, int]]:
+    """The line, the value and the length of each record, in one array or one after another.
+
+    A broken line gives a `BadRow`, and damage that hides where the next record starts raises `UnreadableJson`.
+    """
+    window = _Window(stream, line, most_values)
     is_list = may_be_array and window.peek() == "["
     if is_list and not _LIST_ON_A_LINE_BEFORE_AN_OBJECT.match(window.text, window.position):
         return _array_items(window)

@@ -1,18 +1,23 @@
 """What every record must satisfy, whatever its format: a size, a depth, and text that is Unicode."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import orjson
 
-from aligner_data.errors import BadRow
+from aligner_data.errors import FOR_SAVED_RUNS, BadRow
 
 # A million tokens of text are about 4 MiB, and real tool definitions nest about 15 deep.
 MAX_RECORD_BYTES = 64 * 2**20
 # The deepest value that orjson writes, which lets `check_row` leave the walk to it.
 MAX_DEPTH = 254
+# A value takes up to 100 bytes in Python, so without this a record of empty lists could take gigabytes.
+MAX_VALUES = 2**22
+_CHARACTERS_AT_A_TIME = 2**20
 
+TOO_MANY_VALUES = f"the record has more values than the limit of {MAX_VALUES:,}. Split it. {FOR_SAVED_RUNS}"
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels."
 NOT_UTF8 = (
@@ -25,8 +30,27 @@ UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def most_values(rules_version: int) -> float:
+    """The limit on the strings, numbers, lists and objects of one record."""
+    return MAX_VALUES if rules_version > 1 else math.inf
+
+
+def has_more_values(text: str, most: float) -> bool:
+    """Whether JSON text, which may be cut short, holds more than `most` values. It builds none of them."""
+    if len(text) <= most or text.count(",") + text.count("[") + text.count("{") <= most:
+        return False
+    text, count, is_in_string = text.replace("\\\\", "").replace('\\"', ""), 0, 0
+    for start in range(0, len(text), _CHARACTERS_AT_A_TIME):
+        parts = text[start : start + _CHARACTERS_AT_A_TIME].split('"')
+        count += sum(map("".join(parts[is_in_string::2]).count, ",[{"))
+        is_in_string = (is_in_string + len(parts) - 1) % 2
+        if count > most:
+            return True
+    return False
+
+
 def check_row(row: Any) -> None:
-    """Refuse a value that later stages could not handle."""
+    """Raise `BadRow` if a value is too large or too deep, or holds text that no tokenizer can take."""
     try:
         size = len(orjson.dumps(row, default=lambda _: None))
     except TypeError:

@@ -22,4 +22,4 @@ def read_arrow(given: FileInput) -> Iterator[Record]:
             elif signature:
                 yield from pyarrow.ipc.open_stream(stream)
 
-    return batch_records(batches(), given.file.name, given.number)
+    return batch_records(batches(), given.file.name, given.rules_version, given.number)

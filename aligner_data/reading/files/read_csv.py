@@ -1,13 +1,12 @@
-"""Streams CSV and TSV rows."""
+"""Streams CSV and TSV rows, as the `csv` module reads them."""
 
 import csv
-import logging
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from aligner_data.errors import DataError
+from aligner_data.compat.tables import old_layout
+from aligner_data.errors import FOR_SAVED_RUNS, DataError
 from aligner_data.reading.files.data_file import DataFile
 from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.limits import MAX_RECORD_BYTES, TOO_LARGE
@@ -15,13 +14,13 @@ from aligner_data.reading.files.record import Record
 from aligner_data.reading.files.tables import LINES_TO_FIND_THE_HEADER_IN, TableRow, find_header, table_records
 from aligner_data.reading.files.text_files import decoded, text_chunks
 
-logger = logging.getLogger(__name__)
-
-NEEDLESS_QUOTES = (
-    "a TSV cell is in quotation marks that it does not need, and they were removed. If they belong to the text, "
-    'write the cell as """Hi""" for "Hi", or save the table as JSON Lines.'
+MERGED_ROWS = (
+    "a cell starts with a quote and runs over lines that each look like a whole row. It was read as one cell. "
+    'If they are rows, put each cell that holds a quote in quotes, and write the quote as "".'
 )
-_NEEDLESSLY_QUOTED_CELL = re.compile(r'(?:\A|\t)"[^"\t\n]+"(?=\t|$)')
+_FENCE = "```"
+_CLOSING_FENCE = f"the row only closes the Markdown block that the table was copied from. Remove it. {FOR_SAVED_RUNS}"
+_NO_SEPARATOR = "\ud800"  # no decoded text holds it
 
 
 def read_csv(given: FileInput) -> Iterator[Record]:
@@ -34,18 +33,14 @@ def read_csv(given: FileInput) -> Iterator[Record]:
             top.append(further)
         if top and given.encoding != "utf-8":
             top[0] = top[0].removeprefix("\ufeff")  # a codec such as utf-16-le leaves the byte-order mark
-        headers = {
-            separator: header
-            for separator in ("\t,;|" if ".tsv" in given.file.base_name.lower() else ",\t;|")
-            if (header := find_header((_cells(line, separator) for line in top), given.known_columns))
-        }
-        if not headers:
+        separators = "\t,;|" if ".tsv" in given.file.base_name.lower() else ",\t;|"
+        layout = (_layout if given.rules_version > 1 else old_layout)(top, separators, given.known_columns)
+        if layout is None:
             return
-        separator = max(headers, key=headers.__getitem__)
-        above = -headers[separator].earliness
-        if "".join(top[:above]).strip():
-            logger.info("%s: the header is on line %d, and what is above it is a title.", given.file, above + 1)
+        separator, above = layout
         rows = _rows(top[above], chain(top[above + 1 :], lines), above, separator, given.file)
+        if given.rules_version > 1 and any(line.startswith(_FENCE) for line in top[:above]):
+            rows = (row._replace(problem=_CLOSING_FENCE) if row.cells == [_FENCE] else row for row in rows)
         advice = (
             f"A cell that holds {separator!r} or a line break must be in quotes, "
             "and only a title may stand above the header."
@@ -53,50 +48,59 @@ def read_csv(given: FileInput) -> Iterator[Record]:
         yield from table_records(rows, given, advice)
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator), [])
+def _layout(top: list[str], separators: str, known_columns: Collection[str]) -> tuple[str, int] | None:
+    """The separator that gives the earliest header with known columns, and the number of lines above that header."""
+    found = [
+        (rank, order, separator, above)
+        for order, each in enumerate(separators)
+        for rank, separator, above in _reading(top, each, known_columns, is_usual=not order)
+    ]
+    return min(found)[2:] if found else None
 
 
-def _rows(header: str, below: Iterable[str], lines_above: int, separator: str, file: DataFile) -> Iterator[TableRow]:
+def _reading(
+    top: list[str], separator: str, known_columns: Collection[str], *, is_usual: bool
+) -> Iterator[tuple[tuple[int, ...], str, int]]:
+    """If the separator gives a header: its rank, the separator to read with, and the lines above it."""
+    reader = csv.reader(top, delimiter=separator)
+    parsed = [(cells, reader.line_num) for cells in reader]
+    rows, starts = [cells for cells, _ in parsed], [0, *(end for _, end in parsed)]
+    header = find_header(rows, known_columns)
+    if header is None or ((is_one_column := len(rows[header.rows_above]) == 1) and not is_usual):
+        return
+    # A separator that gives every row as many cells is the file's, whatever another finds inside a cell.
+    whole_rows = rows[: max(1, len(rows) - (len(top) >= LINES_TO_FIND_THE_HEADER_IN))]
+    is_ragged = len({len(cells) for cells in whole_rows if cells}) > 1
+    is_unsure, above = (is_ragged or is_one_column) and not header.known_names, starts[header.rows_above]
+    rank = (is_unsure, above, -header.known_names, -header.width)
+    yield rank, _NO_SEPARATOR if is_one_column and header.known_names else separator, above
+
+
+def _rows(header: str, below: Iterator[str], lines_above: int, separator: str, file: DataFile) -> Iterator[TableRow]:
     # A reply may start with a space that matters, so spaces go only if the header is written "a, b" too.
-    titles = _cells(header, separator)
+    titles = next(csv.reader([header], delimiter=separator), [])
     spaced = len(titles) > 1 and all(title.startswith(" ") for title in titles[1:])
-    # A program that quotes every cell quotes the header too, and then the marks are surely no part of the text.
-    quotes_may_be_text = separator == "\t" and not _NEEDLESSLY_QUOTED_CELL.search(header)
-    written: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for text in chain([header], below):
-            written.append(text)
-            yield text
-
+    reader = csv.reader(chain([header], below), delimiter=separator, skipinitialspace=spaced, strict=True)
     line = lines_above + 1
     try:
-        for cells in csv.reader(remembered(), delimiter=separator, skipinitialspace=spaced, strict=True):
-            if separator == "\t" and len(written) > 1 and line > lines_above + 1:
-                _refuse_merged_rows(cells, f"{file}:{line}")
-            quoted = len(_NEEDLESSLY_QUOTED_CELL.findall("".join(written))) if quotes_may_be_text else 0
-            yield TableRow(line, cells, (NEEDLESS_QUOTES,) * quoted)
-            line += len(written)
-            written.clear()
+        for cells in reader:
+            next_line = lines_above + reader.line_num + 1
+            may_be_merged = separator == "\t" and next_line > line + 1 and _look_like_rows(cells)
+            yield TableRow(line, cells, None, ((line, MERGED_ROWS),) * may_be_merged)
+            line = next_line
     except csv.Error as error:
         if "field limit" in str(error):
             raise DataError(f"{file}:{line}: {TOO_LARGE} Look for a quote that is never closed.") from None
         raise DataError(
-            f"{file}:{line}: a cell that starts with a quote does not end with one ({error}). "
+            f"{file}:{line}: a cell that starts with a quote does not end with one. "
             'Put such a cell in quotes as a whole, and write each quote inside it as "".'
         ) from None
 
 
-def _refuse_merged_rows(cells: list[str], place: str) -> None:
-    """Many TSV files quote nothing, so a quote that opens one cell would swallow the rows up to the next quote."""
-    lines = [line for line in "\t".join(cells).split("\n") if line]
-    if len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
-        raise DataError(
-            f"{place}: a cell starts with a quote and runs over {len(lines)} lines that each look like a whole row. "
-            'If they are rows, put each cell that holds a quote in quotes, and write the quote as "". '
-            "If they are one cell, save the table as CSV or JSON Lines."
-        )
+def _look_like_rows(cells: list[str]) -> bool:
+    """Many TSV files quote nothing, so a quote that opens one cell swallows the rows up to the next quote."""
+    rows = [line.split("\t") for line in "\t".join(cells).split("\n") if line]
+    return len(cells) > 1 and len(rows) > 1 and all(len(row) == len(cells) and row[0].strip() for row in rows)
 
 
 def _lines(stream: TextIO, file: DataFile) -> Iterator[str]:

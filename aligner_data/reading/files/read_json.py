@@ -7,16 +7,16 @@ read in small sections that end there too. orjson parses a section's lines, and 
 
 import io
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain
-from typing import Any
+from typing import TextIO
 
 import orjson
 
 from aligner_data.errors import BadRow, DataError
 from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.json_window import UnreadableJson, json_values
-from aligner_data.reading.files.limits import MAX_RECORD_BYTES
+from aligner_data.reading.files.limits import MAX_RECORD_BYTES, MAX_VALUES, most_values
 from aligner_data.reading.files.pieces import CutFile, split_at
 from aligner_data.reading.files.record import Record, as_row
 from aligner_data.reading.files.text_files import cut_text, decoded, text_chunks
@@ -42,7 +42,7 @@ def read_json(given: FileInput) -> Iterator[Record]:
         if given.encoding == "utf-8" and _OPENS_NO_ARRAY.match(head):
             yield from _read_sections(chunks, given)
         else:
-            yield from _records(json_values(decoded(chunks, given.encoding)), given)
+            yield from _records(decoded(chunks, given.encoding), given, line=1, may_be_array=True)
     except UnreadableJson as error:
         raise DataError(
             f"{given.file}:{error.line}: {error.problem} Fix the file: the records after this place cannot be found."
@@ -69,7 +69,7 @@ def _read_sections(chunks: Iterator[bytes], given: FileInput) -> Iterator[Record
             held_bytes = 0
         elif held_bytes > MAX_RECORD_BYTES:
             rest = decoded(chain(held, (fragment for fragment, _ in fragments)), "utf-8")
-            yield from _records(json_values(rest, line=line, may_be_array=False), given)
+            yield from _records(rest, given, line=line)
             return
     yield from _read_section(held, line, after_piece, given)
 
@@ -84,7 +84,7 @@ def _read_section(
     lines = section.splitlines(keepends=True) if b"\r" in section else io.BytesIO(section).readlines()
     number, new_record, parse = given.number, tuple.__new__, orjson.loads
     line = first_line
-    if _DIGITS_OF_A_64_BIT_NUMBER not in section.translate(_DIGITS_TO_ZEROS):
+    if len(section) <= MAX_VALUES and _DIGITS_OF_A_64_BIT_NUMBER not in section.translate(_DIGITS_TO_ZEROS):
         for text in lines:
             try:
                 value = parse(text)
@@ -100,16 +100,18 @@ def _read_section(
             return len(lines)
     next_line = re.split(b"[\r\n]", following)[0]
     rest = decoded(iter([b"".join([*lines[line - first_line :], next_line])]), "utf-8")
-    for record in _records(json_values(rest, line=line, may_be_array=False), given):
+    for record in _records(rest, given, line=line):
         if record.line >= first_line + len(lines):
             break
         yield record
     return len(lines)
 
 
-def _records(values: Iterable[tuple[int, Any, int]], given: FileInput) -> Iterator[Record]:
-    for line, value, length in values:
+def _records(stream: TextIO, given: FileInput, *, line: int, may_be_array: bool = False) -> Iterator[Record]:
+    for start, value, length in json_values(
+        stream, most_values(given.rules_version), line=line, may_be_array=may_be_array
+    ):
         row = as_row(value)
         if given.format_is_guessed and isinstance(row, BadRow):
             row = BadRow(f"{row}{_OTHER_FORMATS}")
-        yield Record(given.number, line, row, length)
+        yield Record(given.number, start, row, length)

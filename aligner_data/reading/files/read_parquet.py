@@ -1,5 +1,6 @@
 """Streams a Parquet file, and cuts it between row groups."""
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -8,12 +9,13 @@ from blake3 import blake3
 
 from aligner_data.errors import DataError
 from aligner_data.reading.files.arrow_rows import batch_records, rows_at_a_time
-from aligner_data.reading.files.data_file import stream_of
+from aligner_data.reading.files.data_file import DataFile, stream_of
 from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.pieces import CutFile, Piece, cut_whole, digest_of, short_digest
 from aligner_data.reading.files.record import Record
 
 _BUFFER_BYTES = 1 << 20
+_COLUMN_PADDING = 100  # pyarrow reads so far past a column of an old writer, which understated their sizes
 
 
 def read_parquet(given: FileInput) -> Iterator[Record]:
@@ -23,15 +25,19 @@ def read_parquet(given: FileInput) -> Iterator[Record]:
     def batches() -> Iterator[Any]:
         if given.file.size == 0:
             return
-        with given.file.open() as stream:
-            file = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            groups = range(file.num_row_groups)
-            for number in groups[given.piece.start : given.piece.stop] if given.piece else groups:
-                group = file.metadata.row_group(number)
+        footer = _footer(given.file)
+        groups = range(footer.num_row_groups)[
+            slice(given.piece.start, given.piece.stop) if given.piece else slice(None)
+        ]
+        stop = max((stop for number in groups for _, stop, _ in _columns(footer.row_group(number))), default=0)
+        with given.file.open(stop + _COLUMN_PADDING) as stream:
+            file = pyarrow.parquet.ParquetFile(stream, metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            for number in groups:
+                group = footer.row_group(number)
                 step = rows_at_a_time(group.num_rows, group.total_byte_size)
                 yield from file.iter_batches(step, row_groups=[number], use_threads=False)
 
-    return batch_records(batches(), given.file.name, given.number, given.lines_before)
+    return batch_records(batches(), given.file.name, given.rules_version, given.number, given.lines_before)
 
 
 def cut_parquet(given: FileInput, piece_bytes: int) -> CutFile:
@@ -40,13 +46,11 @@ def cut_parquet(given: FileInput, piece_bytes: int) -> CutFile:
     A piece's digest covers the bytes of its columns and what the footer says of their types. It leaves out offsets and
     the file's own metadata, which change when rows are added.
     """
-    import pyarrow.parquet
+    import pyarrow
 
     try:
-        with given.file.open() as stream:
-            file = pyarrow.parquet.ParquetFile(stream)
-            groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-            types = _types_digest(file)
+        footer = _footer(given.file)
+        groups, types = [footer.row_group(number) for number in range(footer.num_row_groups)], _types_digest(footer)
     except DataError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError):
@@ -74,12 +78,21 @@ def cut_parquet(given: FileInput, piece_bytes: int) -> CutFile:
     return CutFile(short_digest(whole), tuple(pieces))
 
 
-def _types_digest(file: Any) -> str:
+@functools.lru_cache(maxsize=4)
+def _footer(file: DataFile) -> Any:
+    """With many small row groups it is as large as a piece, so the pieces of a file share one reading of it."""
+    import pyarrow.parquet
+
+    with file.open() as stream:
+        return pyarrow.parquet.read_metadata(stream)
+
+
+def _types_digest(footer: Any) -> str:
     """The stored types of the columns, and the Arrow types that they are read as."""
-    stored = [file.schema.column(number) for number in range(len(file.schema))]
+    stored = [footer.schema.column(number) for number in range(len(footer.schema))]
     return digest_of(
         [(c.path, c.physical_type, str(c.logical_type), c.length, c.max_definition_level) for c in stored],
-        file.schema_arrow.remove_metadata().serialize().to_pybytes().hex(),
+        footer.schema.to_arrow_schema().remove_metadata().serialize().to_pybytes().hex(),
     )
 
 

@@ -13,7 +13,7 @@ from aligner_data.reading.files.data_file import DataFile, read_errors_named
 from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.formats import FORMAT_CHOICES, FORMATS, format_by_name, is_named_as_compressed
 from aligner_data.reading.files.limits import approximate_size
-from aligner_data.reading.files.paths import find_files
+from aligner_data.reading.files.paths import Listing
 from aligner_data.reading.files.pieces import CutFile, Piece, cut_whole, digest_of
 from aligner_data.reading.files.record import Record, as_row
 from aligner_data.reading.files.splits import choose_split, refuse_split
@@ -21,7 +21,7 @@ from aligner_data.reading.files.splits import choose_split, refuse_split
 __all__ = ["Record", "RecordReader"]
 
 # Raise it when the same bytes would give other records or other pieces. Every cache is then built again.
-READER_VERSION = 2
+READER_VERSION = 3
 _USUAL_COMPRESSION = 4
 
 
@@ -37,10 +37,10 @@ class RecordReader:
         format: The format of all the files. By default each file's name decides.
         encoding: The encoding of text files, by default UTF-8.
         storage_options: What fsspec needs to open a URL, such as credentials.
+        rules_version: Under 1, files are found and read as a run that began with that version found them.
 
-    Raises:
-        ConfigError: If an argument cannot work, or the split is unclear.
-        DataError: If a path gives no file, or cannot be listed.
+    Attributes:
+        left_out: Each file beside the source's own that is not read, with the reason.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class RecordReader:
         format: str | None = None,
         encoding: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        rules_version: int = 2,
     ) -> None:
         if (path is None) == (records is None):
             raise ConfigError(f"The source {name} needs either `path` or `records`, and not both.")
@@ -71,9 +72,10 @@ class RecordReader:
         self.name, self.split, self.format, self.encoding = name, split, format, encoding
         self._known_columns, self._codec = known_columns, _codec_name(encoding, name)
         self.records = None if records is None else _checked_records(records, split, name)
-        self.files: tuple[DataFile, ...] = ()
-        if path is not None:
-            self.files = find_files(_checked_paths(path, name), split, format, storage_options or {})
+        self.rules_version = rules_version
+        listing = Listing(format, rules_version)
+        paths = [] if path is None else _checked_paths(path, name)
+        self.files, self.left_out = listing.files(paths, split, storage_options or {}), listing.left_out
         # JSON goes by many extensions, so any unknown one means JSON.
         self._formats = [format or format_by_name(file.base_name) or "json" for file in self.files]
 
@@ -96,7 +98,7 @@ class RecordReader:
         numbers = range(len(self.records))[start:stop]
         # Whoever has a Dataset has imported `datasets` already.
         if isinstance(self.records, getattr(sys.modules.get("datasets"), "Dataset", ())):
-            yield from dataset_records(self.records, self.name, numbers)
+            yield from dataset_records(self.records, self.name, self.rules_version, numbers)
             return
         for index in numbers:
             row = as_row(self.records[index])
@@ -130,6 +132,13 @@ class RecordReader:
         with self._errors_named(file), self._unchanged(file):
             yield from FORMATS[self._formats[file]].read(self._input(file, piece))
 
+    def changed_files(self) -> list[int]:
+        """The files that differ from what was listed, of those for which `check_unchanged` cannot tell by itself."""
+        unsure = {number: file for number, file in enumerate(self.files) if not file.is_checked_alone}
+        for file in unsure.values():
+            file.forget_listings()
+        return [number for number, file in unsure.items() if file.has_changed()]
+
     def cells_are_strings(self, file: int) -> bool:
         """Whether the file is a table, which has no types and no other way to leave a value out than an empty cell."""
         return bool(self.files) and FORMATS[self._formats[file]].is_table
@@ -149,6 +158,7 @@ class RecordReader:
             encoding=self._codec,
             known_columns=self._known_columns,
             format_is_guessed=not (self.format or format_by_name(data_file.base_name)),
+            rules_version=self.rules_version,
             index_file=next(iter(index_files), None),
             piece=piece,
         )
@@ -159,7 +169,7 @@ class RecordReader:
     def _reading_options(self, file: int) -> list[Any]:
         """All but its bytes that decides a file's records."""
         given, name = self._input(file), self._formats[file]
-        options: list[Any] = [READER_VERSION, name, given.format_is_guessed]
+        options: list[Any] = [READER_VERSION, self.rules_version, name, given.format_is_guessed]
         if FORMATS[name].is_text:
             options.append(self._codec)
         if FORMATS[name].is_table:
@@ -183,6 +193,7 @@ class RecordReader:
         try:
             yield
         except (DataError, OSError):
+            self.files[file].forget_listings()
             self.files[file].check_unchanged()
             raise
         for each in self._files_read_for(file):

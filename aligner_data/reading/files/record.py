@@ -13,7 +13,7 @@ class Record(NamedTuple):
     line: int  # from 1: the line that the record starts on, or its number in a format that has no lines
     value: Any  # a dict, or a `BadRow` for a malformed row that could be stepped over
     size: int = 0  # about how many bytes it holds
-    notes: tuple[str, ...] = ()  # fixed sentences on what reading may have lost here, which the report counts
+    warnings: tuple[tuple[int, str], ...] = ()  # a line near it, and a fixed text on what may be misread there
 
 
 def as_row(value: Any) -> dict[str, Any] | BadRow:

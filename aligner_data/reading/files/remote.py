@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import io
 import posixpath
+import sys
 import tempfile
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
@@ -37,6 +38,7 @@ class RemotePath:
     def of(cls, url: str, options: Mapping[str, Any]) -> "RemotePath":
         """The path that a URL names."""
         store = Store(url, options)
+        store.forget(None)  # fsspec hands out the same file system again, with what it listed for an earlier start
         return cls(store, store.own_path(), store.parts.location.rstrip("/"))
 
     def __str__(self) -> str:
@@ -137,7 +139,7 @@ class RemoteFile(DataFile):
         assert path.info is not None
         self._store, self._path = path.store, path.path
         self.name, self.base_name, self.place = str(path), path.name, path.place
-        self.size = path.info.get("size")
+        self.size, self.is_checked_alone = path.info.get("size"), not self._store.answers_from_listings()
         found = _stamp_values(path.info)
         self._stamp_key = next((key for key in _STAMPS if key in found), "")
         self.stamp = (self.size, found[self._stamp_key]) if self._stamp_key else None
@@ -160,9 +162,9 @@ class RemoteFile(DataFile):
             yield from (block[offset : offset + CHUNK_BYTES] for offset in range(0, len(block), CHUNK_BYTES))
             start, request_bytes = start + len(block), min(4 * request_bytes, _LARGEST_REQUEST_BYTES)
 
-    def open(self) -> BinaryIO:
+    def open(self, stop: int | None = None) -> BinaryIO:
         if self.can_read_ranges():
-            return io.BufferedReader(_RangeStream(self), CHUNK_BYTES)
+            return io.BufferedReader(_RangeStream(self, min(stop or sys.maxsize, self.size or 0)), CHUNK_BYTES)
         copy = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
         try:
             copy.writelines(self.chunks())
@@ -175,7 +177,12 @@ class RemoteFile(DataFile):
     def can_read_ranges(self) -> bool:
         return self.size is not None and self._store.serves_ranges(self._path, self.name, self.size)
 
+    def forget_listings(self) -> None:
+        self._store.forget(self._path)
+
     def has_changed(self) -> bool:
+        if self.is_checked_alone:
+            self.forget_listings()
         info = self._store.info(self._path, self.name)
         if info is None or info.get("size") != self.size:
             return True
@@ -190,8 +197,8 @@ class RemoteFile(DataFile):
 
 
 class _RangeStream(io.RawIOBase):
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._size, self._position = file, file.size or 0, 0
+    def __init__(self, file: RemoteFile, size: int) -> None:
+        self._file, self._size, self._position = file, size, 0
 
     def readable(self) -> bool:
         return True

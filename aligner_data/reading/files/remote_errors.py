@@ -1,7 +1,7 @@
 """Turns what a storage driver raises into an error that is clear and holds no secret.
 
 A driver's own message often quotes the URL or a credential, in any of several encodings. So it is never passed on: the
-cause is told by the exception's type, its HTTP status and its error number.
+cause is told by the exception's type, its HTTP status, its error number or its first word.
 """
 
 import logging
@@ -28,6 +28,8 @@ _DRIVERS = {
     "ssh": "paramiko",
 }
 _ABOUT_LOGIN = re.compile("Permission|Credential|Authentication|Unauthorized|Forbidden|Gated")
+# gcsfs raises a plain OSError, and only its first word says why.
+_DENIAL = re.compile(r"(forbidden|unauthori[sz]ed|(access|permission) ?denied|anonymous caller)\b", re.IGNORECASE)
 _UNKNOWN_OPTION = re.compile(r"unexpected keyword argument '(\w+)'")
 
 
@@ -67,7 +69,7 @@ def missing_driver(protocol: str, shown: str) -> ConfigError:
 
 @contextmanager
 def driver_call(shown: str, *, has_secrets: bool, is_download: bool = False) -> Iterator[None]:
-    """Guard a call into a driver."""
+    """Guard a call into a driver. `has_secrets` mutes its debug log, which would show URLs and credentials."""
     try:
         with _NO_DEBUG_LOGS if has_secrets else nullcontext():
             yield
@@ -95,11 +97,11 @@ def _explained(error: BaseException, shown: str, is_download: bool) -> AlignerDa
         cause = os.strerror(deepest.errno)
     if option := isinstance(error, TypeError) and _UNKNOWN_OPTION.search(str(error)):
         return ConfigError(f"The driver for {shown} has no option {option[1]!r}. Correct the source's storage_options.")
-    if status in (401, 403) or _ABOUT_LOGIN.search(names):
+    if status in (401, 403) or _ABOUT_LOGIN.search(names) or any(_DENIAL.match(str(each)) for each in causes):
         return DataError(
-            f"{shown} cannot be read: access was refused ({cause}). Check the credentials in the source's "
-            "storage_options or in the environment, that they may read and list it, and that a signed URL "
-            "is still valid."
+            f"{shown} cannot be read: access was denied ({cause}). The server refused the login. Check the credentials "
+            "in the source's storage_options or in the environment, that they may read and list it, and that a signed "
+            "URL is still valid."
         )
     if status in (404, 410) or (not status and ("NotFound" in type(deepest).__name__)):
         return MissingObject(f"{shown} does not exist. Check the URL.")

@@ -1,4 +1,8 @@
-"""The calls that we make to fsspec. Retries are left to its drivers."""
+"""The calls that we make to fsspec.
+
+Local files do not go through it: importing it takes 80 ms, a third of a warm start, and its local times are floats,
+which lose the nanoseconds that show a quick edit.
+"""
 
 import os
 import posixpath
@@ -14,6 +18,9 @@ from aligner_data.reading.files.urls import split_url, without_secrets
 # No file system is ever let go. A forked child that collected its parent's would close connections that both share.
 _KEPT_ALIVE: dict[int, Any] = {}
 _SILENCE_SECONDS = 300
+_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+_RETRY_SECONDS = (0.25, 0.5, 1, 2)
+_LONGEST_WAIT_SECONDS = 60
 
 
 class Store:
@@ -38,12 +45,23 @@ class Store:
         """The path inside the file system that the URL names."""
         return self._open()[1].rstrip("/")
 
+    def forget(self, path: str | None) -> None:
+        """Drop what the driver remembers of a path, or with None of all."""
+        system = self._open()[0]
+        with self._guard(self._shown):
+            system.invalidate_cache(path)
+
+    def answers_from_listings(self) -> bool:
+        """Whether the driver lists a whole folder to learn of one file, so that asking anew for each is quadratic."""
+        import fsspec
+
+        return self.parts.scheme == "hf://" or type(self._open()[0]).info is fsspec.AbstractFileSystem.info
+
     def info(self, path: str, shown: str) -> dict[str, Any] | None:
-        """What the server says of a file or folder at this moment, or None if there is none."""
+        """What the server says of a file or folder, or None if there is none."""
         system = self._open()[0]
         try:
             with self._guard(shown):
-                system.invalidate_cache(path)
                 info = system.info(path + self.parts.query)
         except MissingObject:
             return None
@@ -55,7 +73,6 @@ class Store:
         """The names in a folder, each with its `info` if the listing has it."""
         system = self._open()[0]
         with self._guard(shown):
-            system.invalidate_cache(path)
             listed = system.ls(f"{path}/" if self.is_web else path, detail=True)
         found: dict[str, dict[str, Any] | None] = {}
         for info in listed:
@@ -85,7 +102,9 @@ class Store:
         """Exactly the bytes from `start` up to `stop`."""
         system = self._open()[0]
         with self._guard(shown, is_download=True):
-            data = system.cat_file(path + self.parts.query, start=start, end=stop)
+            # A driver that is not asynchronous opens a file for this, which by default reads megabytes ahead.
+            options = {} if system.async_impl else {"cache_type": "none"}
+            data = system.cat_file(path + self.parts.query, start=start, end=stop, **options)
         if len(data) != stop - start:
             raise broken_download(shown, f"{len(data)} bytes came in place of {stop - start}")
         return data
@@ -125,13 +144,28 @@ class Store:
 
     def _driver_options(self) -> dict[str, Any]:
         options = _plain(self._options)
-        if self.is_web:
+        for protocol in {"http", "https"}.intersection(link.partition("://")[0] for link in self._shown.split("::")):
             import aiohttp
 
             # By default aiohttp ends any request after five minutes, however well a large download is going.
             timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=_SILENCE_SECONDS)
-            options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
+            own = options if self.is_web else options.setdefault(protocol, {})
+            own["client_kwargs"] = {"timeout": timeout, "middlewares": (_retry,), **own.get("client_kwargs", {})}
         return options
+
+
+async def _retry(request: Any, send: Any) -> Any:
+    """Ask a busy web server again, as the drivers for buckets and the hub do by themselves."""
+    import asyncio
+
+    for seconds in _RETRY_SECONDS:
+        response = await send(request)
+        if response.status not in _PASSING_FAULTS:
+            return response
+        response.release()
+        asked = response.headers.get("Retry-After", "")
+        await asyncio.sleep(min(int(asked), _LONGEST_WAIT_SECONDS) if asked.isdecimal() else seconds)
+    return await send(request)
 
 
 def _plain(value: Any) -> Any:

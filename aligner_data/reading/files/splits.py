@@ -1,22 +1,19 @@
 """Chooses a split. A file's name is only a hint, so it never decides in silence what is trained on."""
 
-import logging
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from aligner_data.errors import ConfigError, suggest
+from aligner_data.errors import FOR_SAVED_RUNS, ConfigError, suggest
 from aligner_data.reading.files.remote import RemotePath
 
 AnyPath = Path | RemotePath
-
-logger = logging.getLogger(__name__)
 
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(train|validation|valid|val|dev|test|eval|holdout|heldout)(?:ing|uation|set|s)?(?![a-z])"
 )
 _HUB_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
-_FIX = "Name the files to read with a glob or a list, and no `split`."
+_FIX = "Name the files to read in a list or a narrower glob, and set no `split`."
 
 
 def choose_split(split: str | None, names: Collection[str], place: object) -> str:
@@ -36,7 +33,7 @@ def refuse_split(split: str | None, place: object) -> None:
 
 
 def files_of_split(files: list[AnyPath], root: AnyPath, split: str | None, place: AnyPath) -> list[AnyPath]:
-    """The files whose names say that they are of the split."""
+    """The files whose names below `root` say that they are of the split. Raises if any name leaves it in doubt."""
     hints = {file: _hints(_below(root, file)) for file in files}
     if not any(hints.values()):
         refuse_split(split, place)
@@ -52,15 +49,17 @@ def files_of_split(files: list[AnyPath], root: AnyPath, split: str | None, place
     if split and (word := _SPLIT_WORD.fullmatch(split)):
         split = word[1]
     chosen = choose_split(split, sorted(set(splits.values())), f"{place}, which holds {_listed(files, root)},")
-    if others := [file for file in files if splits[file] != chosen]:
-        logger.warning("%s: split=%s leaves out %s.", place, chosen, _listed(others, root))
     return [file for file in files if splits[file] == chosen]
 
 
-def warn_of_several_splits(files: list[AnyPath], root: AnyPath, pattern: AnyPath) -> None:
-    """Warn of a glob that may match more than its author had in mind. It is still read as it is written."""
-    if len({_hints(_below(root, file)) for file in files}) > 1:
-        logger.warning("%s reads all of %s, whose names point to different splits.", pattern, _listed(files, root))
+def refuse_several_splits(files: list[AnyPath], root: AnyPath, pattern: AnyPath) -> None:
+    """Refuse a glob that matches more than its author can have meant. A name with no hint counts as `train`."""
+    hints = {_hints(_below(root, file)) for file in files}
+    if len({(_split_shown_by(each) or each) if each else "train" for each in hints}) > 1:
+        raise ConfigError(
+            f"{pattern} matches {_listed(files, root)}, whose names point to different splits, so a test set could be "
+            f"trained on. Choose one with the source's `split` key, or name the files in a list. {FOR_SAVED_RUNS}"
+        )
 
 
 def _below(root: AnyPath, file: AnyPath) -> tuple[str, ...]:

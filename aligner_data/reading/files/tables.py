@@ -1,37 +1,30 @@
 """What CSV files and spreadsheets share: finding the header, and naming each row's cells. Cells stay strings."""
 
-import logging
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from aligner_data.errors import BadRow, DataError
+from aligner_data.errors import FOR_SAVED_RUNS, BadRow, DataError
 from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.limits import NOT_UTF8, UNDECODED_BYTE
 from aligner_data.reading.files.record import Record
 
-logger = logging.getLogger(__name__)
-
 LINES_TO_FIND_THE_HEADER_IN = 20
-HEADER_OR_ROW = (
-    "a line beside this row repeats the name of the table's only column, so it was taken for a header and left out. "
-    "If it is data, rename the column and name it in data.columns, or save the table as JSON Lines."
-)
 OTHER_HEADER = (
-    "a line beside this row was taken for the header of a second table, whose columns differ from those of the first. "
-    "If it is data, save the table as JSON Lines."
+    "this line was taken for the header of a second table, so the rows below it are read with other columns than "
+    "those above. That is right for joined exports. If the line is data, save the table as JSON Lines."
 )
-CODE_FENCE = "the row is only ```, as at the end of a table that was copied from Markdown. If so, remove that line."
-ROW_OR_HEADER = (
-    "the row holds only column names, though not those of the header, and was read as data. If it is the header of "
-    "a second table, give that table a file of its own."
+_ONLY_NAMES = (
+    "the row holds only column names, and not those of the header, so the rows below it may be misread. If it starts a "
+    f"second table, give that table a file of its own. If it is data, save the table as JSON Lines. {FOR_SAVED_RUNS}"
 )
 
 
 class Header(NamedTuple):
-    """A line that may be a table's header. Of two, the greater is the likelier."""
+    """The row that names a table's columns."""
 
+    rows_above: int
     known_names: int
-    earliness: int  # minus the number of lines above it
     width: int
 
 
@@ -40,72 +33,83 @@ class TableRow(NamedTuple):
 
     line: int
     cells: list[str]
-    notes: tuple[str, ...] = ()
     problem: str | None = None  # why the row is bad
+    warnings: tuple[tuple[int, str], ...] = ()
 
 
 def find_header(top: Iterable[list[str]], known_columns: Collection[str]) -> Header | None:
-    """Tell the header from a title above it and from the rows below it."""
-    candidates = []
-    widths_above: list[int] = []
-    known_above = 0
-    for lines_above, cells in enumerate(top):
-        names = [name for cell in cells if (name := _folded(cell))]
-        known = sum(name in known_columns for name in names)
-        # A title is narrower than its table, or one line of no known name. Else a row could pass for the header.
-        width, widest_above = len(names), max(widths_above, default=0)
-        is_below_wide_title = width == widest_above and widths_above.count(width) == 1 and not known_above
-        if (width > widest_above and (known or not widest_above)) or (
-            is_below_wide_title and known >= min(2, width) > 0
-        ):
-            candidates.append(Header(known, -lines_above, width))
-        widths_above.append(width)
-        known_above += known
-    return max(candidates, default=None)
+    """The first row that names known columns, or else the first that is not blank.
+
+    Only a title may stand above it. A title is narrower than its table, or one row of the same width with no known
+    name. So no row of data passes for the header, whatever it holds.
+    """
+    found: Header | None = None
+    widths: list[int] = []
+    for rows_above, cells in enumerate(top):
+        names = {place: name for place, cell in enumerate(cells, 1) if cell and (name := _folded(cell))}
+        if not names:
+            continue
+        known = sum(name in known_columns for name in names.values())
+        width = max(names) if known or len(names) > 1 else 1  # a title may stand in any column
+        if found is None:
+            found = Header(rows_above, known, width)
+        elif width > max(widths):
+            if known > (found.known_names if found.width > 1 else 0):
+                found = Header(rows_above, known, width)
+        elif width == max(widths) and widths.count(width) == 1 and not found.known_names and known >= min(2, width):
+            found = Header(rows_above, known, width)
+        if found.known_names > 1:
+            break
+        widths.append(width)
+    return found
 
 
 def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str) -> Iterator[Record]:
-    """Name each row's cells after the nearest header above it, as tables that were joined have several."""
+    """Name each row's cells after the nearest header above it. `rows` start at the first one."""
     header = next(rows)
     names = _column_names(header.cells, f"{given.file}:{header.line}")
     first_header = list(map(_folded, header.cells))
     spelling = dict(zip(first_header, names, strict=False))
     first_names = set(first_header) - {""}
-    # One record is held back, to carry the note on a line that is left out at the end of the table.
+    has_new_rules = given.rules_version > 1
+    # One record is held back, to carry the warning about a header on the table's last line.
     held: Record | None = None
-    waiting_notes: tuple[str, ...] = ()
+    waiting: tuple[tuple[int, str], ...] = ()
     try:
-        for line, cells, notes, problem in rows:
-            folded = list(map(_folded, cells))
-            found = set(folded) - {""}
-            if folded == first_header or (len(found) > 1 and _is_header(folded, found, first_names, given)):
-                logger.info("%s:%d: this is a header again, and is not read as a row.", given.file, line)
-                titles = [name and spelling.get(name, _bare(cell)) for name, cell in zip(folded, cells, strict=True)]
-                names = _column_names(titles, f"{given.file}:{line}")
-                waiting_notes += (HEADER_OR_ROW,) * (len(found) == 1) + (OTHER_HEADER,) * (found != first_names)
+        for line, cells, problem, warnings in rows:
+            filled = list(filter(None, map(_folded, filter(None, cells))))
+            found = set(filled)
+            if found == first_names and list(map(_folded, cells)) == first_header:
+                is_header = len(found) > 1 or not has_new_rules or _is_exact_repeat(cells, header.cells)
+            else:
+                is_header = len(found) == len(filled) and _names_same_columns(found, first_names, given.known_columns)
+            if is_header:
+                titles = [_folded(cell) and spelling.get(_folded(cell), _bare(cell)) for cell in cells]
+                before, names = names, _column_names(titles, f"{given.file}:{line}")
+                waiting += ((line, OTHER_HEADER),) * (names != before)
             elif problem or any(map(str.strip, cells)):
-                if len(found) > 1 and all(name in given.known_columns for name in found):
-                    notes += (ROW_OR_HEADER,)
-                if cells == ["```"]:
-                    notes += (CODE_FENCE,)
+                if has_new_rules and len(found) > 1 and all(name in given.known_columns for name in found):
+                    problem = problem or _ONLY_NAMES
                 value = BadRow(problem) if problem else _named(names, cells, ragged_advice)
                 if held:
                     yield held
-                held, waiting_notes = Record(given.number, line, value, sum(map(len, cells)), waiting_notes + notes), ()
+                held, waiting = Record(given.number, line, value, sum(map(len, cells)), waiting + warnings), ()
     except DataError:
         if held:
             yield held  # it may be bad, and the first fault in a file is the one to name
         raise
     if held:
-        yield held._replace(notes=held.notes + waiting_notes)
+        yield held._replace(warnings=held.warnings + waiting)
 
 
-def _is_header(folded: list[str], found: set[str], first_names: set[str], given: FileInput) -> bool:
+def _names_same_columns(found: set[str], first_names: set[str], known_columns: Collection[str]) -> bool:
     """Whether a row names the first header's columns in any order, perhaps with some more or fewer."""
     shared = found & first_names
-    if len(shared) < 2 or len(found) < len(folded) - folded.count(""):
-        return False
-    return shared in (found, first_names) or sum(name in given.known_columns for name in shared) > 1
+    return len(shared) > 1 and (shared in (found, first_names) or sum(name in known_columns for name in shared) > 1)
+
+
+def _is_exact_repeat(cells: list[str], header: list[str]) -> bool:
+    return [_bare(cell) if cell.startswith("\ufeff") else cell for cell in cells] == header
 
 
 def _bare(cell: str) -> str:
@@ -119,10 +123,10 @@ def _folded(cell: str) -> str:
 
 def _column_names(titles: list[str], place: str) -> list[str]:
     names = [title.strip() for title in titles]
-    for name in names:
+    for name, count in Counter(names).items():
         if UNDECODED_BYTE.search(name) or "\0" in name:
             raise DataError(f"{place}: {NOT_UTF8}")
-        if name and names.count(name) > 1:
+        if name and count > 1:
             raise DataError(f"{place}: the header names the column {name!r} twice. Rename or remove one.")
     while names and not names[-1]:
         names.pop()

@@ -74,7 +74,7 @@ def _check_head(head: bytes, given: FileInput) -> None:
     if file.local_path is None and _WEB_PAGE.match(head) and ".htm" not in file.base_name.lower():
         raise DataError(f"{file} is a web page, perhaps one that asks for a login. Give the URL of the raw file.")
     # UTF-16 and binary files would otherwise be read as one bad row for each line.
-    is_binary = "\0" in head[:32].decode(given.encoding, errors="ignore")
+    is_binary = "\0" in head[:32].decode(given.encoding, errors="ignore").lstrip("\r\n").partition("\n")[0]
     if given.encoding == "utf-8":
         if is_binary or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise DataError(f"{file}:1: {NOT_UTF8}")

@@ -71,7 +71,7 @@ class Source(RecordReader):
         if transform is not None and not callable(transform):
             raise ConfigError(f"The transform of the source {name} is {show(transform)}, but must be a function.")
         self.schema, self.transform, self.string_prompts = schema, transform, string_prompts
-        self.ignore, self.rules_version = frozenset(ignore), rules_version
+        self.ignore = frozenset(ignore)
         self.columns = _checked_columns(columns)
         # Without a transform a row has one part, and so one prompt. Its examples then do not depend on this key.
         self.hold_out_by = None if hold_out_by == "row" or (hold_out_by == "prompt" and not transform) else hold_out_by
@@ -79,7 +79,8 @@ class Source(RecordReader):
         self._paths = [key for key in self.columns.values() if "." in key]
         self._takes_rows_as_they_are = transform is None and not self._paths
         self._readers: dict[tuple[int, str], RowReader] = {}
-        super().__init__(name=name, known_columns=HEADER_NAMES.union(map(folded, self.columns.values())), **files)
+        known_columns = HEADER_NAMES.union(map(folded, self.columns.values()))
+        super().__init__(name=name, known_columns=known_columns, rules_version=rules_version, **files)
 
     def __getstate__(self) -> dict[str, Any]:
         """What was detected stays behind, since another process finds the same."""
