@@ -103,23 +103,24 @@ def test_named_sets_replace_validation_and_may_share_a_training_source_s_name():
 @pytest.mark.slow
 @pytest.mark.parametrize("amount, count", [(0.25, 10), (7, 7), (0.001, 1)])
 def test_the_hold_out_has_the_size_asked_for_and_follows_split_seed_alone(amount, count):
-    held = held_out(module(40, validation=amount))
-    assert len(held) == count == module(40, validation=amount).report()["train"]["held_out"]
-    assert held == held_out(module(40, validation=amount, seed=5))
-    assert held != held_out(module(40, validation=amount, split_seed=5))
-    backwards = module(rows_for("sft", 40)[::-1], validation=amount)
+    keys = {"validation": amount, "hold_out_by": "row"}
+    held = held_out(module(40, **keys))
+    assert len(held) == count == module(40, **keys).report()["train"]["held_out"]
+    assert held == held_out(module(40, **keys, seed=5))
+    assert held != held_out(module(40, **keys, split_seed=5))
+    backwards = module(rows_for("sft", 40)[::-1], **keys)
     assert {39 - each.row for each in held_out(backwards)} == {each.row for each in held}
 
 
 def test_duplicates_stay_on_one_side_even_with_other_ids():
     rows = [{**chat(row % 10), "id": row} for row in range(40)]
-    held = {each.row for each in held_out(module(rows, validation=0.25))}
+    held = {each.row for each in held_out(module(rows, validation=0.25, hold_out_by="row"))}
     assert held == {row for row in range(40) if row % 10 in {each % 10 for each in held}}
     assert 10 <= len(held) <= 12
 
 
 def test_no_held_out_row_is_trained_on_however_often_its_source_is_drawn():
-    data = module(blend=blend(small=(8, 1), large=(40, 1)), validation=0.25, samples_per_epoch=60)
+    data = module(blend=blend(small=(8, 1), large=(40, 1)), validation=0.25, hold_out_by="row", samples_per_epoch=60)
     trained = {each for step in train(data, 30)[0] for each in step}
     held = held_out(data)
     assert [each.source for each in sorted(held)] == ["large"] * 10 + ["small"] * 2
@@ -141,8 +142,8 @@ def test_no_row_changes_sides_when_the_file_grows_during_a_run(amount):
 @pytest.mark.slow
 @pytest.mark.parametrize("rows, amount, held", [(40, 20, 20), (5, 0.01, 10)])
 def test_a_file_that_grows_many_times_over_does_not_lose_its_rows_to_the_hold_out(rows, amount, held):
-    before = module(rows, validation=amount)
-    after = module(1000, validation=amount, on_change="continue")
+    before = module(rows, validation=amount, hold_out_by="row")
+    after = module(1000, validation=amount, hold_out_by="row", on_change="continue")
     state = after.restore(saved(before.initial_state()))
     assert len(held_out(after, state)) == held
     assert {each for each in held_out(after, state) if each.row < rows} <= held_out(before)
@@ -192,7 +193,7 @@ def with_system(row):
     ],
 )
 def test_a_change_that_may_bring_trained_rows_into_validation_says_so_before_and_after(change, risk, caplog):
-    keys = {"blend": blend(a=40, b=40), "validation": 0.25}
+    keys = {"blend": blend(a=40, b=40), "validation": 0.25, "hold_out_by": "row", "overlong": "drop"}
     state = saved(train(module(**keys), 3)[1])
     with pytest.raises(ResumeError) as refusal:
         module(**keys | change).restore(state)
@@ -202,8 +203,7 @@ def test_a_change_that_may_bring_trained_rows_into_validation_says_so_before_and
 
 
 def test_a_held_out_row_that_another_source_trains_on_is_not_validated_on():
-    with pytest.warns(UserWarning, match="of the 10 rows held out of source a are trained on in another"):
-        data = module(blend={"a": rows_for("sft", 40), "b": rows_for("sft", 400)}, validation=10, last_batch="pad")
+    data = module(blend={"a": rows_for("sft", 40), "b": rows_for("sft", 400)}, validation=10, last_batch="pad")
     trained = {each.row for step in train(data, data.steps_per_epoch)[0] for each in step}
     assert {each.row for each in held_out(data)} == set(range(400)) - trained
 
@@ -211,5 +211,6 @@ def test_a_held_out_row_that_another_source_trains_on_is_not_validated_on():
 def test_holding_out_everything_is_an_error_and_a_fraction_never_does():
     with pytest.raises(ConfigError, match="holds out all 8 rows"):
         module(8, validation=8)
-    with pytest.warns(UserWarning, match="holds out no row"):
-        assert module([chat(0)] * 8, validation=0.5).steps_per_epoch == 2
+    with pytest.raises(ConfigError, match="holds out no row"):
+        module([chat(0)] * 8, validation=0.5, hold_out_by="row")
+    assert module([chat(0)] * 8, validation=0.5, rules_version=1).steps_per_epoch == 2
