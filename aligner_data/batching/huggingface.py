@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from aligner_data.batching.filler import IGNORED_LABEL
 from aligner_data.batching.grid import Grid, positions
 from aligner_data.batching.layout import Layout, split_by
 from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences
-
-_IGNORED = -100
 
 
 class HuggingFaceLayout(Layout):
@@ -42,14 +41,14 @@ class HuggingFaceLayout(Layout):
         mask = grid.spread(sequences.columns[LOSS_MASK])
         if self.pack_to:
             mask[grid.slots.cumsum() - grid.slots] = 0  # or a sequence's last token would predict the next one's first
-        labels = np.full(len(mask), _IGNORED)
+        labels = np.full(len(mask), IGNORED_LABEL)
         np.copyto(labels, input_ids, where=mask.astype(bool, copy=False))
         cells = {"labels": labels}
         if mask.dtype.kind == "f":  # weights, which the labels cannot hold
             cells[LOSS_MASK] = mask
         if self.cp_size > 1:  # once a sequence is cut, the model cannot shift across the cut
             cells["shift_labels"] = np.roll(labels, -1)
-            cells["shift_labels"][grid.slots.cumsum() - 1] = _IGNORED
+            cells["shift_labels"][grid.slots.cumsum() - 1] = IGNORED_LABEL
         return cells
 
     def _boundaries(self, lengths: list[int], width: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aligner_data.batching.filler import switch_off_filler
 from aligner_data.batching.grouping import inverse, places_by_value
 from aligner_data.batching.layout import Layout, split_by
 from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences, concatenate, filler
@@ -78,7 +79,9 @@ class ItemCollator:
             items = [
                 self.item(sources[place], indices[place]) if place < len(indices) else stand_in for place in places
             ]
-            micro_batches.append(self._layout.own_share((self._collate_fn or default_collate)(items)))
+            micro_batch = (self._collate_fn or default_collate)(items)
+            switch_off_filler(micro_batch, (places >= len(indices)).tolist())
+            micro_batches.append(self._layout.own_share(micro_batch))
         return micro_batches
 
     def item(self, source: int, index: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from aligner_data.batching.batch import Batch
-from aligner_data.cache.fingerprints import digest
+from aligner_data.errors import ResumeError
 from aligner_data.loaders.steps import LoaderSteps
 from aligner_data.loaders.transport import reduce_batch
 from aligner_data.order.state import DataState
@@ -48,13 +48,18 @@ class StepSampler(MegatronPretrainingRandomBatchSampler):
     def __iter__(self) -> Iterator[list[int]]:
         # torchdata's StatefulDataLoader would otherwise skip, on a resume, the steps that the state has counted too.
         steps = self.steps
-        return ResumableIterator(steps.plans, steps.state(), self._settings, write=DataState.to_dict, read=self._read)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"a digest of the config": digest(self.steps.run.start.to_dict())}
+        return ResumableIterator(steps.plans, steps.state(), dict, write=DataState.to_dict, read=self._read)
 
     def _read(self, saved: dict[str, Any]) -> DataState:
-        return self.steps.run.own(read_state(saved))
+        state = read_state(saved)
+        try:
+            return self.steps.run.own(state)
+        except ResumeError as error:
+            raise ResumeError(
+                f"The StatefulDataLoader's state counts other steps than this loader's. {error} Or set "
+                f"data.rules_version={state.rules_version}, if the rules are all that differs. For a state_dict that "
+                "survives changes, use aligner_data.Cursor."
+            ) from error
 
 
 class StepLoader(DataLoader[Batch]):

@@ -18,18 +18,7 @@ _ORDERS = ("aligner_data", "nemo")
 
 
 def check_divisible(key: str, size: int, micro_key: str, micro_batch_size: int, ranks: int) -> None:
-    """Refuse a global batch size that does not give every rank the same whole micro-batches.
-
-    Args:
-        key: The name of the global batch size, for the message.
-        size: The global batch size.
-        micro_key: The name of the micro-batch size, for the message.
-        micro_batch_size: The samples of one forward pass on one rank.
-        ranks: The number of data-parallel ranks.
-
-    Raises:
-        ConfigError: It does not. The message gives the nearest sizes that do.
-    """
+    """Refuse a global batch size that does not give every rank the same whole micro-batches."""
     unit = micro_batch_size * ranks
     if size % unit:
         below = size - size % unit
@@ -41,19 +30,7 @@ def check_divisible(key: str, size: int, micro_key: str, micro_batch_size: int, 
 
 
 def whole_number(name: str, value: Any, least: int | None = 0) -> int:
-    """Read an argument as an int. Floats are refused, since they lose counts above 2^24 or 2^53.
-
-    Args:
-        name: The argument's name, for the message.
-        value: What the user passed.
-        least: The smallest value allowed, or None for no limit.
-
-    Returns:
-        The value as a Python int.
-
-    Raises:
-        ConfigError: It is not a whole number, or is below `least`.
-    """
+    """Read an argument as an int. Floats are refused, since they lose counts above 2^24 or 2^53."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -64,18 +41,7 @@ def whole_number(name: str, value: Any, least: int | None = 0) -> int:
 
 
 def flag(name: str, value: object) -> bool:
-    """Read an argument as a bool. Truthiness would not do, because the text "false" is true.
-
-    Args:
-        name: The argument's name, for the message.
-        value: What the user passed.
-
-    Returns:
-        The value as a Python bool.
-
-    Raises:
-        ConfigError: It is neither true nor false.
-    """
+    """Read an argument as a bool. Truthiness would not do, because the text "false" is true."""
     if value not in (True, False):
         raise ConfigError(f"{name}={value!r} is not a bool. Pass True or False.")
     return bool(value)

@@ -1,12 +1,13 @@
 """NeMo-Aligner's `build_dataloader`, on samplers that keep no cursor."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from aligner_data.batching.filler import switch_off_filler
 from aligner_data.errors import ConfigError
 from aligner_data.sampling.megatron import (
     FILLER,
@@ -48,7 +49,7 @@ def build_dataloader(
         mbs: The samples of one forward pass on one rank.
         gbs: The samples of one optimizer step over all ranks.
         drop_last: Whether to leave out an epoch's last step if it is short. If not, that step may hold filler, whose
-            rows of the batch's `loss_mask` are set to zero. A batch that has no such key gives a warning.
+            rows of the batch's `loss_mask` become 0, or of its `labels` -100. A batch with neither is an error.
         pad_samples_to_global_batch_size: Whether to fill a short last step up to `gbs` with filler.
         collate_fn: Turns a list of rows into a batch. By default it is torch's.
         load_gbs: Whether a batch is this rank's share of a whole step. If not, it is one micro-batch.
@@ -62,30 +63,29 @@ def build_dataloader(
 
     Raises:
         ConfigError: A key of `cfg` is missing, the sizes do not give each rank whole micro-batches, or no run with
-            these sizes can reach `consumed_samples`.
+            these sizes can reach `consumed_samples`. The loader raises it if it is iterated over again, after a whole
+            iteration from a plain count above 0.
     """
     load_gbs, use_random_sampler = flag("load_gbs", load_gbs), flag("use_random_sampler", use_random_sampler)
     topology = topology or Topology.detect()
     seed = _whole_number_at(cfg, "model.seed", least=None, default=None if use_random_sampler else 0)
     shuffled = MegatronPretrainingRandomBatchSampler if load_gbs else MegatronPretrainingRandomSampler
     in_order = MegatronPretrainingBatchSampler if load_gbs else MegatronPretrainingSampler
-    sampler = (shuffled if use_random_sampler else in_order)(
-        total_samples=len(dataset),
-        consumed_samples=consumed_samples,
-        micro_batch_size=mbs,
-        global_batch_size=gbs,
-        data_parallel_rank=topology.dp_rank,
-        data_parallel_size=topology.dp_size,
-        drop_last=drop_last,
-        pad_samples_to_global_batch_size=pad_samples_to_global_batch_size,
-        seed=seed,
-        order=order,
-    )
+    kind = shuffled if use_random_sampler else in_order
+
+    def sampler(position: int | Callable[[], int], rank: int) -> Any:
+        sizes = (mbs, gbs, rank, topology.dp_size)
+        return kind(len(dataset), position, *sizes, drop_last, pad_samples_to_global_batch_size, seed, order=order)
+
+    own = sampler(consumed_samples, topology.dp_rank)
     if not drop_last:
-        dataset, collate_fn = _FillerMarking(dataset), _FillerMasking(collate_fn or default_collate)
+        # If any rank gets filler, the last one does, in the epoch's last step.
+        last_step = sampler(len(dataset) - (len(dataset) % gbs or gbs), topology.dp_size - 1)
+        needs_filler = any(min(rows, default=FILLER) < 0 for rows in last_step)
+        dataset, collate_fn = _FillerMarking(dataset), _FillerMasking(collate_fn or default_collate, needs_filler)
     return _SeededLoader(
         dataset,
-        batch_sampler=sampler,
+        batch_sampler=own,
         num_workers=_whole_number_at(cfg, "model.data.num_workers", least=0),
         collate_fn=collate_fn,
         pin_memory=torch.cuda.is_available(),
@@ -103,16 +103,40 @@ def _whole_number_at(cfg: Any, path: str, least: int | None, default: int | None
 
 
 class _SeededLoader(DataLoader):
-    """Seeds its workers from the sampler's position."""
+    """Seeds its workers from the sampler's position, and notices a loop that expects a plain count to move."""
 
     # accelerate's `prepare` returns a loader with this mark as it is. Any other it shards again, which drops rows.
     _is_accelerate_prepared = True
+    _most_taken, _has_warned = 0, False
 
     def __iter__(self) -> Any:
         sampler: Any = self.batch_sampler
         position = sampler.consumed_samples if self.num_workers else 0
         self.generator = worker_generator(sampler.seed, sampler.data_parallel_rank, position)
-        return super().__iter__()
+        if callable(sampler._position) or not (sampler.consumed_samples or sampler._shuffled):
+            return super().__iter__()
+        self._check_repeat(sampler.consumed_samples)
+        return self._counted(super().__iter__())
+
+    def _check_repeat(self, count: int) -> None:
+        is_repeat = 0 < self._most_taken == len(self)
+        fix = "Pass it as a function, such as lambda: trainer.consumed_samples."
+        if count and is_repeat:
+            raise ConfigError(
+                f"build_dataloader: consumed_samples={count} is a plain count, so this iteration would repeat the "
+                f"last one's batches, and never reach the next epoch. {fix}"
+            )
+        if not count and (is_repeat or self._most_taken > 1) and not self._has_warned:  # one batch is only a look
+            self._has_warned = True
+            warnings.warn(
+                f"build_dataloader: every iteration has the same order, as consumed_samples is a plain 0. {fix}",
+                stacklevel=3,
+            )
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for taken, batch in enumerate(batches, 1):
+            self._most_taken = max(self._most_taken, taken)
+            yield batch
 
 
 class _Row(NamedTuple):
@@ -143,23 +167,15 @@ class _FillerMarking(Dataset):
 class _FillerMasking:
     """The user's collate, with the loss of filler switched off: to most datasets, index -1 is just the last row."""
 
-    def __init__(self, collate_fn: Callable[[list[Any]], Any]) -> None:
-        self._collate_fn = collate_fn
+    def __init__(self, collate_fn: Callable[[list[Any]], Any], needs_filler: bool) -> None:
+        self._collate_fn, self._needs_filler = collate_fn, needs_filler
 
     def __call__(self, rows: list[_Row]) -> Any:
-        batch = self._collate_fn([row.sample for row in rows])
-        filler = [number for number, row in enumerate(rows) if row.is_filler]
-        if not filler:
-            return batch
-        mask = batch.get("loss_mask") if isinstance(batch, Mapping) else None
-        if isinstance(mask, torch.Tensor) and mask.shape[:1] == (len(rows),):
-            batch["loss_mask"] = mask.index_fill(0, torch.tensor(filler), 0)
-        else:
-            warnings.warn(
-                f"build_dataloader: the last {len(filler)} of this batch's {len(rows)} rows are filler, read with a "
-                "negative index, and the batch has no loss_mask with a row for each sample to switch them off. They "
-                "count as real rows unless your dataset handles negative indices. Return a loss_mask from collate_fn, "
-                "or set drop_last=True.",
-                stacklevel=1,
+        batch, is_filler = self._collate_fn([row.sample for row in rows]), [row.is_filler for row in rows]
+        if not switch_off_filler(batch, is_filler) and (self._needs_filler or any(is_filler)):
+            raise ConfigError(
+                "build_dataloader: an epoch's last step needs filler, which would count as real rows, since the batch "
+                "has neither a loss_mask nor integer labels with a row for each sample. Set drop_last=True, or return "
+                "one of them from collate_fn."
             )
         return batch

@@ -13,7 +13,11 @@ from aligner_data.errors import ResumeError
 
 
 class ResumableIterator(Iterator[Any]):
-    """One iteration of a sampler. It knows where it began and how far it has come; the sampler knows neither."""
+    """One iteration of a sampler. It knows where it began and how far it has come; the sampler knows neither.
+
+    `settings` gives all that decides the batches at a position, and `write` and `read` turn a position into JSON types
+    and back. They are called only to save or load.
+    """
 
     def __init__(
         self,
@@ -24,15 +28,6 @@ class ResumableIterator(Iterator[Any]):
         write: Callable[[Any], Any] = copy,
         read: Callable[[Any], Any] = copy,
     ) -> None:
-        """Begin an iteration.
-
-        Args:
-            batches_from: Gives the sampler's batches from a position to the end of that epoch.
-            start: The position to begin at.
-            settings: Gives all that decides the batches at a position and is equal on all ranks, in JSON types.
-            write: Turns a position into JSON types. Like `settings`, it is called only to save or load.
-            read: The reverse of `write`.
-        """
         self._batches_from, self._start, self._settings = batches_from, start, settings
         self._write, self._read = write, read
         self._batches, self._taken = batches_from(start), 0
@@ -43,22 +38,11 @@ class ResumableIterator(Iterator[Any]):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """Say where this iteration stands.
-
-        Returns:
-            A mapping for `load_state_dict`.
-        """
+        """Say where this iteration stands."""
         return {"start": self._write(self._start), "taken": self._taken, "settings": self._settings()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go on with a saved iteration.
-
-        Args:
-            saved: What `state_dict` returned.
-
-        Raises:
-            ResumeError: The saved count of batches was taken under other settings.
-        """
+        """Go on with a saved iteration."""
         for name, value in self._settings().items():
             if saved["settings"].get(name) != value:
                 raise ResumeError(

@@ -9,13 +9,5 @@ def worker_generator(seed: int, rank: int, position: int) -> torch.Generator:
     """The `generator` to give a DataLoader before each `iter()`, which draws its workers' seeds from it.
 
     Without one, a DataLoader moves the global generator. With a kept one, the seeds follow the count of iterations.
-
-    Args:
-        seed: The run's seed.
-        rank: This process's data-parallel rank.
-        position: Any count that says where the iteration starts.
-
-    Returns:
-        A new generator that depends on these three alone.
     """
     return torch.Generator().manual_seed(hash_at(stream_key("workers", seed, str(rank)), position))

@@ -158,7 +158,7 @@ def test_batch_of_fetches_a_batch_s_rows_again(keys):
 
 def test_row_numbers_count_the_records_before_filtering():
     rows = tokens([1, 2], range(9), [3, 4])
-    batch = first_batch(rows, max_length=8, global_batch_size=2, micro_batch_size=2)
+    batch = first_batch(rows, max_length=8, overlong="drop", global_batch_size=2, micro_batch_size=2)
     assert batch.sample_ids == [("train", 0), ("train", 2)]
 
 
@@ -236,3 +236,13 @@ def test_micro_batches_come_in_the_multiple_that_a_pipeline_needs():
         assert (len(batch.micro_batches), sorted(row for _, row in batch.sample_ids)) == (count, [0, 1, 2, 3, 4])
     with pytest.raises(ConfigError, match="micro_batches_multiple_of applies to packed batches"):
         module(micro_batches_multiple_of=2)
+
+
+@pytest.mark.parametrize(("key", "off"), [("labels", -100), ("loss_mask", 0)])
+def test_the_filler_of_a_torch_dataset_carries_no_loss_in_training_or_validation(key, off):
+    items = [{key: torch.tensor([row + 1])} for row in range(5)]
+    data = module(train={"dataset": items}, validation={"dataset": items}, micro_batch_size=2, last_batch="pad")
+    state = data.initial_state()
+    for loader in (data.train_dataloader(state), *data.validation_dataloaders(state).values()):
+        values = [value for batch in loader for each in batch.micro_batches for value in each[key][:, 0].tolist()]
+        assert sorted(values) == [off, off, off, 1, 2, 3, 4, 5]

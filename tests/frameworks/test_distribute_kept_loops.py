@@ -21,16 +21,17 @@ def test_set_epoch_on_the_users_own_sampler_is_followed():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_set_epoch_that_cannot_be_followed_is_warned_of_when_an_order_repeats():
+def test_a_set_epoch_that_cannot_be_followed_is_refused_when_an_order_repeats():
     class Secretive(list):
         def set_epoch(self, epoch):
             self._epoch = epoch
 
     loader = distribute(loader_of(8, sampler=Secretive(range(8))))
+    next(iter(loader))
     for epoch in range(2):
         loader.sampler.set_epoch(epoch)
         list(loader)
-    with pytest.warns(UserWarning, match="Secretive has no `epoch` attribute"):
+    with pytest.raises(ConfigError, match=r"Secretive has no `epoch` attribute.*loader.sampler.set_epoch"):
         list(loader)
 
 
@@ -54,18 +55,18 @@ def test_a_cycling_combined_loader_resumes_from_functions_and_refuses_plain_coun
 
 
 @pytest.mark.parametrize(
-    ("consumed", "told", "warning"),
+    ("consumed", "told", "message"),
     [(8, 1, "passes over the rest of epoch 0"), (20, 0, "has no effect, as consumed_samples falls in epoch 1")],
 )
-def test_a_loop_that_resumes_in_another_epoch_than_its_count_is_warned(consumed, told, warning):
+def test_a_loop_that_resumes_in_another_epoch_than_its_count_is_refused(consumed, told, message):
     loader = distribute(loader_of(12, 2), consumed_samples=consumed)
     loader.sampler.set_epoch(told)
-    with pytest.warns(UserWarning, match=warning):
+    with pytest.raises(ConfigError, match=f"{message}.*as a function"):
         iter(loader)
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_loop_that_resumes_in_the_epoch_of_its_count_is_not_warned_though_it_peeks():
+def test_a_loop_that_resumes_in_the_epoch_of_its_count_goes_on_though_it_peeks():
     loader = distribute(loader_of(12, 2), consumed_samples=20)
     next(iter(loader))
     for epoch, steps in [(1, 2), (2, 6)]:

@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -99,8 +100,22 @@ def test_a_trainer_that_keeps_one_loader_resumes_at_every_step(order):
     assert train(8, order, workers=2) == unbroken[2:]
 
 
-def test_a_plain_count_and_one_kept_loader_repeat_a_batch_as_the_migration_page_says():
-    assert train(8, "nemo", as_function=False) == [train(0, "nemo")[2]] * 3
+def test_a_kept_loader_with_a_plain_count_is_refused_before_it_repeats_a_batch():
+    with pytest.raises(ConfigError, match=r"consumed_samples=8 is a plain count.*function"):
+        train(8, "nemo", as_function=False)
+    loader = build_dataloader(CFG, range(16), 4, 2, 4, collate_fn=list)
+    first = next(iter(loader))
+    assert [batch == first for batch in loader] == [True, False, False]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_shuffled_loader_that_starts_again_from_0_warns_once():
+    in_order, shuffled = (build_dataloader(CFG, range(8), 0, 2, 4, use_random_sampler=each) for each in (False, True))
+    next(iter(shuffled))
+    assert [len(list(loader)) for loader in (in_order, in_order, shuffled)] == [2, 2, 2]
+    with pytest.warns(UserWarning, match="every iteration has the same order"):
+        iter(shuffled)
+    assert len(list(shuffled)) == 2
 
 
 def test_iterating_leaves_the_global_generator_alone():
@@ -123,10 +138,28 @@ def test_filler_carries_no_loss(order, pad, load_gbs):
     assert loss_by_row.tolist() == [3] * 9
 
 
-def test_filler_that_cannot_be_masked_is_warned_of():
-    loader = build_dataloader(CFG, range(5), 0, 2, 4, False, True, use_random_sampler=False)
-    with pytest.warns(UserWarning, match="the last 3 of this batch's 4 rows are filler"):
-        list(loader)
+@pytest.mark.parametrize(
+    ("others", "last_labels"),
+    [((), -100), (("input_ids", "loss_mask"), -100), (("tokens", "loss_mask"), 4)],
+    ids=["alone", "beside input_ids", "megatron"],
+)
+def test_the_labels_of_filler_are_ignored_unless_they_must_be_ids(others, last_labels):
+    dataset = [dict.fromkeys(["labels", *others], torch.tensor([row])) for row in range(5)]
+    *_, last = build_dataloader(CFG, dataset, 0, 2, 4, False, True, use_random_sampler=False)
+    assert last["labels"].flatten().tolist() == [4, *[last_labels] * 3]
+
+
+@pytest.mark.parametrize("order", ["aligner_data", "nemo"])
+@pytest.mark.parametrize("load_gbs", [True, False])
+@pytest.mark.parametrize("pad", [True, False])
+def test_filler_that_cannot_be_switched_off_is_refused_at_every_ranks_first_batch(order, load_gbs, pad):
+    for rows in range(1, 26):
+        dataset, arguments = [{"labels": 0.5}] * rows, (0, 2, 12, False, pad, None, load_gbs, False)
+        loaders = [build_dataloader(CFG, dataset, *arguments, order=order, topology=Topology(n, 3)) for n in range(3)]
+        has_filler = any(not indices or min(indices) < 0 for loader in loaders for indices in loader.batch_sampler)
+        for loader in loaders:
+            with pytest.raises(ConfigError, match="drop_last=True") if has_filler else nullcontext():
+                next(iter(loader))
 
 
 @pytest.mark.parametrize(("rows", "gbs", "pad"), [(9, 4, False), (3, 8, True)])

@@ -52,7 +52,7 @@ def test_ranks_share_each_step_and_a_resume_gives_the_rest(kind, drop_last, pad)
 
 
 def test_a_bare_sampler_and_a_module_read_the_same_stream():
-    steps, _ = train(module(22, seed=9), 10)
+    steps, _ = train(module(22, seed=9, last_batch="drop"), 10)
     assert [[each.row for each in step] for step in steps] == [*sampler(22, 0, seed=9), *sampler(22, 20, seed=9)]
 
 

@@ -24,16 +24,7 @@ def _is_sharded(part: object) -> bool:
 
 
 def check_settings(loader: DataLoader, path: str, seed: int) -> None:
-    """Refuse a loader whose settings cannot be kept.
-
-    Args:
-        loader: The user's loader.
-        path: Its place in the user's container, for messages.
-        seed: The seed that `distribute` was given.
-
-    Raises:
-        ConfigError: It is sharded already, iterates in its own way, or is not in order.
-    """
+    """Refuse a loader whose settings cannot be kept."""
     outer = (loader.sampler, loader.batch_sampler)
     samplers = (*outer, *(getattr(sampler, "sampler", None) for sampler in outer))
     iterable = loader.dataset if isinstance(loader.dataset, IterableDataset) else None
@@ -61,14 +52,7 @@ def check_settings(loader: DataLoader, path: str, seed: int) -> None:
 
 
 def check_order(epochs: Epochs) -> None:
-    """Look inside a user's own sampler or iterable for what would make the ranks' orders differ.
-
-    Args:
-        epochs: The loader's unsharded batches.
-
-    Raises:
-        ConfigError: The order is sharded already, or is not the same each time.
-    """
+    """Look inside a user's own sampler or iterable for what would make the ranks' orders differ."""
     for part in epochs.parts():
         # This deep, a name such as world_size may be anything: a config that the sampler keeps has one too.
         if isinstance(part, DistributedSampler) or is_stream(part):

@@ -19,13 +19,6 @@ class Epochs:
     """The unsharded batches of a loader, as a pure function of `key` and the epoch.
 
     `batch_size` is None for a user's own batch sampler, and `samples` is None where only reading an epoch tells.
-
-    Args:
-        loader: The user's loader.
-        key: Seeds every order.
-
-    Raises:
-        ConfigError: The loader would yield nothing.
     """
 
     def __init__(self, loader: DataLoader, key: int) -> None:
@@ -60,15 +53,7 @@ class Epochs:
                 )
 
     def batches(self, epoch: int, first: int = 0) -> Iterator[list[Any]]:
-        """Read one epoch.
-
-        Args:
-            epoch: Its number, from 0.
-            first: The number of the batch to begin at.
-
-        Returns:
-            The batches from there to the epoch's end.
-        """
+        """The batches of one epoch, from the number `first` on."""
         key = hash_at(self._key, epoch)
         if self.batch_size is not None and self._is_plain_order():
             return self._cut(self._plain_order(key, first * self.batch_size))

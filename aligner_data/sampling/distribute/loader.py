@@ -1,7 +1,6 @@
 """The DataLoader that `distribute` returns: the user's settings, on one rank's share of the batches."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker
 
+from aligner_data.errors import ConfigError
 from aligner_data.order.permutation import hash_at
 from aligner_data.sampling.distribute.checks import check_order
 from aligner_data.sampling.distribute.epochs import Epochs
@@ -39,8 +39,8 @@ class _RankSampler(DistributedSampler):
         # The parent's constructor wants a dataset with a length, and sets up an order that is not used here.
         self.num_replicas, self.rank, self.epoch = topology.dp_size, topology.dp_rank, 0
         self._steps = steps
-        self._last_start: EpochStep | None = None
-        self._was_told = False
+        self._last_read: EpochStep | None = None
+        self._has_started = self._was_told = False
         self._start = consumed_samples if callable(consumed_samples) else self._position_of(consumed_samples)
 
     def start(self) -> EpochStep:
@@ -52,27 +52,35 @@ class _RankSampler(DistributedSampler):
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._was_told = epoch, True
 
-    def warn_of_set_epoch(self, start: EpochStep) -> None:
-        """As an iteration starts, warn if the loop's `set_epoch` and a plain count may disagree on the epoch."""
+    def checked(self, start: EpochStep, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """Start an iteration, unless the loop's `set_epoch` and a plain count disagree on the epoch."""
         if callable(self._start):
-            return
+            return iterate()
         told, counted = self._told_epoch(), self._start.epoch
-        fix = "Epochs count from 0: start a resumed loop at that one, or pass consumed_samples as a function."
-        unseen = [part for part in self._steps.epochs.with_set_epoch() if _epoch_of(part) is None]
-        problem = None
-        if self._last_start is None and self._start.step and told > counted:
-            problem = f"set_epoch({told}) passes over the rest of epoch {counted}, where consumed_samples falls. {fix}"
-        elif self._was_told and told < counted:
-            problem = f"set_epoch({told}) has no effect, as consumed_samples falls in epoch {counted}. {fix}"
-        elif unseen and start == self._last_start:
-            problem = (
-                f"this iteration repeats the last one's order. Your {type(unseen[0]).__name__} has no `epoch` "
-                "attribute, so a call of its set_epoch is not seen. Call sampler.set_epoch on the loader that "
-                "distribute returned."
+        fix = "Pass consumed_samples as a function, or start a resumed loop at that epoch. They count from 0."
+        if not self._has_started and self._start.step and told > counted:
+            raise ConfigError(
+                f"distribute: set_epoch({told}) passes over the rest of epoch {counted}, where consumed_samples "
+                f"falls. {fix}"
             )
-        if problem:
-            warnings.warn(f"distribute: {problem}", stacklevel=3)
-        self._last_start = start
+        if self._was_told and told < counted:
+            raise ConfigError(
+                f"distribute: set_epoch({told}) has no effect, as consumed_samples falls in epoch {counted}. {fix}"
+            )
+        self._has_started = True
+        unseen = [part for part in self._steps.epochs.with_set_epoch() if _epoch_of(part) is None]
+        if unseen and start == self._last_read:
+            raise ConfigError(
+                f"distribute: this iteration repeats the last one's order. Your {type(unseen[0]).__name__} has no "
+                "`epoch` attribute, so a call of its set_epoch is not seen. Call loader.sampler.set_epoch on the "
+                "loader that distribute returned, or pass consumed_samples as a function."
+            )
+        return self._noting(start, iterate()) if unseen else iterate()
+
+    def _noting(self, start: EpochStep, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            yield batch
+            self._last_read = start  # only now, since a look at the first batch is no epoch
 
     def _told_epoch(self) -> int:
         return max(_epoch_of(part) or 0 for part in (self, *self._steps.epochs.with_set_epoch()))
@@ -190,10 +198,9 @@ class DistributedLoader(DataLoader):
             check_order(self._steps.epochs)
             self._order_is_checked = True
         start = self._share.start()
-        self._share.warn_of_set_epoch(start)
         self.generator = worker_generator(hash_at(self._key, start.epoch), self._share.rank, start.step)
         if self._of_batches is None:
-            return super().__iter__()
+            return self._share.checked(start, super().__iter__)
         self._batches.start.copy_(torch.tensor(start))
         self._of_batches.generator = self.generator
-        return iter(self._of_batches)
+        return self._share.checked(start, self._of_batches.__iter__)

@@ -18,15 +18,7 @@ _END: Any = object()
 
 
 def with_private_generators(items: Iterator[Item], key: int) -> Iterator[Item]:
-    """Run an iterator on seeded states of the global generators of Python, NumPy and torch.
-
-    Args:
-        items: The iterator.
-        key: The seed.
-
-    Yields:
-        Its items. Between them the program has its own states back.
-    """
+    """Run an iterator on seeded states of the global generators of Python, NumPy and torch, and restore them."""
     states = (
         random.Random(key).getstate(),
         np.random.RandomState(key % 2**32).get_state(legacy=False),
@@ -44,18 +36,7 @@ def with_private_generators(items: Iterator[Item], key: int) -> Iterator[Item]:
 
 
 def copy_with_parts(original: Any, *, sharing: object) -> tuple[Any, list[Any]]:
-    """Copy a sampler or an iterable deeply.
-
-    Args:
-        original: The user's object.
-        sharing: One object that is not copied, such as the data set.
-
-    Returns:
-        The copy, and every part of it, however deep it lies.
-
-    Raises:
-        ConfigError: It cannot be copied.
-    """
+    """A deep copy that leaves out `sharing`, such as the data set, and every part of that copy."""
     memo: dict[int, Any] = {id(sharing): sharing}
     try:
         duplicate = copy.deepcopy(original, memo)
@@ -69,17 +50,7 @@ def copy_with_parts(original: Any, *, sharing: object) -> tuple[Any, list[Any]]:
 
 
 def copy_for_epoch(original: Any, epoch: int, *, sharing: object, key: int) -> Any:
-    """Make a copy that reads one epoch, so that reading it changes nothing of the user's.
-
-    Args:
-        original: The user's sampler or iterable.
-        epoch: The number to pass to its `set_epoch`.
-        sharing: One object that is not copied, such as the data set.
-        key: The seed of its generators.
-
-    Returns:
-        The copy.
-    """
+    """Make a copy that reads one epoch, so that reading it changes nothing of the user's."""
     duplicate, parts = copy_with_parts(original, sharing=sharing)
     # A Hugging Face stream never moves its generators, and their seed may choose its rows: shuffle(seed).take(n).
     streams = [part for part in parts if is_stream(part)]

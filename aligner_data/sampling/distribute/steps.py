@@ -25,40 +25,21 @@ class EpochSize(NamedTuple):
 
 
 class Steps:
-    """A step is one batch for each rank. The epoch's first batches come again to fill up its last step.
-
-    Args:
-        epochs: The loader's unsharded batches.
-        topology: This process's place among the ranks.
-    """
+    """A step is one batch for each rank. The epoch's first batches come again to fill up its last step."""
 
     def __init__(self, epochs: Epochs, topology: Topology) -> None:
         self.epochs, self._rank, self._ranks = epochs, topology.dp_rank, topology.dp_size
         self._measured: dict[int, EpochSize] = {}
 
     def share(self, start: EpochStep) -> Iterator[list[Any]]:
-        """Deal the rest of an epoch.
-
-        Args:
-            start: The step to begin at.
-
-        Yields:
-            This rank's batches.
-        """
+        """This rank's batches for the rest of an epoch."""
         for batches in self._real_batches(start):
             if self._rank >= len(batches):
                 batches += self._repeats(start.epoch, self._ranks - len(batches))
             yield batches[self._rank]
 
     def size(self, epoch: int) -> EpochSize:
-        """Measure an epoch, by arithmetic where the length and the batch size are known, or else by reading it once.
-
-        Args:
-            epoch: Its number, from 0.
-
-        Returns:
-            Its steps and samples over all ranks.
-        """
+        """Measure an epoch, by arithmetic where the length and the batch size are known, or else by reading it once."""
         samples, batch_size = self.epochs.samples, self.epochs.batch_size
         if samples is not None and batch_size is not None:
             batches = -(-samples // batch_size)
@@ -70,17 +51,7 @@ class Steps:
         return self._measured[epoch]
 
     def position(self, consumed_samples: int) -> EpochStep:
-        """Turn a count of samples into a step.
-
-        Args:
-            consumed_samples: The real samples so far, over all ranks and epochs.
-
-        Returns:
-            Where the run stands.
-
-        Raises:
-            ConfigError: The count falls inside a step.
-        """
+        """Turn a count of samples into a step."""
         samples, batch_size = self.epochs.samples, self.epochs.batch_size
         if samples is not None and batch_size is not None:
             epoch, offset = divmod(consumed_samples, samples)
@@ -97,14 +68,7 @@ class Steps:
         return position
 
     def consumed_samples_after(self, steps: int) -> int:
-        """Turn a count of steps into one of samples.
-
-        Args:
-            steps: The steps so far, over all epochs.
-
-        Returns:
-            Their real samples over all ranks.
-        """
+        """Turn a count of steps into one of samples."""
         samples, batch_size = self.epochs.samples, self.epochs.batch_size
         if samples is None or batch_size is None:
             return self._walk(steps=steps)[1]

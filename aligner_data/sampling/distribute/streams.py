@@ -7,38 +7,17 @@ import numpy as np
 
 
 def is_stream(part: object) -> bool:
-    """Recognise a Hugging Face stream.
-
-    Args:
-        part: Any object.
-
-    Returns:
-        Whether it is one.
-    """
+    """Recognise a Hugging Face stream."""
     return type(part).__module__ == "datasets.iterable_dataset" and hasattr(part, "set_epoch")
 
 
 def generators_of(stream: Any) -> list[np.random.Generator]:
-    """Find a stream's random generators.
-
-    Args:
-        stream: A Hugging Face `IterableDataset`.
-
-    Returns:
-        Those of its shuffles and random interleavings.
-    """
+    """The generators of a stream's shuffles and random interleavings."""
     return _generators_under(stream._ex_iterable)
 
 
 def lacks_a_seed(stream: Any) -> bool:
-    """Recognise a shuffle with no seed. NumPy then takes 128 bits from the system, which is more than anyone types.
-
-    Args:
-        stream: A Hugging Face `IterableDataset`.
-
-    Returns:
-        Whether any of its generators has such a seed.
-    """
+    """Recognise a shuffle with no seed. NumPy then takes 128 bits from the system, which is more than anyone types."""
     if np.lib.NumpyVersion(np.__version__) < "2.0.0":
         return False  # a copy of a generator has lost its seed there
     entropies = (getattr(generator.bit_generator.seed_seq, "entropy", 0) for generator in generators_of(stream))
@@ -46,14 +25,7 @@ def lacks_a_seed(stream: Any) -> bool:
 
 
 def is_cut_from_a_shuffle(stream: Any) -> bool:
-    """Recognise shuffle(seed).skip(n) and its like, where `set_epoch` would bring in the rows that were skipped.
-
-    Args:
-        stream: A Hugging Face `IterableDataset`.
-
-    Returns:
-        Whether a shuffle chooses its rows.
-    """
+    """Recognise shuffle(seed).skip(n) and its like, where `set_epoch` would bring in the rows that were skipped."""
     return any(_cuts_by_position(stage) and _generators_under(stage) for stage in _stages(stream._ex_iterable))
 
 
