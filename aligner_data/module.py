@@ -286,6 +286,11 @@ class DataModule:
         """
         return batch_of(self._run, sample_ids, parts, group_ids)
 
+    def _use_unequal_micro_batches(self) -> None:
+        """For our own loops and adapters, which weigh each micro-batch by its share. Call it before any loader."""
+        self._run.use_unequal_micro_batches()
+        self.config = self._run.config
+
     def _run_of(self, state: object) -> Run:
         """An unpickled state needs no `restore` if the data is the same, so the first one brings its rules along."""
         if isinstance(state, DataState) and state.rules_version == 1 and not self._has_restored:

@@ -29,7 +29,8 @@ from aligner_data.topology import Topology
 # Beside what a state records, these decide what a rank gets, or how many collectives it makes.
 _SAME_ON_ALL_RANKS = (
     *("micro_batch_size", "balance", "samples_per_prompt", "layout", "pack_to", "pack_fixed_shape"),
-    *("micro_batches_multiple_of", "pad_to_multiple_of", "validation_shuffle", "limit_val_batches"),
+    *("equal_micro_batches", "micro_batches_multiple_of", "pad_to_multiple_of"),
+    *("validation_shuffle", "limit_val_batches"),
 )
 
 
@@ -86,6 +87,7 @@ class Run:
             micro_batch_size=config.micro_batch_size,
             micro_batches_multiple_of=config.micro_batches_multiple_of,
             balance=config.balance,
+            equal_micro_batches=bool(config.equal_micro_batches),
             samples_per_prompt=config.samples_per_prompt,
         )
         self.validation_planner = replace(self.planner, micro_batch_size=validation_micro_batch_size)
@@ -98,6 +100,14 @@ class Run:
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
+
+    def use_unequal_micro_batches(self) -> None:
+        """Make them the default for pairs too, for a loop that weighs each micro-batch by its share of the step."""
+        config = self.config
+        if self.corpus.given.equal_micro_batches is None and config.rules_version != 1 and config.task == "dpo":
+            self.config = replace(config, equal_micro_batches=False)
+            self.planner = replace(self.planner, equal_micro_batches=False)
+            self.validation_planner = replace(self.validation_planner, equal_micro_batches=False)
 
     def split_of(self, state: DataState | None) -> TrainValidationSplit:
         """The rows as this state's run divides them, or as a new run does."""
@@ -117,9 +127,11 @@ class Run:
         """This run if the state has its rules, and otherwise the same config, opened again under the state's."""
         corpus = self.corpus
         wanted = resolve(corpus.given, corpus.facts, Timeline(state).settings_in_force)
-        if all(getattr(wanted, key) == getattr(self.config, key) for key in RESOLVED_KEYS):
+        if all(getattr(wanted, key) == getattr(corpus.config, key) for key in RESOLVED_KEYS):
             return self
         run = Run(corpus.given, self.topology, self._collate_fn, state=state)
+        if self.config.equal_micro_batches != corpus.config.equal_micro_batches:
+            run.use_unequal_micro_batches()
         for epochs, steps in self.steps_read.items():
             if (now := run.total_steps(epochs)) != steps:
                 raise ResumeError(

@@ -3,6 +3,7 @@
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -33,6 +34,15 @@ def deal_by_length(lengths: np.ndarray, *, size: int, ranks: int, micro_batch_si
     return places.reshape(ranks, -1, micro_batch_size)
 
 
+def deal_unequally(widths: np.ndarray, *, count: int, ranks: int) -> list[list[MicroBatch]]:
+    """`count` padded micro-batches that cost about the same, as many for each rank. Only an empty one has filler."""
+    order = _longest_first(widths)
+    places, falling = order.tolist(), widths[order].tolist()
+    runs = sorted(_cut_by_cost(falling, count))
+    micro_batches = [places[start:stop] for _, start, stop in runs]
+    return _deal_whole(micro_batches, [-cost for cost, _, _ in runs], count=count, ranks=ranks, filler=len(places))
+
+
 def deal_packed(
     lengths: np.ndarray, *, ranks: int, capacity: int, balance: bool, multiple_of: int = 1
 ) -> list[list[MicroBatch]]:
@@ -49,6 +59,48 @@ def deal_packed(
             fullest = max(own, key=len, default=[])
             own.append([fullest.pop()] if len(fullest) > 1 else [len(costs)])
     return packs
+
+
+def _deal_whole(
+    micro_batches: list[MicroBatch], costs: list[int], *, count: int, ranks: int, filler: int
+) -> list[list[MicroBatch]]:
+    """Deal micro-batches, which come costliest first, and as many of filler as make up `count`."""
+    missing = count - len(micro_batches)
+    owners = _share_out(np.array(costs + [0] * missing), ranks, most=count // ranks)
+    hands: list[list[MicroBatch]] = [[] for _ in range(ranks)]
+    for rank, micro_batch in zip(owners.tolist(), micro_batches + [[filler]] * missing, strict=True):
+        hands[rank].append(micro_batch)
+    return hands
+
+
+def _cut_by_cost(widths: list[int], count: int) -> list[tuple[int, int, int]]:
+    """Cut falling widths into `count` runs, so that the costliest costs least. Each is (-slots, start, stop)."""
+
+    def starts_under(cap: int) -> list[int]:
+        starts, start = [], 0
+        while start < len(widths) and len(starts) <= count:
+            starts.append(start)
+            start += cap // widths[start]
+        return starts
+
+    def run(start: int, stop: int) -> tuple[int, int, int]:
+        return (start - stop) * widths[start], start, stop
+
+    # Equal micro-batches keep to the last of these caps, so no unequal one is larger than their largest.
+    caps = range(max(widths[0], sum(widths) // count), widths[0] * -(-len(widths) // count) + 1)
+    cap = caps[bisect_left(caps, True, key=lambda cap: len(starts_under(cap)) <= count)]
+    runs, singles = sorted(starmap(run, pairwise([*starts_under(cap), len(widths)]))), []
+    while runs and len(runs) + len(singles) < count:
+        _, start, stop = costliest = heapq.heappop(runs)
+        if stop - start == 1:
+            singles.append(costliest)
+            continue
+        # Split it where that saves the most padding, or else in the middle.
+        cuts = range(start + 1, stop)
+        _, _, cut = max(((widths[start] - widths[at]) * (stop - at), min(at - start, stop - at), at) for at in cuts)
+        heapq.heappush(runs, run(start, cut))
+        heapq.heappush(runs, run(cut, stop))
+    return runs + singles
 
 
 def _longest_first(lengths: np.ndarray) -> np.ndarray:

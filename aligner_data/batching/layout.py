@@ -46,6 +46,10 @@ class Layout(ABC):
         """The tokens that a packed micro-batch may hold and, once padded, stay within `pack_to`."""
         return self.pack_to and self.pack_to - self.pack_to % self.multiple
 
+    def padded_length(self, length: Any) -> Any:
+        """The width of a padded micro-batch whose longest sequence has `length` tokens. It works on arrays too."""
+        return round_up(self.packed_length(length), self.multiple)
+
     def packed_length(self, length: Any) -> Any:
         """The room that a sequence of `length` tokens takes in a pack. It works on arrays too."""
         return length

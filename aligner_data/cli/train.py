@@ -38,7 +38,9 @@ def _train(config: DictConfig) -> None:
     model.name = app.model_name(model.name)
 
     ranks.join()
-    if not train(aligner_data.DataModule.from_config(config.data), training):
+    data = aligner_data.DataModule.from_config(config.data)
+    data._use_unequal_micro_batches()
+    if not train(data, training):
         ranks.leave()
         # The status tells a scheduler that work remains, and the exit ends a sweep too.
         sys.exit(128 + signal.SIGTERM)

@@ -9,4 +9,5 @@ VERSION_1_DEFAULTS: dict[str, Any] = {
     "max_length": 2048,
     "overlong": "drop",
     "last_batch": "drop",
+    "equal_micro_batches": True,
 }

@@ -39,6 +39,8 @@ def resolve(given: DataConfig, facts: Facts, saved: Mapping[str, Any] | None = N
             "hold_out_by": "row" if facts.is_torch_dataset else "prompt",
             "max_length": facts.model_limit or NO_LIMIT,
             "last_batch": "carry" if facts.is_torch_dataset else "pad",
+            # That loss is a mean over the step's tokens, however they are split. Others may count on equal shares.
+            "equal_micro_batches": (given.task, given.layout) != ("sft", "huggingface"),
         }
     unset = {key: value for key, value in defaults.items() if getattr(given, key) is None}
     return replace(given, rules_version=version, **unset)

@@ -81,6 +81,7 @@ class DataConfig:
     pack_fixed_shape: bool = False
     micro_batches_multiple_of: int = 1
     balance: bool = True
+    equal_micro_batches: bool | None = None
     pad_to_multiple_of: int | None = None
 
     num_workers: int = 0

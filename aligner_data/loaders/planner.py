@@ -7,7 +7,7 @@ from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 
-from aligner_data.batching.deal import MicroBatch, deal_by_length, deal_in_order, deal_packed
+from aligner_data.batching.deal import MicroBatch, deal_by_length, deal_in_order, deal_packed, deal_unequally
 from aligner_data.batching.layout import Layout
 from aligner_data.dataset.selection import Samples, Selection
 from aligner_data.order.steps import Step
@@ -44,6 +44,7 @@ class Planner:
     micro_batch_size: int
     micro_batches_multiple_of: int
     balance: bool
+    equal_micro_batches: bool
     samples_per_prompt: int
 
     def plans(self, steps: Iterable[Step], selection: Selection) -> Iterator[Plan]:
@@ -84,7 +85,11 @@ class Planner:
         sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
         if self.balance and step.size > self.micro_batch_size and samples.lengths.size:
             # A sample's sequences are padded to one width, so the longest is what it costs.
-            return deal_by_length(reduce(np.maximum, samples.lengths.T), **sizes)
+            longest = reduce(np.maximum, samples.lengths.T)
+            if self.equal_micro_batches:
+                return deal_by_length(longest, **sizes)
+            count = step.size // self.micro_batch_size
+            return deal_unequally(self.layout.padded_length(longest), count=count, ranks=self.ranks)
         return deal_in_order(**sizes)
 
     def _plan(self, step: Step, samples: Samples) -> Plan:

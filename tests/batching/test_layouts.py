@@ -88,7 +88,9 @@ def test_pack_to_below_the_longest_sample_is_refused_before_training():
 
 @pytest.mark.parametrize("pack_to", [None, 8])
 def test_the_length_limit_is_the_same_packed_or_not(pack_to):
-    data = module(tokens(range(7), range(8), range(9)), global_batch_size=2, max_length=8, pack_to=pack_to)
+    data = module(
+        tokens(range(7), range(8), range(9)), global_batch_size=2, max_length=8, overlong="drop", pack_to=pack_to
+    )
     assert {key: data.report()["train"][key] for key in ("rows", "kept", "dropped")} == {
         "rows": 3,
         "kept": 2,
@@ -241,7 +243,13 @@ def test_micro_batches_come_in_the_multiple_that_a_pipeline_needs():
 @pytest.mark.parametrize(("key", "off"), [("labels", -100), ("loss_mask", 0)])
 def test_the_filler_of_a_torch_dataset_carries_no_loss_in_training_or_validation(key, off):
     items = [{key: torch.tensor([row + 1])} for row in range(5)]
-    data = module(train={"dataset": items}, validation={"dataset": items}, micro_batch_size=2, last_batch="pad")
+    data = module(
+        train={"dataset": items},
+        validation={"dataset": items},
+        equal_micro_batches=True,
+        micro_batch_size=2,
+        last_batch="pad",
+    )
     state = data.initial_state()
     for loader in (data.train_dataloader(state), *data.validation_dataloaders(state).values()):
         values = [value for batch in loader for each in batch.micro_batches for value in each[key][:, 0].tolist()]
