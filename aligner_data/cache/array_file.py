@@ -3,6 +3,9 @@
 A JSON table of contents, its place, a checksum and a mark end the file, so one that was cut short is never taken for
 a whole one. That checksum covers the table and the first bytes, and is checked at every opening. The table holds
 another for all the arrays, which is checked on request, since it takes as long as the file is large.
+
+An Arrow file of the same arrays has no checksum and takes more than twice as long to open, and numpy's maps keep a
+descriptor for each array.
 """
 
 import json
@@ -39,16 +42,7 @@ class ArrayFile(NamedTuple):
 
 
 def write_array_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) -> None:
-    """Publish a file, unless a whole one of that name is there already.
-
-    Args:
-        path: The file. Its name must decide its contents.
-        arrays: Numeric arrays of any shape, by name.
-        metadata: JSON values.
-
-    Raises:
-        OSError: The file cannot be written.
-    """
+    """Publish a file, unless a whole one is there already. So its name must decide its contents."""
     # Every opening checks all of a small file, so the many that a blend has need not each wait for the disk.
     sync = sum(array.nbytes + _ALIGNMENT for array in arrays.values()) > _CHECKED_BYTES
     with publishing(path, lambda taken: read_array_file(taken, verify=True) is not None, sync=sync) as file:
@@ -65,18 +59,7 @@ def write_array_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: Map
 
 
 def read_array_file(path: Path, *, verify: bool = False) -> ArrayFile | None:
-    """Open a file in a time that does not depend on its size, unless `verify` is set.
-
-    Args:
-        path: The file.
-        verify: Whether to check every byte.
-
-    Returns:
-        The contents, or None if the file is missing or damaged, which means that it is to be made again.
-
-    Raises:
-        OSError: The file cannot be read.
-    """
+    """A file's contents, or None if it is missing or damaged. Only with `verify` does the time grow with its size."""
     try:
         data = map_file(path)
     except FileNotFoundError:

@@ -18,17 +18,7 @@ def staging_dir(folder: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that takes the place of `path` if the block ends well. A folder has one such writer at a time.
-
-    Args:
-        path: The file to write. Its folder is made if it is missing.
-
-    Yields:
-        The file, open for writing.
-
-    Raises:
-        OSError: The file cannot be written. The old one is then still there.
-    """
+    """Write a file that takes the place of `path` if the block ends well. A folder has one such writer at a time."""
     # One name for the whole folder, so that the next write reclaims what a killed one left.
     partial = path.with_name(".partial")
     with _staged(partial, lambda: partial.replace(path), sync=True) as file:
@@ -71,11 +61,7 @@ def publishing(path: Path, is_whole: Callable[[Path], bool], *, sync: bool = Tru
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Remove what killed writers left of the files of `folder`.
-
-    Args:
-        folder: A folder whose files are written by `publishing`.
-    """
+    """Remove what killed writers left of the files of `folder`."""
     for partial in staging_dir(folder).glob("*.partial"):
         with suppress(OSError):
             is_published = (folder / partial.name.rsplit(".", 2)[0]).exists()

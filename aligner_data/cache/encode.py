@@ -63,18 +63,7 @@ class RowEncoder:
     hash_kinds: Sequence[str]
 
     def encode(self, records: Sequence[Record], lines_before: int) -> EncodedRows:
-        """Encode a run of records.
-
-        Args:
-            records: The records, all of one file.
-            lines_before: The file's lines before the piece that holds them.
-
-        Returns:
-            Their samples, and what became of each.
-
-        Raises:
-            DataError: A row is bad or too long, and the config does not allow dropping it.
-        """
+        """Encode a run of records."""
         rows = EncodedRows(hashes={kind: [] for kind in _HASHES if kind in ("content", "prompt", *self.hash_kinds)})
         for first in range(0, len(records), _ROWS_AT_A_TIME):
             self._add_batch(rows, records[first : first + _ROWS_AT_A_TIME], first, lines_before)

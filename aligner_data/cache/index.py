@@ -78,15 +78,7 @@ def open_index(path: Path, *, verify: bool = False) -> Index | None:
 
 
 def make_index(preparation: Preparation, **more_metadata: Any) -> Arrays | None:
-    """The contents of an index file, from the metadata and the rows' hashes of each unit.
-
-    Args:
-        preparation: The finished work on the source's pieces.
-        more_metadata: JSON values to store beside the totals.
-
-    Returns:
-        None if a unit turns out to be missing or damaged. All damaged ones are then removed.
-    """
+    """The contents of an index file, from the metadata and the rows' hashes of each unit."""
     counts, kept, details, is_whole = Counts(), hashlib.sha256(), 0, True
     keys, units, first_samples, first_rows = [], [], [0], [0]
     layouts: list[dict[str, Any]] = []

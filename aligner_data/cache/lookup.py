@@ -68,12 +68,6 @@ def open_source(
         processes: How many processes may work, this one included.
         hash_kinds: Which of the rows' hashes "turns", "group" and "samples" to store, beside "content" and "prompt".
         verify: Whether to check every byte of the source's cache, and make again what is damaged.
-
-    Returns:
-        The samples.
-
-    Raises:
-        DataError: A file or a row cannot be read, or the cache cannot be read or written.
     """
     cache_dir = cache_dir.absolute()
     content = _content(source, cache_dir, threads=processes)
@@ -126,18 +120,7 @@ def open_source(
 
 
 def content_digest(source: Source, cache_dir: Path) -> str:
-    """The digest of a source's bytes or records, as in its fingerprint. Files that the cache has seen are not read.
-
-    Args:
-        source: The files or records.
-        cache_dir: The cache's folder.
-
-    Returns:
-        The digest in hexadecimal.
-
-    Raises:
-        DataError: A file cannot be read.
-    """
+    """The digest of a source's bytes or records, as in its fingerprint. Files that the cache has seen are not read."""
     return _content(source, cache_dir, threads=1).digest
 
 

@@ -1,7 +1,7 @@
 """A file's bytes in memory, with no descriptor left open.
 
 Python's `mmap` keeps a descriptor for each map before 3.13, and a cache has thousands of files. pyarrow's map keeps
-none, but importing it would take several times as long as a warm start. So this calls the system's own function.
+none, but importing it adds 30 ms to every start. So this calls the system's own function.
 """
 
 import ctypes
@@ -33,17 +33,7 @@ class _Map:
 
 
 def map_file(path: Path) -> np.ndarray:
-    """The bytes of a file, as a read-only array.
-
-    Args:
-        path: The file. It may be removed while the array is in use.
-
-    Returns:
-        An array of uint8.
-
-    Raises:
-        OSError: The file cannot be opened or mapped.
-    """
+    """The bytes of a file, as a read-only array."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if size < _SMALLEST_MAP:

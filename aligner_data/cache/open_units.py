@@ -30,18 +30,7 @@ class OpenUnits(dict[int, Unit]):
         return unit
 
     def borrow(self, number: int) -> Unit:
-        """A unit for one look, which is not kept open.
-
-        Args:
-            number: The unit's place in the source.
-
-        Returns:
-            The unit.
-
-        Raises:
-            IndexError: The source has no such unit.
-            DataError: The unit's file is gone, damaged or unreadable.
-        """
+        """A unit for one look, which is not kept open."""
         if (unit := self.get(number)) is not None:
             return unit
         if not 0 <= number < len(self._index):

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from hashlib import sha256
@@ -13,8 +12,8 @@ from typing import Any
 
 from aligner_data.cache.array_file import Arrays
 from aligner_data.cache.fingerprints import digest, digest_of_each
-from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
-from aligner_data.cache.remember import recall, remembered, remembered_path
+from aligner_data.cache.lock import PATIENCE_SECONDS
+from aligner_data.cache.remember import remembered_at, remembered_path
 from aligner_data.errors import DataError
 from aligner_data.reading.files.pieces import CutFile, short_digest
 from aligner_data.reading.files.record import Record
@@ -23,6 +22,7 @@ from aligner_data.reading.records.reading import Reading
 from aligner_data.reading.records.source import Source
 
 PIECE_BYTES = 2**20
+_SMALL_FILE_BYTES = 2**16
 _MOST_THREADS = 16
 _SLOWEST_BYTES_A_SECOND = 10 * 2**20
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -65,8 +65,9 @@ class FileContent:
         self._listing = [source.cut_key(file) for file in range(len(source.files))]
         if None in self._listing:
             summary = self._summary()
-        else:  # One look, however many files there are. Without patience, so that ranks divide the files.
-            summary = remembered(cache_dir, ["listing", self._listing, PIECE_BYTES], self._summary, patience=0)
+        else:  # One look, however many files there are. No rank waits for another here, so that they divide the files.
+            path = remembered_path(cache_dir, ["listing", self._listing, PIECE_BYTES])
+            summary = remembered_at(path, self._summary, patience=0) or self._summary()
         self.digest: str = summary.metadata["digest"]
         self.key: str = summary.metadata["key"]
         self.warnings: list[str] = []
@@ -97,10 +98,7 @@ class FileContent:
 
     @cached_property
     def _cuts(self) -> list[CutFile]:
-        jobs = {
-            file: (listed and ["cut", listed, PIECE_BYTES], partial(self._cut, file))
-            for file, listed in enumerate(self._listing)
-        }
+        jobs = {file: (self._cut_key(file), partial(self._cut, file)) for file in range(len(self._listing))}
         cuts = self._shared(jobs, threads=self._threads)
         if changed := self._source.changed_files():
             for file in changed:
@@ -111,6 +109,12 @@ class FileContent:
     def _summary(self) -> Arrays:
         key = digest_of_each([piece.digest for piece in cut.pieces] for cut in self._cuts)
         return Arrays({}, {"digest": digest_of_each(cut.digest for cut in self._cuts), "key": key})
+
+    def _cut_key(self, file: int) -> object:
+        """None if a file's cut cannot be remembered, or if reading the file costs no more than recalling that."""
+        data_file, listed = self._source.files[file], self._listing[file]
+        is_small = data_file.local_path is not None and (data_file.size or 0) < _SMALL_FILE_BYTES
+        return None if listed is None or is_small else ["cut", listed, PIECE_BYTES]
 
     def _cut(self, file: int) -> Any:
         return self._source.cut(file, PIECE_BYTES).to_json()
@@ -125,22 +129,17 @@ class FileContent:
         """Each file's JSON result, remembered under its key if it has one. Ranks divide the missing ones."""
         found: dict[int, Any] = {}
 
-        def get(file: int, patience: float) -> None:
+        def get(file: int, patience: float = 0) -> None:
             key, compute = jobs[file]
             if key is None:
                 found[file] = compute()
-            else:
-                stored = remembered(self._cache_dir, key, lambda: Arrays({}, {"json": compute()}), patience=patience)
+                return
+            path = remembered_path(self._cache_dir, key)
+            if stored := remembered_at(path, lambda: Arrays({}, {"json": compute()}), patience=patience):
                 found[file] = stored.metadata["json"]
 
-        def get_unless_claimed(file: int) -> None:
-            path = remembered_path(self._cache_dir, jobs[file][0])
-            with nullcontext(True) if jobs[file][0] is None or recall(path) else claiming(path) as ours:
-                if ours:
-                    get(file, 0)
-
         with ThreadPoolExecutor(threads) as pool:  # Hashing and downloading both let go of the interpreter.
-            list((pool.map if min(threads, len(jobs)) > 1 else map)(get_unless_claimed, jobs))
+            list((pool.map if min(threads, len(jobs)) > 1 else map)(get, jobs))
         for file in jobs:
             if file not in found:
                 get(file, PATIENCE_SECONDS + (self._source.files[file].size or 0) / _SLOWEST_BYTES_A_SECOND)

@@ -98,16 +98,7 @@ class Preparation:
         return {self._path(piece, row) for piece, row in found if not verify or self._open(piece, row, verify=True)}
 
     def run(self, *, processes: int, title: str) -> None:
-        """Make the missing units, and return once all are there, whoever made them.
-
-        Args:
-            processes: How many processes may work, this one included.
-            title: What the progress bar says.
-
-        Raises:
-            DataError: A row stops the preparation. It is the source's first such row.
-            OSError: The cache cannot be written.
-        """
+        """Return once all units are there, whoever made them. A `DataError` names the source's first bad row."""
         pieces = [piece for piece in range(len(self.pieces)) if self._first_missing(piece) is not None]
         self.missing_bytes = sum(self.pieces[piece].size for piece in pieces)
         try:

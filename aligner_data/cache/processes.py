@@ -13,11 +13,7 @@ from typing import Any
 
 
 def usable_cores() -> int:
-    """This process's share of the node's cores, since every other rank on the node prepares too.
-
-    Returns:
-        At least 1. The ranks are counted from what torchrun, SLURM, Open MPI or Lightning put in the environment.
-    """
+    """This process's share of the node's cores, since every other rank on the node prepares too."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if ranks := _first_number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         return max(1, cores // ranks)

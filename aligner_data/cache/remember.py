@@ -8,34 +8,25 @@ from aligner_data.cache.array_file import Arrays, read_array_file, write_array_f
 from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 
-__all__ = ["Arrays", "recall", "remembered", "remembered_path"]
+__all__ = ["Arrays", "recall", "remembered", "remembered_at", "remembered_path"]
 
 
-def remembered(
-    cache_dir: Path,
-    key: object,
-    compute: Callable[[], Arrays],
-    *,
-    verify: bool = False,
-    patience: float = PATIENCE_SECONDS,
-) -> Arrays:
+def remembered(cache_dir: Path, key: object, compute: Callable[[], Arrays], *, verify: bool = False) -> Arrays:
     """What `compute` returns, from the cache if it is there. A cache that cannot be written only costs time.
 
-    Args:
-        cache_dir: The cache's folder.
-        key: A JSON value that covers all that the result depends on, the version of `compute` included.
-        compute: Makes the result.
-        verify: Whether to check every byte of a stored result.
-        patience: How many seconds to wait for another process that is computing the same.
-
-    Returns:
-        The arrays, which may be read-only, and their metadata.
+    `key` is a JSON value that covers all that the result depends on, the version of `compute` included.
     """
-    path = remembered_path(cache_dir, key)
-    if (stored := recall(path, verify=verify)) is not None:
+    return remembered_at(remembered_path(cache_dir, key), compute, verify=verify) or compute()
+
+
+def remembered_at(
+    path: Path, compute: Callable[[], Arrays], *, verify: bool = False, patience: float = PATIENCE_SECONDS
+) -> Arrays | None:
+    """As `remembered`, but with no `patience` it gives None if another process is computing the same."""
+    if stored := recall(path, verify=verify):
         return stored
-    with claiming(path, patience):
-        if (stored := recall(path, verify=verify)) is not None:
+    with claiming(path, patience) as ours:
+        if (stored := recall(path, verify=verify)) or not (ours or patience):
             return stored
         computed = compute()
         with suppress(OSError):

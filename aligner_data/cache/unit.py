@@ -54,16 +54,7 @@ def chained_units(cache_dir: Path) -> list[tuple[str, int]]:
 
 
 def lay_out(rows: EncodedRows, *, is_last: bool, compared_documents: Sequence[str] | None) -> Arrays:
-    """The contents of a unit's file.
-
-    Args:
-        rows: The unit's rows. Their counts are completed.
-        is_last: Whether the unit ends its piece.
-        compared_documents: The documents that count towards the hash of kind "samples", or None for no such hash.
-
-    Returns:
-        The arrays, and the metadata that a source's index is made from.
-    """
+    """The contents of a unit's file."""
     samples, counts = rows.samples, rows.counts
     columns, lengths = _sequence_columns(samples)
     starts = _starts(lengths.sum(axis=1))
