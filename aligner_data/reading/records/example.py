@@ -53,6 +53,8 @@ class Tokens:
 
     ids: Any  # a one-dimensional numpy array of integers
     loss_mask: Any = None  # a numpy array of bools, as long as `ids`
+    verbatim: bool = False  # a trainer made them, and would train on them even if they teach nothing
+    prompt: list[dict[str, Any]] | None = None  # the messages that they were made from, for the prompt's hashes
 
     def prompt_length(self) -> int:
         """The ids before the answer, which is the last run of tokens with loss. If all carry loss, there is none."""

@@ -109,7 +109,7 @@ def _as_messages(side: Side) -> list[dict[str, Any]]:
     if isinstance(side, Chat):
         return side.messages
     if isinstance(side, Tokens):
-        return [{"role": "user", "content": _ids_as_text(side.ids[: side.prompt_length() or None])}]
+        return side.prompt or [{"role": "user", "content": _ids_as_text(side.ids[: side.prompt_length() or None])}]
     text = side.prompt or side.completion
     transcript = read_transcript(text)
     return transcript.messages if transcript else [{"role": "user", "content": text}]

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy
 
-from aligner_data.errors import Dropped
+from aligner_data.errors import BadRow, Dropped
 from aligner_data.reading.records.example import Example, Tokens
+
+PREPARED = "prepared"  # the schema's name
 
 
 def read_prepared(row: Mapping[str, Any]) -> list[Example | Dropped]:
@@ -15,6 +17,8 @@ def read_prepared(row: Mapping[str, Any]) -> list[Example | Dropped]:
     A sample has `input_ids` and perhaps `loss_mask`, each a list for each side, and perhaps `values` and `extras`. The
     row's `prompt` holds the messages that its prompt hash is taken from. With no sample, `dropped` gives the reason.
     """
+    if not isinstance(row, Mapping) or "samples" not in row:
+        raise BadRow("schema=prepared is only for the rows that with_data_module writes. Remove it.")
     if not row["samples"]:
         raise Dropped(row["dropped"])
     return [_example(sample, row.get("prompt")) for sample in row["samples"]]

@@ -12,6 +12,7 @@ from aligner_data.reading.records.chat.tools import read_tools
 from aligner_data.reading.records.example import Example
 from aligner_data.reading.records.groups import assign_group
 from aligner_data.reading.records.lookup import folded, with_paths
+from aligner_data.reading.records.prepared import PREPARED, read_prepared
 from aligner_data.reading.records.reading import Reading
 from aligner_data.reading.records.schemas.columns import FileSchema
 from aligner_data.reading.records.schemas.corrections import Corrections
@@ -66,7 +67,7 @@ class Source(RecordReader):
         hold_out_by: str | None = None,
         **files: Any,
     ) -> None:
-        if schema is not None and schema not in (names := (*SCHEMAS, *VENDOR_SCHEMAS)):
+        if schema not in (None, PREPARED) and schema not in (names := (*SCHEMAS, *VENDOR_SCHEMAS)):
             raise ConfigError(f"data.schema={schema} is not known. {suggest(schema, names)}")
         if transform is not None and not callable(transform):
             raise ConfigError(f"The transform of the source {name} is {show(transform)}, but must be a function.")
@@ -103,6 +104,8 @@ class Source(RecordReader):
             DataError: The file cannot be read this way, or the transform met a fault that is not the row's.
             ConfigError: The source's keys do not fit its rows.
         """
+        if self.schema == PREPARED:
+            return read_prepared(record.value)
         reader, value = self._readers.get((record.file, reading.task)), record.value
         if reader and self._takes_rows_as_they_are and type(value) is dict:
             binding = reader.plain_chats.get(tuple(value))
@@ -160,6 +163,8 @@ class Source(RecordReader):
             DataError: No schema fits the file, or several do.
             ConfigError: The schema does not suit the task, or the transform remembers the rows that it has seen.
         """
+        if self.schema == PREPARED:
+            return {"schema": PREPARED}
         reader = self._readers.get((file, reading.task)) or self._detect(file, reading)
         return reader.schema.summary() if reader else None
 
