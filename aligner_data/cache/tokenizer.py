@@ -34,6 +34,8 @@ class TokenizerSummary(NamedTuple):
     """What a start needs to know of a tokenizer and a chat template when all rows are in the cache.
 
     Attributes:
+        is_chat_model: Whether there is a template, other than the one that lets anything be tried on `builtin`.
+        takes_parts: Whether the template loops over a message's content.
         max_length: The model's own limit, or None if it states none.
         stop_ids: The tokens at which the model's generation config stops.
         control_tokens: The added tokens that show a text to have been through the template.
@@ -42,6 +44,8 @@ class TokenizerSummary(NamedTuple):
     tokenizer_digest: str
     template_digest: str
     has_template: bool
+    is_chat_model: bool
+    takes_parts: bool
     pad_id: int
     max_length: int | None
     stop_ids: tuple[int, ...]
@@ -154,6 +158,8 @@ class LazyTokenizer:
             tokenizer_digest=metadata.digest,
             template_digest=templates.digest,
             has_template=templates.text is not None,
+            is_chat_model=templates.text is not None and not (self._name == BUILTIN and chat_template is None),
+            takes_parts=templates.takes_parts,
             pad_id=metadata.pad_id,
             max_length=self._model.max_length,
             stop_ids=tuple(self._model.stop_ids),

@@ -1,19 +1,21 @@
 """Examples to token ids and loss masks, for every task."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from aligner_data.encoding.lengths import CUT_WITH_ITS_SCORE, LengthRules, Overlong, TooLong
-from aligner_data.encoding.pairs import share_prompt
+from aligner_data.encoding.masks.conversation import MaskSettings
+from aligner_data.encoding.masks.pairs import share_prompt
+from aligner_data.encoding.masks.targets import Render, Renderers, Targets
 from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.encoding.targets import Targets
-from aligner_data.encoding.templates.frame_sandbox import TracedTemplate
-from aligner_data.encoding.templates.frames import Frames
+from aligner_data.encoding.shortcuts.frames import Frames
+from aligner_data.encoding.shortcuts.links import Links
+from aligner_data.encoding.shortcuts.tracing import TracedTemplate
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.backends import Backends
 from aligner_data.encoding.tokenizers.excerpts import shortest_cut_text, tokenize_end
@@ -26,7 +28,7 @@ from aligner_data.reading.records.example import Chat, Example, Plain, Side, Tok
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong", "TooLong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 8
+VERSION = 9
 
 
 @dataclass(slots=True)
@@ -39,14 +41,14 @@ class Encoded:
         cut: Whether `overlong=truncate` shortened it.
         notes: What the report counts. A row counts once for a note, however many of its parts have it.
         added_tokens: How many of its tokens are there only because the example was split into parts.
-        template_kwargs: The config's or the source's arguments for the chat template, under a task that generates.
+        prompt: Under a task that generates, what a server needs to render the same chat.
     """
 
     sides: tuple[MaskedIds, ...]
     cut: bool = False
     notes: tuple[str, ...] = ()
     added_tokens: int = 0
-    template_kwargs: dict[str, Any] | None = None
+    prompt: dict[str, Any] | None = None
 
     @property
     def prompt_length(self) -> int:
@@ -79,9 +81,9 @@ class Encoder:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         train_on: str = "assistant",
         max_length: int = 2048,
-        overlong: str | None = "drop",
+        overlong: str | None = None,
         max_new_tokens: int = 256,
-        match_inference: bool = False,
+        match_inference: bool = True,
         keep_special_tokens: Sequence[str] | None = None,
         ignore: Collection[str] = (),
         rules_version: int = 2,
@@ -89,11 +91,16 @@ class Encoder:
         vocabulary: Vocabulary | None = None,
         model: ModelFacts | None = None,
     ) -> None:
-        model = model or ModelFacts()
-        match_inference = match_inference and (train_on != "all" or "all" in rules.train_on)
+        model, train_on = model or ModelFacts(), rules.train_on.get(train_on, train_on)
         self._rules, self._wants_fast = rules, fast
-        self._ignore, self._rules_version = frozenset(ignore), rules_version
-        self._falls_back = not match_inference  # The first release had no such key, so it promised nothing under it.
+        self.match_inference = match_inference and train_on != "all"
+        self._settings = MaskSettings(
+            rules=rules,
+            train_on=train_on,
+            match_inference=self.match_inference,
+            ignore=frozenset(ignore),
+            rules_version=rules_version,
+        )
         self._lengths = LengthRules(
             rules=rules,
             max_length=max_length,
@@ -102,57 +109,29 @@ class Encoder:
             model_limit=model.max_length,
         )
         self._vocabulary = vocabulary or Vocabulary(tokenizer)
-        templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
-        self._prompt_kwargs = templates.arguments if rules.prompt_only else {}
-        self._new_targets = partial(
-            Targets,
+        self._templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
+        self._renderers = Renderers(self._templates, self._vocabulary, self._settings)
+        self._targets = Targets(
+            self._renderers,
             self._vocabulary,
-            templates,
-            rules=rules,
-            train_on=train_on,
-            match_inference=match_inference,
-            keep_special_tokens=keep_special_tokens or (),
+            self._settings,
+            stop_ids=model.stop_ids,
+            keep_special_tokens=keep_special_tokens,
         )
-        self._targets = self._new_targets()
         self._expected_bytes: int | None = None
-        self.has_template: bool = templates.text is not None
+
+    @property
+    def stop_token(self) -> str | None:
+        """The token in which the template ends a reply, at which generation must stop, if it is one token."""
+        return self._targets.stop_token
 
     def encode_parts(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
-        """Turn examples into samples.
-
-        Args:
-            examples: The examples, of any number of rows.
-
-        Returns:
-            For each example its parts, among which a dropped one keeps its place, or else why it has none.
+        """For each example its parts, among which a dropped one keeps its place, or else why it has none.
 
         Raises:
-            ConfigError: The data holds conversations, and there is no template that can be compiled.
+            ConfigError: The tokenizer or the template cannot serve such rows at all.
             FastMismatch: A shortcut disagrees with the slow path, so the whole source has to be redone.
         """
-        results = self._encode(examples)
-        for place, (example, result) in enumerate(zip(examples, results, strict=True)):
-            if type(result) is BadRow and example.fallbacks and self._falls_back:
-                results[place] = self._first_accepted(example.fallbacks()) or result
-        for result in results if self._prompt_kwargs else ():
-            for part in result if isinstance(result, list) else ():
-                if isinstance(part, Encoded):
-                    part.template_kwargs = self._prompt_kwargs
-        return results
-
-    def _first_accepted(self, readings: list[Example]) -> list[Encoded | Dropped] | Dropped | None:
-        for reading in readings:
-            (parts,) = self._encode([reading])
-            if isinstance(parts, list):
-                return [
-                    replace(part, notes=part.notes + reading.notes) if isinstance(part, Encoded) else part
-                    for part in parts
-                ]
-            if isinstance(parts, Dropped):
-                return parts
-        return None
-
-    def _encode(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
         drafts = [self._draft(example) for example in examples]
         passages = [passage for draft in drafts if type(draft) is list for passage in draft]
         longest = shortest_cut_text(self._lengths.limit)
@@ -172,14 +151,20 @@ class Encoder:
             except BadRow as verdict:
                 # A traceback would keep the frames, and with them all of these examples, alive.
                 results.append(verdict.with_traceback(None))
+        if self._rules.prompt_only:
+            for example, parts in zip(examples, results, strict=True):
+                if type(side := example.sides[0]) is Chat and type(parts) is list and type(parts[0]) is Encoded:
+                    parts[0].prompt = self._prompt(side)
         return results
 
-    def expect(self, size_in_bytes: int) -> None:
-        """Say how much data is about to be encoded, so that a small source is spared a fast tokenizer's set-up.
+    def _prompt(self, chat: Chat) -> dict[str, Any]:
+        arguments = self._templates.arguments | (chat.template_kwargs or {})
+        prompt = {"messages": self._targets.conversation(chat)[0].messages, "tools": chat.tools or None}
+        prompt |= {"chat_template_kwargs": arguments} if arguments else {}
+        return prompt | ({"continue_final_message": True} if chat.ends_open else {})
 
-        Args:
-            size_in_bytes: The size of the records. The sizes of several calls add up.
-        """
+    def expect(self, size_in_bytes: int) -> None:
+        """Say how many bytes of records will come, so that a small source is spared a fast tokenizer's set-up."""
         self._expected_bytes = (self._expected_bytes or 0) + size_in_bytes
 
     def _tokenize_long(self, example: Example, passage: Passage) -> MaskedIds | BadRow:
@@ -199,24 +184,23 @@ class Encoder:
 
     def _draft(self, example: Example) -> list[Passage] | Dropped | BadRow:
         """The text of each side or, for a chat that is split, of each part. Ids that are made already have none."""
-        passages: list[Passage] = []
+        sides: Any = example.sides  # They are all of one kind.
         try:
-            for side in example.sides:
-                if isinstance(side, Chat):
-                    passages += self._render(side)
-                elif isinstance(side, Plain):
-                    passages.append(self._targets.of_plain(side))
+            if type(sides[0]) is Chat:
+                return self._targets.of_chats(sides, self._render)
+            return [self._targets.of_plain(side) for side in sides if type(side) is Plain]
         except (Dropped, BadRow) as verdict:
             return verdict.with_traceback(None)
-        return passages
 
     @cached_property
-    def _render(self) -> Callable[[Chat], list[Passage]]:
+    def _render(self) -> Render:
         if not self._wants_fast:
-            return self._targets.of_chat
-        traced = self._new_targets(compile_template=TracedTemplate)
-        traced.control_tokens = self._targets.control_tokens
-        return Frames(self._targets.of_chat, traced.of_chat, self._targets.control_tokens.disguises).passages
+            return self._renderers.passages
+        traced = Renderers(self._templates, self._vocabulary, self._settings, TracedTemplate)
+        frames = Frames(self._renderers.passages, traced.passages)
+        if not (self.match_inference and self._rules.can_split):
+            return frames.passages
+        return partial(frames.passages, otherwise=Links(self._renderers, frames.passages).passages)
 
     @cached_property
     def _backends(self) -> Backends:
@@ -268,7 +252,8 @@ class Encoder:
         chats = [side for side in pair.sides if isinstance(side, Chat)]
         if any(chat.untrained_ranges for chat in chats):
             return False  # A range without loss may open a reply.
-        prompts = [chat.messages[: min(self._targets.trained_replies(chat), default=0)] for chat in chats]
+        sides = [self._targets.conversation(chat)[0] for chat in chats]
+        prompts = [side.messages[: min(side.trained, default=0)] for side in sides]
         return all(prompt == prompts[0] for prompt in prompts[1:])
 
     def _with_bos_and_eos(self, plain: Plain, tokenized: MaskedIds) -> MaskedIds:

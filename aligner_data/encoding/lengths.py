@@ -9,6 +9,7 @@ from aligner_data.encoding.passage import MaskedIds
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.errors import BadRow, ConfigError, Dropped
 
+NO_LIMIT = 2**20  # the limit of a model that states none
 _LONGEST_DEFAULT_PIECE = 8192  # A model's own limit may be millions of tokens, which no step has room for.
 CUT_WITH_ITS_SCORE = (
     "a text that is cut keeps the score of the whole, so the model learns to judge a reply that it may not see. "
@@ -67,7 +68,7 @@ class LengthRules:
     def piece_length(self) -> int | None:
         """The length of the pieces that a document is split into, or None if it stays whole."""
         if self.overlong is None and self.rules.can_split and self.max_length > 1:
-            is_models_own = self.max_length == self.model_limit
+            is_models_own = self.max_length == (self.model_limit or NO_LIMIT)
             return min(self.max_length, _LONGEST_DEFAULT_PIECE) if is_models_own else self.max_length
         return self.max_length if self.overlong == "split" else None
 

@@ -7,7 +7,7 @@ from aligner_data.batching.layout import split_by
 from aligner_data.batching.sequences import INPUT_IDS
 from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.reading.records.example import Chat, Example, Plain
+from aligner_data.reading.records.example import Example, Plain
 from aligner_data.reading.records.reading import Reading
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import RankStep, Task
@@ -33,12 +33,8 @@ class Ppo(Task):
 
     def sample(self, example: Example, encoded: Encoded) -> Sample:
         sample, (prompt,) = super().sample(example, encoded), example.sides
-        if isinstance(prompt, Chat):
-            kwargs = (encoded.template_kwargs or {}) | (prompt.template_kwargs or {})
-            own = {"chat_template_kwargs": kwargs} if kwargs else {}
-            sample.documents["prompt"] = {"messages": prompt.messages, "tools": prompt.tools or None, **own}
-        else:
-            sample.documents["prompt"] = {"text": prompt.prompt if isinstance(prompt, Plain) else None}
+        text = prompt.prompt if isinstance(prompt, Plain) else None
+        sample.documents["prompt"] = encoded.prompt or {"text": text}
         return sample
 
     def prompts(self, step: RankStep) -> list[dict[str, Any]]:

@@ -82,6 +82,17 @@ def only_part(outcome):
     return part
 
 
+def shown(side, **settings):
+    """Each part's text, with what carries loss in brackets."""
+    parts = encode_parts(side, **settings)
+    assert isinstance(parts, list), parts
+    decode, texts = (settings.get("tokenizer") or shared_tokenizer("builtin")).decode, []
+    for part in parts:
+        runs = groupby(zip(*part.sides[0], strict=True), key=lambda token: token[1])
+        texts.append("".join(("[{}]" if loss else "{}").format(decode([int(n) for n, _ in run])) for loss, run in runs))
+    return texts
+
+
 def refusal(*sides, **settings):
     outcome = encode(*sides, **settings)
     assert isinstance(outcome, BadRow)

@@ -17,5 +17,10 @@ def source(name):
 
 
 def encoder_for(name, **settings):
-    settings |= {"chat_template": source(name), "chat_template_kwargs": TOKENS, "max_length": 10**5, "fast": False}
+    settings = {
+        "chat_template": source(name),
+        "chat_template_kwargs": TOKENS,
+        "max_length": 10**5,
+        "fast": False,
+    } | settings
     return Encoder(rules=TASKS["sft"].encoding, tokenizer=shared_tokenizer("builtin"), **settings)

@@ -47,9 +47,7 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_give_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "reply", ["hi", "assistant", "user\nhi", " \n spaced \n", "", "日本 \U0001f600", "{{ 1 }} ${x}"]
-)
+@pytest.mark.parametrize("reply", ["hi", "assistant", "user\nhi", " \n spaced \n", "日本 \U0001f600", "{{ 1 }} ${x}"])
 def test_only_the_reply_carries_loss_whatever_it_says(reply):
     for tools in (None, TOOLS):
         encoded = encode(chat("hi", reply, "hi", reply, "hi", "yo", tools=tools))
@@ -145,15 +143,9 @@ def test_reasoning_that_the_template_strips_is_noted_and_each_answer_is_there_on
         assistant(thought + answer) if inline else assistant(answer, reasoning_content=thought)
         for thought, answer in zip(thoughts, ("one", "two"), strict=True)
     )
-    encoded = encode(chat("a", one, "b", two), chat_template=stripping)
+    encoded = encode(chat("a", one, "b", two), chat_template=stripping, match_inference=False, rules_version=1)
     assert targets_of(encoded) == ["one</s>", "<think>thought2</think>two</s>"]
     assert "earlier reasoning stripped by the template" in encoded.notes
-
-
-def test_a_template_with_no_place_for_reasoning_is_noted():
-    tokenizer = small_tokenizer(chat_template=template(TAGGED))
-    encoded = encode(chat("a", assistant("b", reasoning_content="hm")), tokenizer=tokenizer)
-    assert encoded.notes == ("reasoning of the last reply left out by the template",)
 
 
 @pytest.mark.parametrize("task", ["sft", "ppo"])
@@ -240,7 +232,7 @@ def test_a_template_that_branches_on_content_is_followed():
 )
 def test_a_mask_that_cannot_be_established_is_refused(text):
     for side in (chat(*"ab"), chat(*"abcd")):
-        assert "cannot be established" in refusal(side, chat_template=text)
+        assert "cannot be established" in refusal(side, chat_template=text, match_inference=False)
 
 
 def test_a_templates_own_generation_markers_are_followed():
@@ -248,8 +240,14 @@ def test_a_templates_own_generation_markers_are_followed():
         "{% if m.role == 'assistant' %}{% generation %}<bot>{{ m.content }}{% endgeneration %}</s>"
         "{% generation %}!{% endgeneration %}{% else %}" + TAGGED + "{% endif %}"
     )
-    assert targets_of(encode(chat(*"abcd"), chat_template=marked)) == ["<bot>b", "!", "<bot>d", "!"]
-    assert targets_of(encode(chat(*"abcd"), chat_template=marked, train_on="last_assistant")) == ["<bot>d", "!"]
+    assert targets_of(encode(chat(*"abcd"), chat_template=marked, match_inference=False)) == [
+        "<bot>b",
+        "!",
+        "<bot>d",
+        "!",
+    ]
+    last = encode(chat(*"abcd"), chat_template=marked, train_on="last_assistant", match_inference=False)
+    assert targets_of(last) == ["<bot>d", "!"]
 
 
 def test_markers_that_move_with_the_content_are_followed():
@@ -262,7 +260,9 @@ def test_markers_that_move_with_the_content_are_followed():
 
 def test_markers_that_join_a_trained_reply_to_an_untrained_one_are_refused():
     joined = "{% generation %}" + template(TAGGED) + "{% endgeneration %}"
-    assert "join a reply" in refusal(chat(*"abcd"), chat_template=joined, train_on="last_assistant")
+    assert "join a reply" in refusal(
+        chat(*"abcd"), chat_template=joined, train_on="last_assistant", match_inference=False
+    )
 
 
 def test_a_templates_today_is_the_first_of_january_2025():
@@ -291,7 +291,6 @@ def test_templates_run_in_the_sandbox(code):
 def test_a_missing_or_broken_template_is_a_config_error_only_for_chats(tmp_path):
     for settings, words in [({}, r"data\.chat_template=chatml"), ({"chat_template": "a\n{% if %}"}, "line 2")]:
         encoder = Encoder(rules=TASKS["sft"].encoding, tokenizer=small_tokenizer(), **settings)
-        assert encoder.has_template == bool(settings)
         assert not isinstance(encode_each(encoder, [Example((Plain("a", "b"),))])[0], Exception)
         with pytest.raises(ConfigError, match=words):
             encoder.encode_parts([Example((chat("a", "b"),))])

@@ -3,17 +3,19 @@
 import copy
 import random
 from collections import Counter
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from aligner_data.encoding.encoder import Encoder, FastMismatch
+from aligner_data.encoding.masks.conversation import MaskSettings
+from aligner_data.encoding.masks.targets import Renderers, Targets
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.encoding.targets import Targets
-from aligner_data.encoding.templates import frames
-from aligner_data.encoding.templates.frame_sandbox import TracedTemplate
-from aligner_data.encoding.templates.template import TemplateChoice
+from aligner_data.encoding.shortcuts import frames
+from aligner_data.encoding.shortcuts.tracing import TracedTemplate
+from aligner_data.encoding.templates.template import ChatTemplate, TemplateChoice
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped
 from aligner_data.reading.records.example import Chat, Example
@@ -101,34 +103,40 @@ SHAPES = [Writer.plain, Writer.spaced, Writer.reasoning, Writer.inline, Writer.t
 class Paths:
     """The slow path, and frames that are learned at the first sighting and never checked against it."""
 
-    def __init__(self, template, rules=SFT, train_on="assistant", **settings):
+    def __init__(self, template, rules=SFT, train_on="assistant", match_inference=False):
         tokenizer = shared_tokenizer("builtin")
         choice = TemplateChoice(tokenizer, template, {"bos_token": "<s>", "eos_token": "</s>"})
-        settings |= {"rules": rules, "train_on": train_on}
-        slow = Targets(Vocabulary(tokenizer), choice, **settings)
-        traced = Targets(Vocabulary(tokenizer), choice, compile_template=TracedTemplate, **settings)
-        self.slow, self.counts = slow.of_chat, Counter()
-        self.frames = frames.Frames(self._fall_back, traced.of_chat, slow.control_tokens.disguises)
+        keys = {"train_on": train_on, "match_inference": match_inference, "ignore": frozenset(["reasoning"])}
+        vocabulary, settings = Vocabulary(tokenizer), MaskSettings(rules=rules, rules_version=2, **keys)
+        self.renderers, traced = (
+            Renderers(choice, vocabulary, settings, kind) for kind in (ChatTemplate, TracedTemplate)
+        )
+        self.targets = Targets(self.renderers, vocabulary, settings, stop_ids=(), keep_special_tokens=None)
+        self.frames = frames.Frames(None, traced.passages)
+
+    def slow(self, side):
+        return self.targets.of_chats([side], self.renderers.passages)
+
+    def compare(self, side):
+        """Whether the chat was filled into a frame, in which case the result must be the slow path's."""
+        before = copy.deepcopy(side)
+        try:
+            passages = self.targets.of_chats([side], partial(self.frames.passages, otherwise=self._fall_back))
+        except (LookupError, BadRow, Dropped):
+            return False
+        assert passages == self.slow(side), side
+        assert side == before
+        return True
 
     def _fall_back(self, conversation):
         raise LookupError
 
-    def compare(self, conversation):
-        """Whether the conversation was filled into a frame, in which case the result must be the slow path's."""
-        before = copy.deepcopy(conversation)
-        try:
-            passages = self.frames.passages(conversation)
-        except LookupError:
-            return False
-        assert passages == self.slow(conversation), conversation
-        assert conversation == before
-        return True
-
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    monkeypatch.setattr(frames, "_SIGHTINGS_TO_LEARN", 1)
-    monkeypatch.setattr(frames.Frames, "_checked", lambda self, chat, shape, frame, passages: passages)
+    monkeypatch.setattr(frames, "_SIGHTINGS_TO_LEARN", 0)
+    monkeypatch.setattr(frames, "_CHECKED_EVERY", 10**9)
+    monkeypatch.setattr(frames._Frame, "is_checked", True)
 
 
 def is_refused(paths, conversation):

@@ -1,4 +1,4 @@
-"""`match_inference` on the templates that TRL ships, judged by transformers' own rendering and nothing of ours."""
+"""The default settings on the templates that TRL ships, judged by transformers' own rendering and nothing of ours."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from transformers.utils import chat_template_utils
 
 from aligner_data.errors import BadRow
 from aligner_data.reading.records.example import Example
-from tests.encoding.helpers import TOOLS, assistant, call, chat, result, shared_tokenizer, system, text_of, user
+from tests.encoding.helpers import TOOLS, assistant, call, chat, result, shared_tokenizer, system, user
 from tests.encoding.public_templates import NAMES, TOKENS, encoder_for, source
 
 pytestmark = pytest.mark.slow
@@ -35,11 +35,15 @@ CHATS = {
 }
 # What these templates print after a last turn's stop token, and the stop of those that print none.
 AFTER_STOP = re.compile(r"(?<=<\|end\|>)\s*</s>$|(?<=<\|eot_id\|>)<\|start_header_id\|>assistant<\|end_header_id\|>$")
+EMPTY_BLOCK = re.compile(r"<think>\s*</think>\s*|<\|channel>thought\n<channel\|>")
+FOR_IMAGES = ("idefics", "llava", "smolvlm")  # These take no plain string.
 NEXT_TURN = re.compile(r"<\|(user|observation)\|>$")
 
 
 def render(name, messages, tools, **settings):
     messages = [{"thinking": m["reasoning_content"], **m} if "reasoning_content" in m else m for m in messages]
+    if name.startswith(FOR_IMAGES):
+        messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     with mock.patch.object(chat_template_utils, "datetime", mock.Mock(now=lambda: datetime(2025, 1, 1))):
         return shared_tokenizer("builtin").apply_chat_template(
             messages, tools=tools, chat_template=source(name), tokenize=False, **settings, **TOKENS
@@ -51,16 +55,20 @@ def expected_replies(name, side):
     replies = []
     for index, message in enumerate(side.messages):
         if message["role"] == "assistant":
-            prompt = render(name, side.messages[:index], side.tools, add_generation_prompt=True)
-            finished = render(name, side.messages[: index + 1], side.tools)
+            thinks = (
+                "Why"
+                in render(name, side.messages[: index + 1], side.tools, enable_thinking=True).rpartition("Hear")[2]
+            )
+            prompt = render(name, side.messages[:index], side.tools, add_generation_prompt=True, enable_thinking=thinks)
+            finished = render(name, side.messages[: index + 1], side.tools, enable_thinking=thinks)
             # The two are lined up at the last message before the reply, since the history may differ.
             word = side.messages[index - 1]["content"]
             header = prompt.rpartition(word)[2]
             turn = finished.rpartition(word)[2]
             if not turn.startswith(header):  # Only a closed block may be missing from the finished turn.
-                header = header.removesuffix("<|channel>thought\n<channel|>")
+                header = EMPTY_BLOCK.sub("", header)
             assert turn.startswith(header), name
-            replies.append((prompt, AFTER_STOP.sub("", turn.removeprefix(header).rstrip())))
+            replies.append((prompt, AFTER_STOP.sub("", EMPTY_BLOCK.sub("", turn.removeprefix(header)).rstrip())))
     return replies
 
 
@@ -79,21 +87,26 @@ def trained_replies(name, parts):
 
 
 @cache
-def outcomes(name, match_inference=True):
-    encoder = encoder_for(name, match_inference=match_inference)
-    return dict(zip(CHATS, encoder.encode_parts([Example((side,)) for side in CHATS.values()]), strict=True))
+def outcomes(name):
+    """With default settings, or else with `ignore=[reasoning]` where the template prints none."""
+    examples = {kind: [Example((side,))] for kind, side in CHATS.items()}
+    encoder = encoder_for(name)
+    found = {kind: encoder.encode_parts(each)[0] for kind, each in examples.items()}
+    if lost := [kind for kind, outcome in found.items() if "ignore=[reasoning]" in str(outcome)[:300]]:
+        encoder = encoder_for(name, ignore=["reasoning"])
+        found |= {kind: encoder.encode_parts(examples[kind])[0] for kind in lost}
+    return found, lost
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_reply_follows_its_inference_prompt_once_or_the_row_is_refused(name):
-    for kind, parts in outcomes(name).items():
+    found, lost = outcomes(name)
+    has_place = "Why1" in render(name, CHATS["reasoning"].messages[:2], None, enable_thinking=True)
+    assert not (has_place and {"reasoning", "inline"} & {*lost})
+    for kind, parts in found.items():
         if isinstance(parts, BadRow):
             continue
-        side = CHATS[kind]
-        # Where a template would write two blocks, the row's own is read as its reasoning.
-        if kind == "inline" and render(name, side.messages[:2], None).count("</think>") > 1:
-            side = CHATS["reasoning"] if "Why1" in render(name, CHATS["reasoning"].messages[:2], None) else side
-        expected = expected_replies(name, side)
+        expected = expected_replies(name, CHATS["reasoning" if kind == "inline" and has_place else kind])
         assert trained_replies(name, parts) == sorted(expected), kind
         texts = [prompt + reply for prompt, reply in expected]
         assert len(parts) == sum(not any(other.startswith(text) for other in set(texts) - {text}) for text in texts), (
@@ -101,21 +114,13 @@ def test_each_reply_follows_its_inference_prompt_once_or_the_row_is_refused(name
         )
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_without_the_key_a_row_is_counted_exactly_if_the_key_would_change_its_text(name):
-    for kind, whole in outcomes(name, match_inference=False).items():
-        if isinstance(whole, BadRow):
-            continue
-        parts = outcomes(name)[kind]
-        is_same = not isinstance(parts, BadRow) and [text_of(part) for part in parts] == [text_of(whole[0])]
-        assert sum("match_inference" in note for note in whole[0].notes) == (not is_same), kind
-
-
 def test_most_templates_are_matched_and_most_of_those_keep_a_plain_chat_whole():
-    taken = [(kind, parts) for name in NAMES for kind, parts in outcomes(name).items() if isinstance(parts, list)]
+    taken = [(kind, parts) for name in NAMES for kind, parts in outcomes(name)[0].items() if isinstance(parts, list)]
     right, single = Counter(kind for kind, _ in taken), Counter(kind for kind, parts in taken if len(parts) == 1)
-    print(f"Of {len(NAMES)} templates, right: {dict(right)}; in one sample: {dict(single)}")
-    assert right["plain"] >= 90
-    assert min(right["reasoning"], right["inline"]) >= 85
-    assert min(right["tools"], right["agent"]) >= 60
+    ignoring = Counter(kind for name in NAMES for kind in outcomes(name)[1])
+    print(
+        f"Of {len(NAMES)} templates, right: {dict(right)}; in one sample: {dict(single)}; with ignore: {dict(ignoring)}"
+    )
+    assert min(right["plain"], right["reasoning"], right["inline"]) >= 100
+    assert min(right["tools"], right["agent"]) >= 68
     assert single["plain"] >= 70

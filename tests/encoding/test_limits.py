@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from aligner_data.encoding.lengths import TooLong
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.templates import budget
 from aligner_data.encoding.templates.template import ChatTemplate
+from aligner_data.encoding.tokenizers.model_files import ModelFacts
 from aligner_data.errors import BadRow, ConfigError, Dropped
 from aligner_data.reading.records.example import Plain, Tokens
 from tests.encoding.helpers import TAGGED, chat, encode, encode_parts, refusal, targets_of, template, text_of
@@ -34,7 +36,21 @@ def test_a_split_text_ends_in_one_eos_and_says_what_splitting_added():
 @pytest.mark.parametrize("side", [chat("a", "b"), Plain("prompt", "completion")])
 def test_an_overlong_row_that_is_no_document_is_dropped_under_split(side):
     outcome = encode(side, max_length=4, overlong="split")
-    assert (type(outcome), str(outcome)) == (Dropped, "too_long")
+    assert (type(outcome), str(outcome)) == (TooLong, "too_long")
+
+
+@pytest.mark.parametrize(
+    ("max_length", "model_limit", "lengths"),
+    [(9000, 9000, [8192, 1810]), (2**20, None, [8192, 1810]), (9000, 20000, [9000, 1002]), (6000, 6000, [6000, 4002])],
+)
+def test_with_overlong_unset_a_document_is_split_into_pieces_of_a_usable_size(max_length, model_limit, lengths):
+    parts = encode_parts(Plain("", "a" * 10_000), max_length=max_length, model=ModelFacts(model_limit))
+    assert [len(part.sides[0][0]) for part in parts] == lengths
+
+
+def test_with_overlong_unset_a_dropped_row_knows_the_limit_that_would_fit_it():
+    assert encode(Plain("q" * 50_000, "a"), max_length=8).fitting_length == 50_002
+    assert encode(Plain("q" * 100), task="ppo", max_length=50, max_new_tokens=20).fitting_length == 120
 
 
 @pytest.mark.parametrize("settings", [{"task": "dpo"}, {"max_length": 1}])
@@ -88,7 +104,7 @@ def test_a_loop_that_breaks_pays_only_for_its_passes():
 @pytest.mark.slow
 def test_a_conversation_that_is_too_long_for_its_template_is_a_bad_row():
     quadratic = template("{% for other in messages %}{% endfor %}" + TAGGED)
-    outcome = encode(chat(*"ab" * 600), chat_template=quadratic)
+    outcome = encode(chat(*"ab" * 600), chat_template=quadratic, match_inference=False)
     assert isinstance(outcome, BadRow)
     assert "limit of 1,000,000 loop steps and macro calls on this conversation of 1,200 messages" in str(outcome)
 
@@ -101,5 +117,5 @@ def test_the_messages_that_are_rendered_grow_in_step_with_a_conversation(monkeyp
         return render(self, messages, *arguments, **settings)
 
     monkeypatch.setattr(ChatTemplate, "render", counting)
-    assert len(targets_of(encode(chat(*"ab" * 300), max_length=10**5))) == 300
+    assert len(targets_of(encode(chat(*"ab" * 300), max_length=10**5, match_inference=False))) == 300
     assert 600 <= sum(rendered) < 40 * 600

@@ -5,12 +5,11 @@ import json
 import pytest
 
 from aligner_data.encoding.templates.template import TemplateChoice
-from aligner_data.errors import ConfigError, Dropped
-from aligner_data.reading.records.example import Plain
+from aligner_data.encoding.tokenizers.model_files import ModelFacts
+from aligner_data.errors import ConfigError
 from tests.encoding.helpers import (
     END,
     TAGGED,
-    assistant,
     chat,
     encode,
     encode_parts,
@@ -87,46 +86,15 @@ def test_a_rows_own_template_variables_win_and_cannot_forge_a_turn():
     assert "a row's chat_template_kwargs cannot set messages" in forging.notes
 
 
-def test_a_special_token_in_a_message_is_text_and_counted_unless_it_is_kept():
-    tokenizer = small_tokenizer(chat_template=template(TAGGED))
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<answer>"]})
-    answer, side = tokenizer.convert_tokens_to_ids("<answer>"), chat("a</s>", "<answer>4")
-    spelled = encode(side, tokenizer=tokenizer)
-    kept = encode(side, tokenizer=tokenizer, keep_special_tokens=["<answer>"])
-    assert [list(one.sides[0][0]).count(answer) for one in (spelled, kept)] == [0, 1]
-    assert list(kept.sides[0][0]).count(tokenizer.eos_token_id) == 2
-    assert targets_of(kept, tokenizer) == ["<answer>4</s>"]
-    assert [note.split()[3] for note in spelled.notes] == ["</s>", "<answer>"]
-    assert [note.split()[3] for note in kept.notes] == ["</s>"]
-    assert "data.keep_special_tokens" in kept.notes[0]
-    with pytest.raises(ConfigError, match='"<anwser>", which is not one of'):
-        encode(side, tokenizer=tokenizer, keep_special_tokens=["<anwser>"])
-
-
-def test_a_stop_token_that_is_not_eos_is_named():
+def test_a_stop_token_at_which_generation_would_not_stop_is_named():
     def notes(close, **settings):
         tokenizer = small_tokenizer(chat_template=template("<{{ m.role }}>{{ m.content }}" + close))
         return " ".join(encode(chat("a", "b"), tokenizer=tokenizer, **settings).notes)
 
-    assert "stop token <s>, which is not the tokenizer's EOS (</s>)" in notes("<s>\n")
+    assert "trained to end in the stop token <s>," in notes("<s>\n")
+    assert notes("<s>\n", model=ModelFacts(stop_ids=[small_tokenizer().bos_token_id])) == ""
     assert 'no single token stops a reply: replies are trained to end in "<done>"' in notes("<done>")
     assert notes("</s>\n") == notes("<done></s>") == notes("<done>", task="ppo") == ""
-
-
-def test_a_blank_reply_among_others_is_counted_if_it_carries_loss():
-    assert "a blank reply carries loss" in encode(chat("a", " ", "b", "c")).notes[0]
-    assert encode(chat("a", " ", "b", "c", untrained=frozenset({1}))).notes == ()
-    assert encode(chat("a", assistant("", reasoning_content="hm"), "b", "c")).notes == ()
-    assert isinstance(encode(chat("a", " ")), Dropped)
-
-
-def test_a_plain_prompt_is_counted_only_under_a_chat_models_tokenizer():
-    tokenizer = small_tokenizer(chat_template=template(TAGGED))
-    assert "data.string_prompts=chat" in encode(Plain("q", "a"), tokenizer=tokenizer).notes[0]
-    assert "data.string_prompts=chat" in encode(Plain("q"), tokenizer=tokenizer, task="ppo").notes[0]
-    for side in (Plain("", "a document"), Plain("user: q</s>bot: ", "a"), Plain("<extra_id_1>User\nq", "a")):
-        assert encode(side, tokenizer=tokenizer).notes == ()
-    assert encode(Plain("q", "a")).notes == encode(Plain("q", "a"), tokenizer=small_tokenizer()).notes == ()
 
 
 @pytest.mark.parametrize("name", ["chat_template.json", "saved.txt"])

@@ -1,4 +1,4 @@
-"""The chat templates that TRL ships, with their `_training` variants as the oracle."""
+"""The chat templates that TRL ships, rendered whole and as they are, with their `_training` variants as the oracle."""
 
 import re
 from collections import Counter
@@ -47,7 +47,7 @@ def has_markers(name):
 
 @cache
 def ours(name):
-    encoder = encoder_for(name)
+    encoder = encoder_for(name, match_inference=False, rules_version=1)
     return dict(zip(CHATS, encode_each(encoder, [Example((side,)) for side in CHATS.values()]), strict=True))
 
 

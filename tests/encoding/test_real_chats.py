@@ -6,8 +6,7 @@ from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
-from tests.encoding.helpers import comparable, encode_each, shared_tokenizer, targets_of, text_of
-from tests.encoding.public_templates import encoder_for
+from tests.encoding.helpers import comparable, encode_each, shared_tokenizer, targets_of
 from tests.real_data import SMOLLM, real_file
 
 pytestmark = [pytest.mark.download, pytest.mark.slow]
@@ -69,14 +68,3 @@ def test_real_chats_get_the_ids_of_apply_chat_template_from_both_backends(name, 
                     else:
                         assert reply["content"] in target
                         assert target.count("<tool_call>") >= len(reply.get("tool_calls", ()))
-
-
-def test_the_count_by_shape_finds_exactly_the_real_rows_that_match_inference_changes():
-    examples = examples_of("lf_reason_tool_use_demo_50.jsonl", "sft")
-    whole = encode_each(encoder_for("qwen3"), examples)
-    matched = encoder_for("qwen3", match_inference=True).encode_parts(examples)
-    counted = [any("match_inference" in note for note in one.notes) for one in whole]
-    assert counted == [
-        [text_of(part) for part in parts] != [text_of(one)] for one, parts in zip(whole, matched, strict=True)
-    ]
-    assert 0 < sum(counted) < len(examples)

@@ -49,8 +49,12 @@ def test_a_token_that_straddles_prompt_and_completion_carries_loss():
     assert (tokenizer.convert_ids_to_tokens(ids), mask.tolist()) == (["sunset", "</s>"], [True, True])
 
 
-def test_a_tokenizer_without_eos_is_noted():
-    assert "no EOS" in encode(Plain("q", "a"), tokenizer=small_tokenizer(eos_token=None)).notes[0]
+def test_a_tokenizer_without_eos_is_refused_where_a_text_must_end():
+    tokenizer = small_tokenizer(eos_token=None)
+    with pytest.raises(ConfigError, match=r"tokenizer_kwargs\.eos_token"):
+        encode(Plain("q", "a"), tokenizer=tokenizer)
+    for settings in ({"task": "regression"}, {"task": "ppo"}, {"rules_version": 1}):
+        assert text_of(encode(Plain("q", "a"), tokenizer=tokenizer, **settings), tokenizer) == "qa"
 
 
 def test_an_empty_document_has_nothing_to_learn_even_with_bos():
@@ -126,7 +130,7 @@ def test_a_prompt_that_renders_differently_for_the_two_sides_is_refused():
         "{{ messages | length }}{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
         "{{ '<assistant>' if add_generation_prompt }}"
     )
-    outcome = encode(*pair("a", "b", "cde"), task="dpo", chat_template=counting)
+    outcome = encode(*pair("a", "b", "cde"), task="dpo", chat_template=counting, match_inference=False)
     assert isinstance(outcome, BadRow)
     assert "renders the prompt differently" in str(outcome)
 

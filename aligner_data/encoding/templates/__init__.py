@@ -1,1 +1,1 @@
-"""Conversations to text, with the spans that carry loss."""
+"""Chat templates: choosing one, running it safely, and learning its habits."""

@@ -2,27 +2,29 @@
 
 import re
 
-from aligner_data.encoding.templates.tags import Tags
-from aligner_data.encoding.templates.template import Message
+from aligner_data.encoding.templates.tags import TAG, Tags
 
 THINK_START, THINK_END = "<think>", "</think>"
 _NAMES_REASONING = re.compile("think|thought|reason|analysis", re.IGNORECASE)
+_EMPTY_BLOCK = re.compile(rf"\s*(?:{TAG})(?:thought)?\s*(?:{TAG})\s*")
 
 
-def split_inline(message: Message) -> tuple[str, str] | None:
-    """The reasoning and the answer of a reply that starts with a closed `<think>` block, or None for any other."""
-    if message["role"] != "assistant" or "reasoning_content" in message:
-        return None
-    block, closed, answer = message["content"].lstrip().partition(THINK_END)
-    if not closed or not block.startswith(THINK_START):
-        return None
-    return block.removeprefix(THINK_START).strip(), answer.lstrip()
+def split_inline(content: str) -> tuple[str, str] | None:
+    """The reasoning and the answer of a content that starts with a closed block, or None for any other.
+
+    A prompt may open the block, so the closing tag is enough if it stands on a line of its own.
+    """
+    block, closed, answer = content.partition(THINK_END)
+    if closed and block.lstrip().startswith(THINK_START):
+        return block.lstrip().removeprefix(THINK_START).strip(), answer.lstrip()
+    is_alone = not block.rpartition("\n")[2].strip() and not answer.partition("\n")[0].strip()
+    return (block.strip(), answer.lstrip()) if closed and is_alone and THINK_START not in block else None
 
 
-def with_reasoning_field(message: Message) -> Message:
-    """The message with its inline reasoning, if it has any, moved to `reasoning_content`."""
-    inline = split_inline(message)
-    return message | {"reasoning_content": inline[0], "content": inline[1]} if inline else message
+def empty_block_length(text: str, tags: Tags) -> int:
+    """The length of the empty block of reasoning that `text` starts with, with its white space, or 0."""
+    found = _EMPTY_BLOCK.match(text)
+    return found.end() if found and closing_tag(found[0], tags) and _NAMES_REASONING.search(found[0]) else 0
 
 
 def closing_tag(text: str, tags: Tags) -> str | None:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from aligner_data.encoding.templates.frame_trace import observe_comparison
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
+from aligner_data.encoding.templates.trace import observe_comparison
 from aligner_data.errors import BadRow
 
 _WORD = "zqxword"

@@ -22,6 +22,7 @@ Tools = list[dict[str, Any]] | None
 
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
+_LOOP_OVER_CONTENT = re.compile(r"""\bfor\s+\w+\s+in\s+\(?(\w+\.content\b|\w+\[["']content["']\]|content\b)""")
 _SHORT_CONVERSATION = 100  # messages; a template that cannot finish so few is at fault, not the row
 
 
@@ -30,7 +31,6 @@ class TemplateChoice:
 
     def __init__(self, tokenizer: Any, chat_template: str | None, kwargs: Mapping[str, Any] | None) -> None:
         chosen = getattr(tokenizer, "chat_template", None) if chat_template is None else _read(chat_template)
-        self.is_tokenizers_own = chat_template is None
         named = chosen if isinstance(chosen, dict) else {"default": chosen}
         self.text: str | None = named.get("default") or None
         self.text_for_tools: str | None = named.get("tool_use") or self.text
@@ -48,6 +48,11 @@ class TemplateChoice:
         # The digest is a stored format, and covers a file as it was read, so the wrapper comes off afterwards.
         if chat_template is not None and chat_template != self.text and _JSON_OBJECT.match(self.text or ""):
             self.text = self.text_for_tools = _unwrapped(chat_template, str(self.text))
+
+    @property
+    def takes_parts(self) -> bool:
+        """Whether the template loops over a message's content. A server then gives it parts, and does not join them."""
+        return _LOOP_OVER_CONTENT.search(self.text or "") is not None
 
     def names(self, token: str) -> bool:
         """Whether a token stands in the template's text, or is the value of one of its variables."""
@@ -101,7 +106,12 @@ def _plain(value: Any) -> Any:
 
 
 class ChatTemplate:
-    """One compiled template with its variables."""
+    """One compiled template with its variables.
+
+    Attributes:
+        names: The names of the variables that it reads.
+        strings: The strings in its source, and in those variables.
+    """
 
     sandbox_class: type[Sandbox] = Sandbox
 
@@ -110,18 +120,29 @@ class ChatTemplate:
         try:
             tree = sandbox.checked_tree(text)
             self.has_markers = has_generation_markers(tree)
+            self.names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+            self.strings = _strings(tree) | {
+                text for name in self.names if isinstance(text := variables.get(name), str)
+            }
             self._template = self._compile(sandbox, tree)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template cannot be parsed at its line {error.lineno}: {str(error.message).rstrip('.')}. "
                 "Fix it, or set data.chat_template to another Jinja file or to chatml."
             ) from error
-        self._variables = {**sandbox.globals, "documents": None, **variables}
+        self.variables = {**sandbox.globals, "documents": None, **variables}
+        self._gets_parts = False
 
     def with_variables(self, variables: dict[str, Any]) -> Self:
         """This template with further variables, which win over its own. Nothing is compiled again."""
         other = copy.copy(self)
-        other._variables = self._variables | variables
+        other.variables = self.variables | variables
+        return other
+
+    def with_parts(self) -> Self:
+        """This template, which then gets each content as a list of parts."""
+        other = copy.copy(self)
+        other._gets_parts = True
         return other
 
     def _compile(self, sandbox: Sandbox, tree: nodes.Template) -> jinja2.Template:
@@ -137,8 +158,10 @@ class ChatTemplate:
         generation_brackets: tuple[str, str] = ("", ""),
     ) -> str:
         """The conversation as text. Raises `BadRow` if the template refuses it, `ConfigError` if it never ends."""
+        if self._gets_parts:
+            messages = [message | {"content": _parts(message["content"])} for message in messages]
         variables = {
-            **self._variables,
+            **self.variables,
             # Templates read reasoning under either name, and transformers supplies both.
             "messages": [
                 {"thinking": message["reasoning_content"], **message} if "reasoning_content" in message else message
@@ -165,6 +188,15 @@ class ChatTemplate:
             ) from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRow(f"The chat template refuses this conversation: {str(error).rstrip('.')}.") from error
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}]
+
+
+def _strings(tree: nodes.Template) -> set[str]:
+    constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+    return constants | {node.data for node in tree.find_all(nodes.TemplateData)}
 
 
 def _endless(limit: str, messages: list[Message]) -> ConfigError:

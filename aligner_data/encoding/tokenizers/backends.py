@@ -3,8 +3,8 @@
 from functools import cached_property
 
 from aligner_data.encoding.passage import MaskedIds, Passage
-from aligner_data.encoding.templates.quoting import ControlTokens
 from aligner_data.encoding.tokenizers.fast import FastBackend
+from aligner_data.encoding.tokenizers.quoting import ControlTokens
 from aligner_data.encoding.tokenizers.reference import ReferenceBackend
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow

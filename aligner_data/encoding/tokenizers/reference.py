@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from aligner_data.encoding.passage import MaskedIds, Passage, Span
-from aligner_data.encoding.templates.quoting import ControlTokens
+from aligner_data.encoding.tokenizers.quoting import ControlTokens
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow
 

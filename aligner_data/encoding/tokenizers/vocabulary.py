@@ -23,6 +23,10 @@ class Vocabulary:
         definition = orjson.loads(backend.to_str())
         self.eos_id: int | None = tokenizer.eos_token_id
         self.eos_text: str | None = tokenizer.eos_token
+        names = tokenizer.special_tokens_map
+        self.named_tokens = {
+            str(names[f"{kind}_token"]) for kind in ("bos", "eos", "pad", "unk") if f"{kind}_token" in names
+        }
         self.leading_ids = _leading_ids(definition["post_processor"])
         alters_output = (
             definition["truncation"]

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
+from aligner_data.encoding.masks.anchors import CALL, CLOSE, CONTENT, OPEN, Anchor, Anchored, TaggedChat, no_mask
 from aligner_data.encoding.passage import Span
-from aligner_data.encoding.templates.anchors import CALL, CLOSE, CONTENT, OPEN, Anchor, Anchored, TaggedChat, no_mask
 from aligner_data.encoding.templates.tags import Tags, TurnStyle
 from aligner_data.errors import BadRow
 
@@ -25,7 +25,7 @@ class Turns:
     text: str
     spans: list[list[Span]]
     content_ends: dict[int, int]  # by message, for those whose content is there
-    notes: tuple[str, ...]
+    notes: list[set[str]]  # of each message
 
 
 def content_span(chat: TaggedChat, found: Anchored, index: int) -> list[Span]:

@@ -2,18 +2,20 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from aligner_data.encoding.templates.anchors import CALL, CONTENT, REASONING, Anchor, Anchored, TaggedChat
-from aligner_data.encoding.templates.frame_trace import observe
-from aligner_data.errors import BadRow
+from aligner_data.encoding.masks.anchors import CALL, CONTENT, REASONING, Anchor, Anchored, TaggedChat
+from aligner_data.encoding.templates.reasoning import split_inline
+from aligner_data.encoding.templates.trace import observe
+from aligner_data.errors import BadRow, setting
 
 EARLIER_REASONING = "earlier reasoning stripped by the template"
 LAST_REASONING = "reasoning of the last reply left out by the template"
 TEXT_BESIDE_CALL = "text beside a tool call left out by the template"
+PART_OF_ANSWER = "part of an answer left out by the template"
 
+_ANOTHER_TEMPLATE = "Set data.chat_template to one that prints it, such as chatml"
 _WORD = re.compile(r"\w+")
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9]+")  # which no escaping changes
 
@@ -25,11 +27,26 @@ def _dropped(what: str) -> BadRow:
     )
 
 
+def refuse_losses(index: int, notes: set[str], ignore: Collection[str], *, thinking_is_off: bool) -> None:
+    """Raise `BadRow` if these notes on a reply that carries loss say that the template leaves out a part of it."""
+    if PART_OF_ANSWER in notes:
+        raise _dropped(f"a part of message {index + 1}, as templates do at a </think> tag in an answer")
+    if LAST_REASONING in notes and "reasoning" not in ignore:
+        fix = "Remove enable_thinking from the template's arguments" if thinking_is_off else _ANOTHER_TEMPLATE
+        raise _left_out(f"reasoning of message {index + 1}", fix, "reasoning")
+    if TEXT_BESIDE_CALL in notes and "text_beside_calls" not in ignore:
+        raise _left_out(f"text beside the tool call of message {index + 1}", _ANOTHER_TEMPLATE, "text_beside_calls")
+
+
+def _left_out(what: str, fix: str, word: str) -> BadRow:
+    return BadRow(
+        f"The chat template leaves out the {what}. {fix}, or set {setting('data.ignore', [word])} to train without it."
+    )
+
+
 def _lacks_words(content: str, printed: str) -> bool:
-    # Reasoning is long, and where it is lost, one of its first words usually shows that.
-    if any(word[0] not in printed for word in islice(_WORD.finditer(content), 16)):
-        return True
-    return not set(_WORD.findall(content)) <= set(_WORD.findall(printed))
+    # Escaping can join a letter to a word, as in "\\nword".
+    return any(word not in printed for word in set(_WORD.findall(content)).difference(_WORD.findall(printed)))
 
 
 class Omissions:
@@ -39,13 +56,13 @@ class Omissions:
         self._chat, self._found, self._generation_prompt = chat, found, generation_prompt
         self._offsets = sorted({0, *found.offsets.values(), len(found.text)})
 
-    def check_messages(self, indices: Iterable[int] | None = None) -> tuple[str, ...]:
-        """The notes of these messages, by default all. Raises `BadRow` if one of them or the list of tools is gone."""
+    def check_messages(self, indices: Iterable[int] | None = None) -> list[set[str]]:
+        """The notes of each of these messages, by default all. Raises `BadRow` if one is gone, or the tools are."""
         indices = range(len(self._chat.messages)) if indices is None else indices
-        notes = {note for index in indices for note in self.of_message(index)}
+        notes = [self.of_message(index) for index in indices]
         if self._chat.tools and not self._shows_tools():
             raise _dropped("the list of tools")
-        return tuple(sorted(notes))
+        return notes
 
     def of_message(self, index: int) -> set[str]:
         """Notes on what templates strip by design. Raises `BadRow` if the message or a tool call of it is gone."""
@@ -63,7 +80,12 @@ class Omissions:
             notes.add(TEXT_BESIDE_CALL)
         if message["role"] == "assistant":
             lost_field = message.get("reasoning_content", "").strip() and Anchor(REASONING, index, 0) not in offsets
-            if lost_field or (end is not None and self._lost_words(content, end)):
+            if end is not None and not self._found.text.endswith(content, 0, end):
+                reasoning, answer = split_inline(content) or ("", content)
+                printed = self._found.text[self._before(end) : end]
+                lost_field = lost_field or observe(_lacks_words, reasoning, printed)
+                notes |= {PART_OF_ANSWER} if observe(_lacks_words, answer, printed) else set()
+            if lost_field:
                 notes.add(LAST_REASONING if index == len(self._chat.messages) - 1 else EARLIER_REASONING)
         return notes
 
@@ -72,13 +94,6 @@ class Omissions:
 
     def _after(self, offset: int) -> int:
         return self._offsets[min(bisect_right(self._offsets, offset), len(self._offsets) - 1)]
-
-    def _lost_words(self, content: str, end: int) -> bool:
-        """Whether part of a reply is gone, as when a template cuts `<think>...</think>` out of it."""
-        text = self._found.text
-        if text.endswith(content, 0, end):
-            return False
-        return observe(_lacks_words, content, text[self._before(end) : end])
 
     def _shows_arguments(self, arguments: Any, name_end: int) -> bool:
         """Whether any word of the arguments is between the anchors on either side of the call's name."""

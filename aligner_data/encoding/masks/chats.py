@@ -1,12 +1,11 @@
 """A conversation to its turns: rendered once, checked for omissions, and with each reply's spans."""
 
 import json
-from collections.abc import Iterable
 from functools import cached_property
 
-from aligner_data.encoding.templates.anchors import CONTENT, anchor_messages, no_mask
-from aligner_data.encoding.templates.omissions import Omissions
-from aligner_data.encoding.templates.spans import ReplyFinder, Turns, content_span, marked_spans
+from aligner_data.encoding.masks.anchors import CONTENT, anchor_messages, no_mask
+from aligner_data.encoding.masks.omissions import Omissions
+from aligner_data.encoding.masks.spans import ReplyFinder, Turns, content_span, marked_spans
 from aligner_data.encoding.templates.tags import Tags, TurnStyle, learn_style
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow
@@ -15,17 +14,16 @@ from aligner_data.errors import BadRow
 class ChatReader:
     """Reads whole conversations through one template. Raises `BadRow` wherever the template loses part of one."""
 
-    def __init__(self, template: ChatTemplate, added_tokens: Iterable[str]) -> None:
-        self.template = template
-        self.tags = Tags(added_tokens)
+    def __init__(self, template: ChatTemplate, tags: Tags) -> None:
+        self.template, self.tags = template, tags
 
     @cached_property
     def style(self) -> TurnStyle:
         """How the template opens and closes turns. Raises `BadRow` if it cannot render a plain conversation."""
         return learn_style(self.template, self.tags)
 
-    def text(self, messages: list[Message], tools: Tools, *, generation_prompt: bool) -> tuple[str, tuple[str, ...]]:
-        """The conversation's text for a task that trains on none of it, and notes on what the template strips."""
+    def text(self, messages: list[Message], tools: Tools, *, generation_prompt: bool) -> tuple[str, list[set[str]]]:
+        """The conversation's text with no spans, and for each message the notes on what the template strips."""
         messages, text = self.render(messages, tools, generation_prompt=generation_prompt)
         chat, found = anchor_messages(self.template, messages, tools, text, generation_prompt=generation_prompt)
         notes = Omissions(chat, found, generation_prompt=generation_prompt).check_messages()
@@ -72,6 +70,17 @@ class ChatReader:
         """The text that `read` gives, without the work of finding anything in it."""
         messages, text = self.render(messages, tools)
         return text + self.missing_stop(messages, tools, text) if messages[-1]["role"] == "assistant" else text
+
+    def closed(self, messages: list[Message], tools: Tools, text: str) -> str:
+        """`text`, which the template gives for `messages`, with a stop after a last reply if it has none."""
+        return self.whole_text(messages, tools) if self.style.stop else text
+
+    def can_open(self, tools: Tools) -> bool:
+        """Whether the template can prompt for a reply that no message precedes."""
+        try:
+            return bool(self.template.render([], tools, generation_prompt=True))
+        except BadRow:
+            return False
 
     def missing_stop(self, messages: list[Message], tools: Tools, text: str) -> str:
         """On a template that closes no turn, the tag that would open the turn after `text`. On others, nothing."""

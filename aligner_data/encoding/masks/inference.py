@@ -12,14 +12,11 @@ the reply itself:
 A reply needs no text of its own if a later reply's text starts with all of that.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from operator import contains
 
-from aligner_data.encoding.passage import Span
-from aligner_data.encoding.templates.anchors import (
+from aligner_data.encoding.masks.anchors import (
     CONTENT,
     REASONING,
     Anchor,
@@ -28,32 +25,24 @@ from aligner_data.encoding.templates.anchors import (
     anchor_messages,
     no_mask,
 )
-from aligner_data.encoding.templates.chats import ChatReader
-from aligner_data.encoding.templates.frame_trace import observe, observe_comparison
-from aligner_data.encoding.templates.omissions import Omissions
+from aligner_data.encoding.masks.chats import ChatReader
+from aligner_data.encoding.masks.omissions import Omissions
+from aligner_data.encoding.masks.spans import content_span, marked_spans, shared_space
+from aligner_data.encoding.passage import Span
+from aligner_data.encoding.templates.habits import SWITCH, probe
 from aligner_data.encoding.templates.reasoning import (
     THINK_END,
+    THINK_START,
     closing_tag,
+    empty_block_length,
     leaves_block_open,
     split_inline,
-    with_reasoning_field,
 )
-from aligner_data.encoding.templates.spans import content_span, marked_spans, shared_space
 from aligner_data.encoding.templates.template import Message, Tools
+from aligner_data.encoding.templates.trace import observe, observe_comparison
 from aligner_data.errors import BadRow, show
 
-# Each reply's prompt is rendered whole, so the work grows with the square of a conversation's length.
-MAX_PROMPT_MESSAGES = 250_000
-
-EMPTY_BLOCK = (
-    "the template adds an empty reasoning block that the data lacks, and it carries loss, so the model learns to "
-    "skip its reasoning. Set data.chat_template_kwargs={enable_thinking: false} if the template has that switch, "
-    "or else set data.chat_template to one that adds no such block"
-)
-SECOND_BLOCK = (
-    "a reply's own <think> block follows an empty one that the template adds, so the model learns to write it after "
-    "its reasoning has ended. Move it to reasoning_content, with enable_thinking: true in data.chat_template_kwargs"
-)
+EMPTY_BLOCK = "the end of an empty reasoning block carries loss, as the prompt has thinking on"
 
 
 class NoMatchError(BadRow):
@@ -75,8 +64,7 @@ class MatchedReply:
     end: int  # of the stop token
     spans: list[Span]
     content_end: int | None
-    omission_notes: set[str]
-    block_notes: set[str]
+    notes: set[str]
 
     def is_in(self, text: str) -> bool:
         """Whether `text` has this reply, after this prompt."""
@@ -97,89 +85,73 @@ class _Turn:
 
 
 class InferenceMatcher:
-    """Renders replies as a model would have written them, under one template."""
+    """Renders replies as a model would have written them, under one template.
 
-    def __init__(self, reader: ChatReader) -> None:
-        self._reader = reader
+    Args:
+        acts: Whether the rules of version 2 act.
+        is_chosen: Whether the template's `enable_thinking` was chosen for the replies that this matcher gets.
+    """
 
-    def samples(
-        self, messages: list[Message], tools: Tools, trained: list[int]
-    ) -> list[tuple[str, list[MatchedReply]]]:
-        """The fewest texts that hold the replies at `trained`, each with those that carry loss in it, all in order."""
-        samples: list[tuple[str, list[MatchedReply]]] = []
-        for reply in self.replies(messages, tools, trained[::-1]):
-            # The shortest text that has a reply is the least likely to be too long.
-            host = next((sample for sample in reversed(samples) if reply.is_in(sample[0])), None)
-            if host:
-                reply.text = host[0]  # Its own copy would only take up memory.
-                host[1].insert(0, reply)
-            else:
-                samples.append((reply.text, [reply]))
-        if samples and trained[-1] < len(messages) - 1:
-            # A conversation that matches as it stands keeps its last messages, as it does without `match_inference`.
-            with suppress(BadRow):
-                whole = self._reader.whole_text(messages, tools)
-                if samples[0][1][-1].is_in(whole):
-                    samples[0] = (whole, samples[0][1])
-        return samples[::-1]
+    def __init__(self, reader: ChatReader, *, acts: bool, is_chosen: bool) -> None:
+        self.reader, self._acts = reader, acts
+        # Whether the user has set the template's switch, which is otherwise missing or set for the reply at hand.
+        self._is_users_switch = (
+            not is_chosen and SWITCH in reader.template.names and SWITCH in reader.template.variables
+        )
 
-    def replies(self, messages: list[Message], tools: Tools, indices: list[int]) -> Iterator[MatchedReply]:
-        """The reply at each of `indices`. Raises `NoMatchError`, or another `BadRow` if the template fails it."""
-        if sum(indices) > MAX_PROMPT_MESSAGES:
-            raise BadRow(
-                f"data.match_inference renders each reply's prompt, and those of these {len(indices):,} replies hold "
-                f"{sum(indices):,} messages in all, over the limit of {MAX_PROMPT_MESSAGES:,}. Divide the "
-                "conversation into shorter ones, or set data.train_on=last_assistant."
-            )
-        with_fields = [with_reasoning_field(message) for message in messages]
+    def reply(self, messages: list[Message], tools: Tools) -> MatchedReply:
+        """The last of `messages`, after its prompt. Raises `NoMatchError`, or another `BadRow`."""
+        if self._acts:
+            return self._reply(messages, tools)
+        # Under rules version 1, inline reasoning moves to the field only where the template cannot take it as it is.
+        with_fields = [_with_reasoning_field(message) for message in messages]
         if with_fields != messages and self._prints_reasoning and self._mangles_inline_reasoning:
             messages = with_fields
-        for index in indices:
-            try:
-                yield self._reply(messages[: index + 1], tools)
-            except NoMatchError:
-                # A block that is spaced in another way than the prompt's can be left to the template to write.
-                if with_fields[index] is messages[index] or not self._prints_reasoning:
-                    raise
-                yield self._reply([*messages[:index], with_fields[index]], tools)
+        try:
+            return self._reply(messages, tools)
+        except NoMatchError:
+            if with_fields[-1] is messages[-1] or not self._prints_reasoning:
+                raise
+            return self._reply([*messages[:-1], with_fields[-1]], tools)
 
     @cached_property
     def _prints_reasoning(self) -> bool:
-        return "zqxwhy" in self._probe({"content": "zqxword", "reasoning_content": "zqxwhy"})
+        return "zqxwhy" in probe(
+            self.reader.template, {"role": "assistant", "content": "zqxword", "reasoning_content": "zqxwhy"}
+        )
 
     @cached_property
     def _mangles_inline_reasoning(self) -> bool:
         """Whether the template cuts a last reply's own block out, or puts a block of its own before it."""
-        text = self._probe({"content": "<think>\nzqxwhy\n</think>\n\nzqxword"})
+        text = probe(self.reader.template, {"role": "assistant", "content": "<think>\nzqxwhy\n</think>\n\nzqxword"})
         return "zqxwhy" not in text or text.rpartition("zqxask")[2].count(THINK_END) > 1
-
-    def _probe(self, reply: Message) -> str:
-        try:
-            return self._reader.template.render([{"role": "user", "content": "zqxask"}, {"role": "assistant", **reply}])
-        except BadRow:
-            return ""
 
     def _reply(self, messages: list[Message], tools: Tools) -> MatchedReply:
         """The last of `messages`, after its prompt."""
-        reader, index = self._reader, len(messages) - 1
+        reader, index = self.reader, len(messages) - 1
         if reader.style.doubt and not reader.template.has_markers:
             raise no_mask(reader.style.doubt)
         messages, finished = reader.render(messages, tools)
         prompt = self._prompt(messages[:-1], tools)
+        if self._acts and (header := reader.style.missing_header) and continues(finished, prompt + header):
+            prompt += header  # The template ignores add_generation_prompt, and a header is not the model's to write.
         chat, found = anchor_messages(reader.template, messages, tools, finished, generation_prompt=False)
         omissions = Omissions(chat, found, generation_prompt=False)
-        omission_notes = omissions.of_message(index)
+        notes = omissions.of_message(index)
         turn = _last_turn(chat, found)
         if continues(finished, prompt):
             omissions.check_messages(range(index))
             start = len(prompt)
         else:
-            start = turn.start + self._prompted_length(self._prompt_end(chat, prompt, turn), finished, turn)
+            opens = self._acts and _lacks_opening_tag(messages[-1]["content"])
+            start = turn.start + self._prompted_length(self._prompt_end(chat, prompt, turn), finished, turn, opens)
+        if self._acts and not turn.has_reasoning:
+            start = self._after_empty_block(messages[-1]["content"], prompt, finished, start, turn, notes)
 
         stop = reader.missing_stop(messages, tools, finished)
         end = len(finished + stop) if stop else turn.last + len(reader.style.without_trailer(finished[turn.last :]))
         if end <= start:
-            raise _no_match(index, prompt, finished[turn.start :])
+            raise self._no_match(index, prompt, finished[turn.start :])
         spans = [(start, end)]
         if reader.template.has_markers:
             spans = _within(marked_spans(chat, found)[index], finished, start, end)
@@ -190,13 +162,12 @@ class InferenceMatcher:
             end=end + shift,
             spans=[(left + shift, right + shift) for left, right in spans if left < right],
             content_end=None if turn.content_end is None else turn.content_end + shift,
-            omission_notes=omission_notes,
-            block_notes=self._block_notes(messages[-1], finished, turn, start),
+            notes=notes,
         )
 
     def _prompt(self, messages: list[Message], tools: Tools) -> str:
         try:
-            return self._reader.template.render(messages, tools, generation_prompt=True)
+            return self.reader.template.render(messages, tools, generation_prompt=True)
         except BadRow as refusal:
             raise NoMatchError(
                 f"Message {len(messages) + 1} has no inference prompt, as the template cannot prompt for a reply "
@@ -212,9 +183,9 @@ class InferenceMatcher:
             raise no_mask(f"the prompt for message {turn.index + 1} lacks what the finished turn follows")
         return prompt_end
 
-    def _prompted_length(self, prompt_end: str, finished: str, turn: _Turn) -> int:
-        """How much of the finished turn the end of the prompt takes the place of."""
-        tags, written, lead = self._reader.tags, finished[turn.start :], finished[turn.start : turn.first]
+    def _prompted_length(self, prompt_end: str, finished: str, turn: _Turn, may_open: bool) -> int:
+        """How much of the finished turn the end of the prompt takes the place of. It `may_open` the reply's block."""
+        tags, written, lead = self.reader.tags, finished[turn.start :], finished[turn.start : turn.first]
         if continues(written, prompt_end):
             return len(prompt_end)
         in_prompt, in_lead = tags.shared(prompt_end, lead)
@@ -223,21 +194,45 @@ class InferenceMatcher:
             # The prompt ends the reasoning, so the turn must have none.
             fits = not turn.has_reasoning and not observe(contains, written[in_lead:], closer)
         else:
-            fits = not lead[in_lead:].strip() and not leaves_block_open(added, tags)
+            fits = not lead[in_lead:].strip() and (may_open or not leaves_block_open(added, tags))
         if not fits:
-            raise _no_match(turn.index, prompt_end, written[: len(lead) + 20])
+            raise self._no_match(turn.index, prompt_end, written[: len(lead) + 20])
         return in_lead + shared_space(lead[in_lead:], added)
 
-    def _block_notes(self, reply: Message, finished: str, turn: _Turn, start: int) -> set[str]:
-        """Notes on a reasoning block that stands before a reply's content and holds nothing of the data."""
-        if turn.content_end is None or "reasoning_content" in reply:
-            return set()
-        if split_inline(reply):
-            is_doubled = finished.count(THINK_END, turn.start) > reply["content"].count(THINK_END)
-            return {SECOND_BLOCK} if is_doubled else set()
-        if THINK_END in reply["content"]:
-            return set()
-        return {EMPTY_BLOCK} if closing_tag(finished[start : turn.first], self._reader.tags) else set()
+    def _after_empty_block(
+        self, content: str, prompt: str, finished: str, start: int, turn: _Turn, notes: set[str]
+    ) -> int:
+        """Where a reply starts, if the template adds an empty block that neither the prompt nor the data has."""
+        tags, has_block = self.reader.tags, THINK_END in content and split_inline(content) is not None
+        if not self._is_users_switch:
+            start += empty_block_length(finished[start : turn.first], tags)
+        if has_block and (prompt + finished[start : turn.first]).rstrip().endswith(THINK_END):
+            raise self._no_match(turn.index, prompt, finished[turn.start : turn.first + 20])
+        if not has_block and turn.content_end is not None and closing_tag(finished[start : turn.first], tags):
+            notes.add(EMPTY_BLOCK)
+        return start
+
+    def _no_match(self, index: int, prompt_end: str, turn: str) -> NoMatchError:
+        fix = "Set data.chat_template to one that takes replies with and without reasoning, such as chatml."
+        if self._is_users_switch:
+            fix = "Remove enable_thinking from the template's arguments, so that it is chosen for each reply."
+        elif not self._acts and SWITCH in self.reader.template.names:
+            fix = f"Set enable_thinking in data.chat_template_kwargs to fit the replies. Or s{fix[1:]}"
+        return NoMatchError(
+            f"Message {index + 1} cannot follow its inference prompt: the prompt ends in {show(prompt_end[-50:])}, but "
+            f"the template writes the finished turn as {show(turn[-50:])}. Usually one of the two has reasoning and "
+            f"the other has none. {fix}"
+        )
+
+
+def _lacks_opening_tag(content: str) -> bool:
+    return THINK_START not in content and split_inline(content) is not None
+
+
+def _with_reasoning_field(message: Message) -> Message:
+    is_inline = message["role"] == "assistant" and message["content"].lstrip().startswith(THINK_START)
+    inline = split_inline(message["content"]) if is_inline and "reasoning_content" not in message else None
+    return message | {"reasoning_content": inline[0], "content": inline[1]} if inline else message
 
 
 def _last_turn(chat: TaggedChat, found: Anchored) -> _Turn:
@@ -266,13 +261,3 @@ def _within(marked: list[Span], finished: str, start: int, end: int) -> list[Spa
     if spans and end > len(finished):
         spans[-1] = (spans[-1][0], end)
     return spans
-
-
-def _no_match(index: int, prompt_end: str, turn: str) -> NoMatchError:
-    return NoMatchError(
-        f"Message {index + 1} cannot follow its inference prompt: the prompt ends in {show(prompt_end[-50:])}, but "
-        f"the template writes the finished turn as {show(turn[-50:])}. Usually one of the two has reasoning and the "
-        "other has none. If the template has the switch, set data.chat_template_kwargs={enable_thinking: false} for "
-        "replies without reasoning, and true for replies with it. Otherwise set data.chat_template to one that keeps "
-        "a reply's reasoning, such as chatml."
-    )

@@ -12,8 +12,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from aligner_data.encoding.templates.frame_trace import Opaque, Trace, marker, to_json
-from aligner_data.reading.records.example import Chat
+from aligner_data.encoding.masks.conversation import Conversation
+from aligner_data.encoding.templates.trace import Opaque, Trace, marker, to_json
 
 Shape = tuple[Any, ...]
 
@@ -42,7 +42,7 @@ class Cutter:
         self.objects: dict[int, Any] = {}
         self._identifiers: dict[str, tuple[str, int]] = {}
 
-    def shape(self, chat: Chat) -> Shape:
+    def shape(self, chat: Conversation) -> Shape:
         """The conversation's shape. Raises `TypeError` or `ValueError` if it holds something that JSON does not."""
         turns: list[Any] = []
         slots = self.slots
@@ -56,8 +56,8 @@ class Cutter:
             else:
                 turns.append(self._fields(message))
         tools = self._tools(chat.tools) if chat.tools else None
-        variables = _constant(chat.template_kwargs) if chat.template_kwargs else None
-        return tuple(turns), tools, variables, chat.untrained, chat.weightless
+        variables = _constant(chat.variables) if chat.variables else None
+        return tuple(turns), tools, variables, chat.trained, chat.weightless
 
     def _fields(self, fields: dict[str, Any]) -> Shape:
         """A message, a tool call, or the function in a call."""
@@ -137,16 +137,8 @@ def _tool_as_json(marshalled: bytes) -> str:
     return to_json(marshal.loads(marshalled))
 
 
-def probe_of(shape: Shape, trace: Trace) -> Chat:
-    """Make the conversation of a shape that has a marker in each slot.
-
-    Args:
-        shape: What `Cutter.shape` gave.
-        trace: A new trace, which learns the text that stands for each slot.
-
-    Returns:
-        The probe.
-    """
+def probe_of(shape: Shape, trace: Trace) -> Conversation:
+    """The conversation of a shape that has a marker in each slot. The trace learns the text that stands for each."""
     texts = trace.slot_texts
 
     def new_marker() -> str:
@@ -172,6 +164,6 @@ def probe_of(shape: Shape, trace: Trace) -> Chat:
                 return marshal.loads(marshalled)
         return part
 
-    turns, tools, variables, untrained, weightless = shape
+    turns, tools, variables, trained, weightless = shape
     messages = [{"role": turn, "content": new_marker()} if isinstance(turn, str) else build(turn) for turn in turns]
-    return Chat(messages, build(tools), untrained, weightless, template_kwargs=build(variables))
+    return Conversation(messages, build(tools), build(variables), trained, weightless)

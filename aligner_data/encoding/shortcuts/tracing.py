@@ -15,9 +15,9 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.visitor import NodeTransformer
 from markupsafe import Markup
 
-from aligner_data.encoding.templates.frame_trace import Opaque, Trace, Untraceable, current_trace, to_json
 from aligner_data.encoding.templates.sandbox import Sandbox
 from aligner_data.encoding.templates.template import ChatTemplate
+from aligner_data.encoding.templates.trace import Opaque, Trace, Untraceable, current_trace, to_json
 from aligner_data.errors import BadRow
 
 _TYPE_TESTS = {"boolean", "callable", "float", "integer", "iterable", "mapping", "number", "sequence", "string"}

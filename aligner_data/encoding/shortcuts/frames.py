@@ -2,21 +2,22 @@
 
 Finding a conversation's replies takes several renders. Its frame is that whole result, the passages with their spans
 and notes, with slots where the contents were. A conversation is filled in only if it passes the guards that were
-recorded while the frame was learned (see `frame_trace`). Any other takes the slow path, which defines the result.
+recorded while the frame was learned (see `templates.trace`). Any other takes the slow path, which defines the result.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import Any
 
+from aligner_data.encoding.masks.conversation import Conversation
+from aligner_data.encoding.masks.targets import Render
 from aligner_data.encoding.passage import Passage
-from aligner_data.encoding.templates.frame_shapes import Cutter, Shape, probe_of
-from aligner_data.encoding.templates.frame_trace import (
+from aligner_data.encoding.shortcuts.shapes import Cutter, Shape, probe_of
+from aligner_data.encoding.templates.trace import (
     MARKER_START,
     MOST_SLOTS,
     Trace,
@@ -26,90 +27,75 @@ from aligner_data.encoding.templates.frame_trace import (
 )
 from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.errors import BadRow, Dropped
-from aligner_data.reading.records.example import Chat
-
-Render = Callable[[Chat], list[Passage]]
 
 _SIGHTINGS_TO_LEARN = 3  # Learning costs about as much as this many conversations on the slow path.
 _CHECKED_EVERY = 1024
 _MOST_FRAMES = 2048
 _MOST_COUNTED_SHAPES = 2**16
 # The slow path plants words that start with "zqx" in a conversation, and counts the tags that end its reasoning.
-_RESERVED = ("zqx", "</think>")
+_RESERVED = frozenset(["zqx", "</think>"])
 
 
 class Frames:
-    """Gives what `render` gives, sooner for shapes of conversation that recur.
+    """Gives what the slow path gives, sooner for shapes of conversation that recur.
 
     Args:
         render: The slow path.
         render_traced: The same, through templates that report to the current trace.
-        control_tokens: The tokens that the slow path disguises where a message quotes them.
     """
 
-    def __init__(self, render: Render, render_traced: Render, control_tokens: Iterable[str]) -> None:
+    def __init__(self, render: Render, render_traced: Render) -> None:
         self._render, self._render_traced = render, render_traced
-        self._always_absent = frozenset([*control_tokens, *_RESERVED])
         self._frames: dict[Shape, _Frame | None] = {}
         self._sightings: Counter[int] = Counter()
         self._searches: dict[frozenset[str], list[tuple[str, Any]]] = {}
         self._opened: set[str] = set()
         self._filled = 0
 
-    def passages(self, chat: Chat) -> list[Passage]:
-        """Render a conversation.
+    def passages(self, conversation: Conversation, otherwise: Render | None = None) -> list[Passage]:
+        """The conversation's passages, from its frame, or else from `otherwise` or the slow path.
 
-        Args:
-            chat: The conversation.
-
-        Returns:
-            Its passages.
-
-        Raises:
-            BadRow: The slow path refuses it.
-            Dropped: The slow path drops it.
-            FastMismatch: A frame that was in use has failed a check against the slow path.
+        Raises `FastMismatch` if a frame that was in use fails a check against the slow path.
         """
+        return self._from_frame(conversation) or (otherwise or self._render)(conversation)
+
+    def _from_frame(self, conversation: Conversation) -> list[Passage] | None:
         # A reply that comes first is found by searching the text, contents and all, for the header of a reply.
-        if chat.untrained_ranges or not chat.messages or chat.messages[0]["role"] == "assistant":
-            return self._render(chat)
+        messages = conversation.messages
+        if conversation.ranges or conversation.ends_open or not messages or messages[0]["role"] == "assistant":
+            return None
         cutter = Cutter(self._opened)
         try:
-            shape = cutter.shape(chat)
+            shape = cutter.shape(conversation)
         except (TypeError, ValueError, AttributeError):
-            return self._render(chat)
-        frame = self._frames.get(shape)
-        if frame is None:
-            return self._render_and_learn(chat, shape, cutter)
+            return None
+        if (frame := self._frames.get(shape)) is None:
+            if not self._is_worth_learning(shape, len(conversation.trained)) or len(cutter.slots) > MOST_SLOTS:
+                return None
+            self._frames[shape] = self._learn(shape)
+            return self._from_frame(conversation)
         passages = frame.fill(cutter.slots, cutter.objects)
         if passages is None:
-            return self._render(chat)
+            return None
         self._filled += 1
-        if not frame.is_checked or not self._filled % _CHECKED_EVERY:
-            return self._checked(chat, shape, frame, passages)
-        return passages
-
-    def _checked(self, chat: Chat, shape: Shape, frame: "_Frame", passages: list[Passage]) -> list[Passage]:
+        if frame.is_checked and self._filled % _CHECKED_EVERY:
+            return passages
         with suppress(BadRow, Dropped):
-            if self._render(chat) == passages:
+            if self._render(conversation) == passages:
                 frame.is_checked = True
                 return passages
         if frame.is_checked:
             raise FastMismatch(f"A learned frame is wrong for the text that starts {passages[0].text[:200]!r}.")
         self._frames[shape] = None
-        return self._render(chat)
+        return None
 
-    def _render_and_learn(self, chat: Chat, shape: Shape, cutter: Cutter) -> list[Passage]:
-        if len(self._sightings) >= _MOST_COUNTED_SHAPES:
-            self._sightings.clear()
-        self._sightings[key := hash(shape)] += 1
-        if self._sightings[key] < _SIGHTINGS_TO_LEARN or shape in self._frames or len(cutter.slots) > MOST_SLOTS:
-            return self._render(chat)
-        if len(self._frames) >= _MOST_FRAMES:
+    def _is_worth_learning(self, shape: Shape, replies: int) -> bool:
+        """Count a shape that has no frame. Learning renders it again for each reply, so a long one must recur more."""
+        if len(self._sightings) >= _MOST_COUNTED_SHAPES or len(self._frames) >= _MOST_FRAMES:
             self._frames.clear()
             self._sightings.clear()
-        self._frames[shape] = self._learn(shape)
-        return self.passages(chat)
+        self._sightings[key := hash(shape)] += 1
+        return self._sightings[key] >= _SIGHTINGS_TO_LEARN * max(1, replies - 1) and shape not in self._frames
 
     def _learn(self, shape: Shape) -> "_Frame | None":
         if MARKER_START in repr(shape):
@@ -118,9 +104,9 @@ class Frames:
         token = current_trace.set(trace)
         try:
             passages = self._render_traced(probe_of(shape, trace))
-            if not trace.is_sound or trace.opened or any(passage.has_quotes for passage in passages):
+            if not trace.is_sound or trace.opened:
                 return None
-            return _Frame(passages, trace, self._searches_for(self._always_absent | trace.absent))
+            return _Frame(passages, trace, self._searches_for(_RESERVED | trace.absent))
         except (BadRow, Dropped, Untraceable):
             return None
         finally:
@@ -141,11 +127,12 @@ class Frames:
 class _Frame:
     """The passages of one probe, and the conditions on which other contents may take the place of its markers."""
 
+    is_checked = False  # against the slow path, on a real conversation
+
     def __init__(self, passages: list[Passage], trace: Trace, searches: list[tuple[str, Any]]) -> None:
         self._passages = [self._with_slots(passage, trace) for passage in passages]
         self._literals = list(trace.literals)[::-1]
         self._derived, self._guards, self._searches = trace.derived, list(trace.guards.values()), searches
-        self.is_checked = False  # against the slow path, on a real conversation
 
     @staticmethod
     def _with_slots(passage: Passage, trace: Trace) -> tuple[Any, list[tuple[int, int]], Passage]:
