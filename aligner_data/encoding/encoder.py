@@ -211,19 +211,20 @@ class Encoder:
     ) -> list[Encoded | Dropped]:
         sequences = self._sequences(example, tokenized)
         first = example.sides[0]
+        part = partial(self._part, verbatim=isinstance(first, Tokens) and first.verbatim)
         if len(example.sides) > 1:
             if self._rules.is_pair and passages and self._loss_starts_at_prompt_end(example):
                 sequences = share_prompt(passages, sequences)
-            return [self._part(tuple(sequences), tuple(sorted({note for one in passages for note in one.notes})))]
+            return [part(tuple(sequences), tuple(sorted({note for one in passages for note in one.notes})))]
         if isinstance(first, Chat):
             # The last part stands for the conversation that would have been the only sample.
             return [
-                self._part((sequence,), passage.notes, 0 if passage is passages[-1] else None)
+                part((sequence,), passage.notes, 0 if passage is passages[-1] else None)
                 for passage, sequence in zip(passages, sequences, strict=True)
             ]
         pieces = self._lengths.pieces(sequences[0]) if _is_document(first) else sequences
         notes = passages[0].notes if passages else ()
-        return [self._part((piece,), notes, min(number, 1)) for number, piece in enumerate(pieces)]
+        return [part((piece,), notes, min(number, 1)) for number, piece in enumerate(pieces)]
 
     def _sequences(self, example: Example, tokenized: list[MaskedIds | BadRow]) -> list[MaskedIds]:
         """The ids of each passage, or the example's own. All sides of an example are of one kind."""
@@ -236,11 +237,11 @@ class Encoder:
         return sequences
 
     def _part(
-        self, sequences: tuple[MaskedIds, ...], notes: tuple[str, ...], added_tokens: int | None = 0
+        self, sequences: tuple[MaskedIds, ...], notes: tuple[str, ...], added_tokens: int | None = 0, *, verbatim: bool
     ) -> Encoded | Dropped:
         """One sample within the length rules. With `added_tokens=None`, all of its tokens count as added."""
         try:
-            sequences, cut = self._lengths.apply(sequences)
+            sequences, cut = self._lengths.apply(sequences, verbatim=verbatim)
         except Dropped as verdict:
             return verdict.with_traceback(None)
         if cut and not (self._rules.has_targets or self._rules.prompt_only):

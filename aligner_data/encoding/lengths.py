@@ -95,9 +95,13 @@ class LengthRules:
             pieces.append((ids[start : start + size], piece_mask))
         return pieces
 
-    def apply(self, sides: tuple[MaskedIds, ...]) -> tuple[tuple[MaskedIds, ...], bool]:
-        """The sides within the limit, and whether any was cut. Raises `Dropped` or `BadRow` for a row left out."""
-        self._check_useful(sides)
+    def apply(self, sides: tuple[MaskedIds, ...], *, verbatim: bool = False) -> tuple[tuple[MaskedIds, ...], bool]:
+        """The sides within the limit, and whether any was cut. Raises `Dropped` or `BadRow` for a row left out.
+
+        Sides that are `verbatim` were prepared by a trainer, which keeps them even if they teach nothing.
+        """
+        if not verbatim:
+            self._check_useful(sides)
         limit, reserved = self.limit, self.max_length - self.limit
         length = max([len(ids) for ids, _ in sides])
         if length <= limit:
@@ -113,7 +117,8 @@ class LengthRules:
         # A prompt keeps its end, where the generation prompt is. A pair keeps its start, so its prompt stays shared.
         kept = slice(-limit, None) if self.rules.prompt_only else slice(limit)
         sides = tuple((ids[kept], mask[kept]) for ids, mask in sides)
-        self._check_useful(sides)
+        if not verbatim:
+            self._check_useful(sides)
         return sides, True
 
     def _check_useful(self, sides: tuple[MaskedIds, ...]) -> None:

@@ -166,3 +166,10 @@ def test_a_byte_that_the_vocabulary_drops_never_moves_a_mask():
     assert targets_of(encode(Plain("\x04\x04! a", " b"), tokenizer=tokenizer), tokenizer) == [f" b{END}"]
     side = chat("q\x04\x04", "\x04\x04hi\x04", f"{END}\x04", "b")
     assert targets_of(encode(side, tokenizer=tokenizer), tokenizer) == [f"hi{END}", f"b{END}"]
+
+
+def test_ids_that_a_trainer_prepared_are_kept_even_if_they_teach_nothing():
+    side = Tokens(np.array([1, 2, 3]), np.array([False, False, True]), verbatim=True)
+    assert [mask.tolist() for _, mask in encode(side, side, task="dpo", max_length=2, overlong="truncate").sides] == [
+        [False, False]
+    ] * 2
