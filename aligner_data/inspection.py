@@ -10,6 +10,7 @@ import numpy as np
 from aligner_data.config.check import check_config
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.filters import filter_rows
+from aligner_data.dataset.identities import Identities
 from aligner_data.dataset.opened import Indices
 from aligner_data.dataset.selection import Samples
 from aligner_data.dataset.split import hold_outs_of
@@ -73,8 +74,9 @@ def find_row(
     names = [each for each in timeline.drawn_sources if each == name or (config.get("deduplicate") and each < name)]
     corpus = Corpus(check_config(_with_sources(config, names)), saved=timeline.settings_in_force)
     source, trained = corpus.sources[name], filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)[name]
+    kept = Identities(corpus, name, trained).kept
     recorded = {**timeline.sources[name], "kept": timeline.kept(name)}
-    if any(recorded.get(key, value) != value for key, value in {**source.fingerprint, "kept": trained.digest}.items()):
+    if any(recorded.get(key, value) != value for key, value in {**source.fingerprint, "kept": kept}.items()):
         raise _changed_since(f"source {name} is not what it was at step {state.step + 1}")
 
     if not (indices := source.samples_of(row) if row >= 0 else range(0)):

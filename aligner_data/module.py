@@ -178,6 +178,26 @@ class DataModule:
         """
         return Timeline(self._run_of(state).own(state)).skip(whole_number("steps", steps))
 
+    def exclude(self, state: DataState, sample_ids: Iterable[Sequence[Any] | None]) -> DataState:
+        """Take rows out of the run for good, with all their parts. They stay out when the files change later.
+
+        Steps stay full and epochs get shorter. Every rank must pass the same ids, and then build a new loader.
+
+        Args:
+            state: The run's current state, after `advance`.
+            sample_ids: (source, row) pairs, such as a batch's `global_sample_ids`. Filler, and a row that is not
+                trained on anyway, are passed over.
+
+        Returns:
+            The state in which those rows are never drawn again. If they were the rest of the epoch, it is in the next.
+
+        Raises:
+            DataError: An id names no row of a source to train on.
+            ConfigError: Too few rows would be left for a step.
+            ResumeError: The state belongs to another configuration.
+        """
+        return self._run_of(state).exclude(state, sample_ids)
+
     def check_ranks(self, state: DataState) -> None:
         """Check that all ranks read one stream, and that together they cover each step.
 

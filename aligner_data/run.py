@@ -1,29 +1,33 @@
 """What a run does next. `DataModule`, `prepare`, `show` and `find` all ask this one object. It loads no torch."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from aligner_data.batching import LAYOUTS
 from aligner_data.batching.layout import round_up
 from aligner_data.cache.fingerprints import digest
+from aligner_data.compat.pickled_modules import arguments_of_run
 from aligner_data.config import DataConfig
 from aligner_data.config.check import schedule_of
 from aligner_data.config.resolve import RESOLVED_KEYS, resolve
 from aligner_data.config.sources import hold_out
 from aligner_data.dataset.corpus import Corpus
-from aligner_data.dataset.opened import described_in_blocks
+from aligner_data.dataset.opened import OpenedSource, described_in_blocks
 from aligner_data.dataset.settings import source_settings
 from aligner_data.dataset.split import TrainValidationSplit, hold_outs_of
-from aligner_data.errors import ConfigError, NoStepFitsError, ResumeError
+from aligner_data.errors import ConfigError, DataError, NoStepFitsError, ResumeError, show, suggest
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Pool
+from aligner_data.order.differences import differences
+from aligner_data.order.resume import exclude, resume
 from aligner_data.order.state import DataState
 from aligner_data.order.timeline import Timeline
-from aligner_data.sampling.megatron import check_divisible
+from aligner_data.sampling.megatron import check_divisible, whole_number
 from aligner_data.topology import Topology
 
 # Beside what a state records, these decide what a rank gets, or how many collectives it makes.
@@ -94,12 +98,15 @@ class Run:
         self._splits: dict[tuple[str | None, ...], TrainValidationSplit] = {}
         self.start = self.split_of(None).start
 
-    def __getstate__(self) -> bytes:
+    def __getstate__(self) -> dict[str, bytes]:
         # A config may hold a lambda. The splits hold an index for each row, and the cache has them.
-        return cloudpickle.dumps({**vars(self), "_splits": {}})
+        return {"members": cloudpickle.dumps({**vars(self), "_splits": {}})}
 
-    def __setstate__(self, state: bytes) -> None:
-        vars(self).update(pickle.loads(state))
+    def __setstate__(self, state: dict[str, bytes] | bytes) -> None:
+        if isinstance(state, bytes):
+            Run.__init__(self, *arguments_of_run(state))
+        else:
+            vars(self).update(pickle.loads(state["members"]))
 
     def use_unequal_micro_batches(self) -> None:
         """Make them the default for pairs too, for a loop that weighs each micro-batch by its share of the step."""
@@ -144,11 +151,17 @@ class Run:
 
     def resume(self, state: DataState) -> DataState:
         """The saved state, carried over to this data."""
-        return Timeline(state).resume(self.split_of(state).start, accept_changes=self.config.on_change == "continue")
+        return resume(state, self.split_of(state).data, self.config.on_change)
+
+    def exclude(self, state: DataState, sample_ids: Iterable[Sequence[Any] | None]) -> DataState:
+        """`state`, in which the rows with these ids are never drawn again."""
+        split = self.split_of(self.own(state))
+        samples = _samples_of_rows({name: self.corpus.sources[name] for name in split.trained}, sample_ids)
+        return exclude(state, split.data, {name: split.identities[name].find(own) for name, own in samples.items()})
 
     def differences(self, state: DataState) -> list[str]:
         """How this data differs from that of the state."""
-        return Timeline(state).differences(self.split_of(state).start)
+        return [each.text for each in differences(state, self.split_of(state).start)]
 
     def own(self, state: DataState) -> DataState:
         """`state`, if it describes this data. Otherwise its indices would silently name other rows."""
@@ -158,9 +171,10 @@ class Run:
                 "data.restore(saved) or data.state_from_consumed_samples(n)."
             )
         if found := self.differences(state):
+            rules = "" if state.rules_version == self.config.rules_version else " Or name its rules ahead, with {}."
             raise ResumeError(
                 f"This state belongs to another configuration: {'; '.join(found)}. Carry it over with "
-                "data.restore(state.to_dict())."
+                f"data.restore(state.to_dict()).{rules.format(f'data.rules_version={state.rules_version}')}"
             )
         return state
 
@@ -223,6 +237,28 @@ class Run:
                     f"data.pack_to={layout.pack_to} is below the longest sample: {source.where(index)} takes {needed} "
                     f"tokens. Use {round_up(needed, layout.multiple)} or more, or lower data.max_length."
                 )
+
+
+def _samples_of_rows(
+    sources: Mapping[str, OpenedSource], sample_ids: Iterable[Sequence[Any] | None]
+) -> dict[str, np.ndarray]:
+    """By source, the samples of the rows with these ids. Filler and rows that were dropped have none."""
+    found: dict[str, list[int]] = {}
+    for sample_id in sample_ids:
+        if sample_id is None:
+            continue
+        try:
+            name, row = sample_id
+        except (TypeError, ValueError):
+            raise DataError(f"{show(sample_id)} is not a (source, row) pair. Pass a list of such pairs.") from None
+        if name not in sources:
+            raise DataError(f"{show(name)} is not a source to train on. {suggest(name, sources)}")
+        if not (samples := sources[name].samples_of(row := whole_number("row", row))) and not sources[name].why_dropped(
+            row
+        ):
+            raise DataError(f"Source {name} has no row {row}. Use an id from a batch of this configuration.")
+        found.setdefault(name, []).extend(samples)
+    return {name: np.array(samples, np.int64) for name, samples in found.items()}
 
 
 def _other_defaults(corpus: Corpus) -> str:

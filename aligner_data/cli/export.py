@@ -13,6 +13,8 @@ from aligner_data.cli.launches import recorded_launches, required, run_folder, t
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config
 from aligner_data.errors import ConfigError, DataError, ResumeError
+from aligner_data.order.stored import read_state
+from aligner_data.order.timeline import Timeline
 
 _POLICY_PREFIX = "policy."
 
@@ -40,7 +42,7 @@ def _export(config: DictConfig) -> None:
     step = saved["data"]["step"]
     launch = next((launch for launch in reversed(launches) if launch.state["step"] < step), launches[0])
     data = check_config(launch.data)
-    tokenizer = _trained_tokenizer(data, saved["data"]["settings"])
+    tokenizer = _trained_tokenizer(data, Timeline(read_state(saved["data"])).settings)
     name = app.model_name(config.model.name) if ("model", "name") in typed_keys() else saved["identity"]["model.name"]
     model = load_model(name, tokenizer, data.max_length)
     policy = {key: value for key, value in saved["model"].items() if key.startswith(_POLICY_PREFIX)}

@@ -15,6 +15,8 @@ from aligner_data.config.secrets import Key, keys_with_secrets, secret_keys, val
 from aligner_data.config.sources import hold_out
 from aligner_data.config.training import end_of_skip
 from aligner_data.errors import ConfigError
+from aligner_data.order.stored import read_state
+from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 from aligner_data.topology import Topology
 from aligner_data.training import journal
@@ -174,7 +176,7 @@ def _as_mappings(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _identity(launch: Launch, name: str) -> tuple[str, str | None]:
-    return name, launch.state["sources"].get(name, {}).get("content")
+    return name, Timeline(read_state(launch.state)).sources.get(name, {}).get("content")
 
 
 def _typed_places(given: dict[str, Any], recorded: dict[str, Any]) -> dict[Key, Any]:

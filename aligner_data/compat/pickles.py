@@ -6,12 +6,15 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+import aligner_data.compat.pickled_states  # noqa: F401
+
 # For each stored module, the one that holds its classes today, and those of them that have another name.
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "aligner_data.loaders.samplers": ("aligner_data.sampling.megatron", {}),
     "aligner_data.samplers": ("aligner_data.sampling", {}),
     "aligner_data.samplers.megatron": ("aligner_data.sampling.megatron", {}),
     "aligner_data.samplers.nemo_order": ("aligner_data.sampling.nemo_order", {}),
+    "aligner_data.order.change": ("aligner_data.compat.pickled_states", {}),
     "aligner_data.order.pace": ("aligner_data.order.schedule", {"Pace": "StepSchedule"}),
 }
 

@@ -20,7 +20,7 @@ CHOICES = {
     "deduplicate": ("row", "prompt"),
     "weight_by": ("samples", "tokens", "loss_tokens"),
     "last_batch": ("drop", "pad", "carry"),
-    "on_change": ("error", "continue"),
+    "on_change": ("error", "continue", "restart"),
     "validation_shuffle": ("fresh", "fixed", "none"),
     "layout": tuple(LAYOUTS),
 }

@@ -39,12 +39,13 @@ def encoding_settings(config: DataConfig, tokenizer: TokenizerSummary) -> dict[s
     """All that decides a record's tokens, by config key."""
     keys = ["task", "string_prompts", "max_length", "overlong"]
     keys.append("max_new_tokens" if TASKS[config.task].encoding.prompt_only else "train_on")
+    tokens = (config.keep_special_tokens or None) if config.rules_version == 1 else config.keep_special_tokens
     return {
         "tokenizer": tokenizer.tokenizer_digest,
         "chat_template": tokenizer.template_digest,
         **{key: getattr(config, key) for key in keys},
         "match_inference": config.match_inference,
-        "keep_special_tokens": sorted(set(config.keep_special_tokens or ())) or None,
+        "keep_special_tokens": tokens and sorted(set(tokens)),
     }
 
 

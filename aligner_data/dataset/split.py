@@ -13,12 +13,14 @@ from aligner_data.dataset.announcements import describe_drops
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.filters import filter_rows
 from aligner_data.dataset.holdout import HoldOut, hold_outs_of
+from aligner_data.dataset.identities import Identities
 from aligner_data.dataset.leaks import shared_with_training, validated_samples
 from aligner_data.dataset.opened import Indices, first_sample
 from aligner_data.dataset.selection import Selection
 from aligner_data.dataset.settings import run_settings, source_settings
-from aligner_data.dataset.weights import drawn_sources, sample_weights, samples_per_epoch
+from aligner_data.dataset.weights import drawn_sources, sample_weights, samples_per_epoch, sizing_of
 from aligner_data.errors import DataError, NothingHeldOutError
+from aligner_data.order.resume import Data
 from aligner_data.order.timeline import TrainingSource, first_state
 
 __all__ = ["TrainValidationSplit", "hold_outs_of"]
@@ -38,6 +40,8 @@ class TrainValidationSplit:
         training: The samples that the indices of a training step count through.
         validation: The samples of each validation loader.
         start: The state before a new run's first step.
+        identities: By source, what its training samples are known by when it changes.
+        data: All that a resume needs of this.
     """
 
     def __init__(self, corpus: Corpus, hold_outs: dict[str, HoldOut]) -> None:
@@ -59,11 +63,14 @@ class TrainValidationSplit:
             self.validation |= self._held_out()
 
         totals = {name: rows.totals for name, rows in self.trained.items()}
+        self.identities = {name: Identities(corpus, name, rows) for name, rows in self.trained.items()}
+        for name in self._drawn:
+            self.identities[name].store()
         entries = {}
         for spec in corpus.training:
             held, trained = hold_outs[spec.name], self.trained[spec.name]
             entry = {**source_settings(corpus, spec), "cutoff": held.cutoff, "held_out": len(held.held)}
-            entries[spec.name] = TrainingSource(len(trained.samples), trained.digest, entry)
+            entries[spec.name] = TrainingSource(len(trained.samples), self.identities[spec.name].kept, entry)
         self.start = first_state(
             seed=config.seed,
             settings=run_settings(corpus),
@@ -73,6 +80,7 @@ class TrainValidationSplit:
             last_batch=config.last_batch,
             samples_per_epoch=samples_per_epoch(config, corpus.training, totals),
         )
+        self.data = Data(self.start, sizing_of(config, corpus.training, self._drawn), self.identities)
 
     def report(self) -> dict[str, dict[str, Any]]:
         """What became of each source's rows."""

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from aligner_data.config import DataConfig
 from aligner_data.config.sources import SourceSpec
+from aligner_data.order.turn import Sizing, draws_in_epoch
 
 _RESOLUTION = 10**12  # of a share under `weight_by`. Exact shares would have thousands of digits in a large blend.
 
@@ -48,9 +49,16 @@ def samples_per_epoch(
     return sum(_draws(spec, totals[spec.name]["samples"]) for spec in specs)
 
 
+def sizing_of(config: DataConfig, specs: Sequence[SourceSpec], drawn: Sequence[str]) -> Sizing:
+    """What would follow if the sources had other sizes."""
+    passes = {spec.name: Fraction(1 if spec.passes is None else spec.passes) for spec in specs}
+    has_weights = config.weight_schedule or (specs[0].weight is not None and len(drawn) > 1)
+    return Sizing(None if has_weights else passes, has_fixed_epoch=config.samples_per_epoch is not None)
+
+
 def _draws(spec: SourceSpec, samples: int) -> int:
     """The source's draws in an epoch, in a blend without weights."""
-    return samples if spec.passes is None else max(round(samples * spec.passes), int(spec.passes > 0))
+    return samples if spec.passes is None else draws_in_epoch(samples, spec.passes)
 
 
 def _per_sample(weights: Weights, mean_lengths: Mapping[str, Fraction]) -> Weights:

@@ -51,6 +51,11 @@ def stream_key(purpose: str, seed: int, name: str = "") -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
+def source_key(seed: int, name: str) -> int:
+    """The key from which each pass over a source gets its own."""
+    return stream_key("source", seed, name)
+
+
 def hash_at(key: int, index: int) -> int:
     """Output number `index` of splitmix64 seeded with `key`."""
     z = (key + (index + 1) * _GAMMA) & _MASK
@@ -77,19 +82,22 @@ def permute(key: int, size: int, slots: np.ndarray) -> np.ndarray:
     return _in_blocks(lambda block: _feistel(network, block), slots)
 
 
-def slot_of(key: int, size: int, value: int) -> int:
+def slots_of(key: int, size: int, values: np.ndarray) -> np.ndarray:
     """The inverse of `permute`."""
     if size <= _LARGEST_SORTED:
-        return int(np.flatnonzero(_sorted_hashes(key, size) == value)[0])
-    height, width = np.array(_grid(size), np.uint64)[:, None]
+        return _sorted_hashes(key, size).argsort()[values]
     round_keys = hashes_at(key, _ROUNDS)
-    left, right = divmod(np.array([value], np.uint64), width)
-    while True:
+
+    def trip_back(cells: np.ndarray) -> np.ndarray:
+        height, width = np.array(_grid(size), np.uint64)[:, None]
+        left, right = divmod(cells.astype(np.uint64), width)
         for round_key in round_keys[::-1]:
             height, width = width, height
-            left, right = (right + height - _scramble(left, round_key, height)) % height, left
-        if (slot := int((left * width + right)[0])) < size:
-            return slot
+            difference = right - _scramble(left, round_key, height)
+            left, right = np.minimum(difference, difference + height), left
+        return (left * width + right).view(np.int64)
+
+    return _walk_into(size, trip_back, values)
 
 
 def shuffle_ranges(sources: Sequence[Draws]) -> np.ndarray:
@@ -219,7 +227,12 @@ def _feistel_by_tables(key: int, size: int, slots: np.ndarray) -> np.ndarray:
             right += odd_round.take(left)
         return rows.take(left) + columns.take(right)
 
-    values = _in_blocks(trip, slots)
+    return _walk_into(size, trip, slots)
+
+
+def _walk_into(size: int, trip: Callable[[np.ndarray], np.ndarray], cells: np.ndarray) -> np.ndarray:
+    """Send each cell on trips until it lands below `size`."""
+    values = _in_blocks(trip, cells)
     (outside,) = (values >= size).nonzero()
     while len(outside):
         values[outside] = trip(values[outside])

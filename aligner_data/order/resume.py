@@ -1,214 +1,221 @@
-"""Carrying a saved state over to the current data: what differs, whether it may, and what the user should know."""
+"""Carrying a state over to changed data or to fewer rows, and what the user should know of that."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
 
 from aligner_data.errors import ResumeError
+from aligner_data.order.differences import Difference, Rule, changed_values, differences
+from aligner_data.order.record import Record
+from aligner_data.order.revise import Revised, SampleList, revise, with_exclusions
+from aligner_data.order.source import SourceState
 from aligner_data.order.state import DataState
-from aligner_data.order.stored import READ_IT_WHOLE
-from aligner_data.order.stream import next_change
-from aligner_data.order.versions import OLD_VALUES, beyond_format_1
+from aligner_data.order.turn import Sizing, Turn
 
-# The values of these keys mean nothing to a reader.
-_DIGESTS = ("tokenizer", "chat_template", "decontaminate", "content", "transform", "cutoff", "system", "tools")
-_FIXED_SETTINGS = ("rules_version", "seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed")
-_DECIDE_TEXT = ("content", "split", "schema", "columns", "transform", "format", "encoding")
+_DECIDE_TEXT = {"content", "split", "schema", "columns", "transform", "format", "encoding"}
 _FOLLOW_THE_ROWS = {"cutoff", "held_out"}  # these change when the kept rows do
 _LEAVE_THE_ROWS = {"weight_by", "passes", "validation_by_source"}  # these never change the kept rows
+_SAME = Revised(None, lost_trained_rows=False)
+
+logger = logging.getLogger("aligner_data")
 
 
-class Rule(Enum):
-    """When a difference is accepted."""
+class Data(NamedTuple):
+    """A configuration's training data, opened with the hold-out of the run in question."""
 
-    ALWAYS = auto()
-    ON_CONTINUE = auto()
-    NEVER = auto()
-
-
-class Difference(NamedTuple):
-    """One way in which the current data is not the saved run's."""
-
-    rule: Rule
-    text: str
+    start: DataState
+    sizing: Sizing
+    lists: Mapping[str, SampleList]
 
 
-def differences(saved: DataState, current: DataState) -> list[Difference]:
-    """Everything that differs between a saved state and the first state of the current configuration."""
-    before, now = saved._changes[-1].schedule, current._changes[-1].schedule
-    found = []
-    old, new = ({"seed": state.seed, **state._settings} for state in (saved, current))
-    for key, (was, is_now) in _changed_values(old, new).items():
-        rule = Rule.NEVER if key in _FIXED_SETTINGS else Rule.ON_CONTINUE
-        label = (
-            "the hold-out (data.validation, unless data.validation_sets replaces it)"
-            if key == "hold_out"
-            else f"data.{key}"
-        )
-        found.append(Difference(rule, _changed(label, key, was, is_now)))
-    found += [Difference(Rule.ON_CONTINUE, text) for text in _source_differences(saved, current)]
-    for key in ("last_batch", "samples_per_epoch"):
-        was, is_now = getattr(before, key), getattr(now, key)
-        if was != is_now:
-            found.append(Difference(Rule.ON_CONTINUE, _changed(key, key, was, is_now)))
-    if before.batch_sizes != now.batch_sizes:
-        was, is_now = (
-            sizes[0][1] if len(sizes) == 1 else [*map(list, sizes)] for sizes in (before.batch_sizes, now.batch_sizes)
-        )
-        found.append(Difference(Rule.ALWAYS, _changed("the global batch size", "schedule", was, is_now)))
-    return found
-
-
-def resume(saved: DataState, current: DataState, *, accept_changes: bool) -> DataState:
-    """`saved`, with a record of whatever differs from `current`. Raises if a difference is not accepted."""
-    found = differences(saved, current)
-    if not found:
+def resume(saved: DataState, data: Data, on_change: str) -> DataState:
+    """`saved`, with a record of whatever differs from the data. Raises if `on_change` does not accept that."""
+    if not (found := differences(saved, data.start)):
         return saved
-    if texts := [each.text for each in found if each.rule is Rule.NEVER]:
-        raise _refusal(texts, ["These never change within a run. Put them back, or start a new run."])
-    if not accept_changes and (texts := [each.text for each in found if each.rule is Rule.ON_CONTINUE]):
-        raise _refusal(texts, [*_advice(saved, current), *hold_out_risks(saved, current)])
-    what = tuple(each.text for each in found)
-    before, now = saved._changes[-1], current._changes[-1]
-    # A source that is not drawn escapes `deduplicate`. Its old record lets it go on from its count when it is back.
-    known = {source.name for source in before.mix}
-    mix = tuple(source for source in now.mix if source.name in now.drawn_sources or source.name not in known)
-    change = next_change(before, saved._progress, replace(now, mix=mix), seed=saved.seed, what=what)
-    return replace(
-        saved._at(change.at),
-        _changes=(*saved._changes, change),
-        _settings=current._settings,
-        _sources={**saved._sources, **current._sources},
+    if fixed := [each for each in found if each.rule is Rule.NEVER]:
+        raise _refusal(fixed, "These never change within a run. Put them back, or start a new run.")
+    before, now = saved._record, data.start._record
+    turn = _turn(saved, data.sizing, restart=on_change == "restart")
+    sources, revised = _carry_sources(turn, before, data, restart=on_change == "restart")
+    found = [
+        each._replace(text=f"{each.text}: {counts}") if (counts := revised.get(each.rows_of, _SAME).counts) else each
+        for each in found
+        if not (each.follows_sizes and turn.counts_passes)
+    ] or found
+    risks = [*_hold_out_risks(before, now, revised)] if saved.step and before.settings.get("hold_out") else []
+    if on_change == "error" and (unasked := [each for each in found if each.rule is Rule.IF_MEANT]):
+        raise _refusal(unasked, *_advice(before, now, revised), *risks)
+    if unknown := [name for name, each in revised.items() if each.state is None and on_change == "continue"]:
+        raise _refusal(found, _missing_list(unknown, saved))
+
+    course = turn.course(now.course, sources)
+    changes = (*before.changes, *((saved.step, each.text) for each in found))
+    entries = dict(sorted({**before.entries, **now.entries}.items()))
+    record = replace(before.turned_to(course), settings=now.settings, entries=entries, changes=changes)
+    what, notes = "; ".join(each.text for each in found), "".join(f" {note}" for note in _notes(revised, on_change))
+    logger.warning("Resuming after step %d with changes: %s.%s", saved.step, what, notes)
+    for risk in risks:
+        logger.warning("%s", risk)
+    return replace(saved._at(course.at), _record=record)
+
+
+def exclude(state: DataState, data: Data, rows: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> DataState:
+    """`state`, without some rows. For each source, `rows` has their samples and their identities."""
+    turn, course, changed = _turn(state, data.sizing), state._record.course, {}
+    for name, (samples, identities) in rows.items():
+        old = turn.mix.sources.get(name) or data.start._record.course.mix.sources[name]
+        new = old._replace(excluded_rows=_union(old.excluded_rows, identities))
+        # A source that is not drawn may have other rows than the state knows. It finds its samples when it is back.
+        if name in course.drawn_sources:
+            new = new._replace(excluded=_union(old.excluded, samples))
+        if new != old:
+            changed[name] = new
+    if not changed:
+        return state
+    course = turn.course(course, changed)
+    entries = {**data.start._record.entries, **state._record.entries}
+    return replace(state._at(course.at), _record=replace(state._record.turned_to(course), entries=entries))
+
+
+def _turn(state: DataState, sizing: Sizing, *, restart: bool = False) -> Turn:
+    record = state._record
+    if sizing.passes is not None:  # a source that is being removed is no longer in the config
+        saved = {name: Fraction(str(entry.get("passes", 1))) for name, entry in record.entries.items()}
+        sizing = sizing._replace(passes=saved | {name: passes for name, passes in sizing.passes.items() if passes})
+    shuffle = record.settings["shuffle"]
+    return Turn(record.course, state._progress, sizing, seed=state.seed, shuffle=shuffle, restart=restart)
+
+
+def _carry_sources(
+    turn: Turn, before: Record, data: Data, *, restart: bool
+) -> tuple[dict[str, SourceState], dict[str, Revised]]:
+    """The new state of each source that needs one, and the comparison for those whose samples changed."""
+    wanted, sources = data.start._record.course, {}
+    revised: dict[str, Revised] = {}
+    for name, new in wanted.mix.sources.items():
+        # A source that is not drawn escapes `deduplicate`. Its old record lets it go on from its count when it is back.
+        if (old := turn.mix.sources.get(name)) is None:
+            sources[name] = new
+        elif name not in wanted.drawn_sources:
+            continue
+        elif (old.size, old.kept) == (new.size, new.kept):
+            if name not in before.course.drawn_sources:
+                sources[name] = with_exclusions(old, old.excluded_rows, data.lists[name])
+        else:
+            if restart:
+                revised[name] = Revised(with_exclusions(new, old.excluded_rows, data.lists[name]))
+            else:
+                revised[name] = revise(turn.order_of(name), turn.pass_number(name), new, data.lists[name])
+            sources[name] = revised[name].state or new
+    return sources, revised
+
+
+def _union(ascending: bytes, more: np.ndarray) -> bytes:
+    known = np.frombuffer(ascending, more.dtype)
+    more = np.unique(more)
+    places = known.searchsorted(more)
+    is_new = known.take(places, mode="clip") != more if len(known) else slice(None)
+    return np.insert(known, places[is_new], more[is_new]).tobytes()
+
+
+def _refusal(found: list[Difference], *advice: str) -> ResumeError:
+    texts = "; ".join(each.text for each in found)
+    return ResumeError(f"The saved state does not fit this data: {texts}. {' '.join(advice)}")
+
+
+def _missing_list(names: list[str], saved: DataState) -> str:
+    rules = f", with data.rules_version={saved.rules_version}" if saved.rules_version == 1 else ""
+    return (
+        f"To tell which rows were drawn, it takes the old list of row hashes of source {' and source '.join(names)}, "
+        f"which this cache lacks. Prepare the old data once with the same data.cache_dir{rules}, or restore this state "
+        "on it. Or set data.on_change=restart, which starts the changed sources from their beginning, so that rows "
+        "come again."
     )
 
 
-def hold_out_risks(saved: DataState, current: DataState) -> list[str]:
-    """How going on with the current data may bring trained rows into validation. A state cannot say which."""
-    if not (saved.step and saved._settings.get("hold_out")):
-        return []
-    last_known = {source.name: source.kept for source in saved._changes[-1].mix}
-    # A length rule only drops rows. A transform may rewrite them though its own text is the same.
-    rewritten = [
-        source.name
-        for source in current._changes[-1].mix
-        if last_known.get(source.name, source.kept) != source.kept
-        and (
-            current._sources[source.name].get("transform")
-            or _changed_keys(saved, current, source.name).intersection(_DECIDE_TEXT)
-        )
-    ]
-    old, new = (state._changes[-1].drawn_sources for state in (saved, current))
-    # The current sources keep only the rows that they still train on out of each other's hold-outs.
-    shrunk = [name for name in old if name not in new or (name in rewritten and len(current._sources) > 1)]
-    return [
-        *(
-            f"The hold-out follows a row's text, so a row of source {name} whose text changed may have changed sides. "
-            "If you did more than add or remove rows, validation may now hold rows that were trained on."
-            for name in rewritten
-        ),
-        *(
-            f"Validation may now hold rows that source {name} trained on and has lost, if another source has them."
-            for name in shrunk
-            if "hold_out_by" not in saved._settings  # which puts a value on the same side in every source
-        ),
-    ]
+def _notes(revised: Mapping[str, Revised], on_change: str) -> Iterator[str]:
+    for name, each in revised.items():
+        if on_change == "restart":
+            yield f"Source {name} starts from its beginning, so rows that were trained on come again."
+        elif each.forgot_rows:
+            yield (
+                f"The cache lacks an earlier list of row hashes of source {name}. A row that this pass drew, that was "
+                "removed since and that is back now counts as new."
+            )
 
 
-def _refusal(texts: list[str], advice: list[str]) -> ResumeError:
-    return ResumeError(f"The saved state does not fit this data: {'; '.join(texts)}. {' '.join(advice)}")
-
-
-def _changed(label: str, key: str, old: Any, new: Any) -> str:
-    return f"{label} changed" if key in _DIGESTS else f"{label} changed from {old} to {new}"
-
-
-def _changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Both values of each key that differs. A side that lacks a key has the value that gives the old behaviour."""
-    pairs = {key: (old.get(key, OLD_VALUES.get(key)), new.get(key, OLD_VALUES.get(key))) for key in {**new, **old}}
-    return {key: (was, is_now) for key, (was, is_now) in pairs.items() if was != is_now}
-
-
-def _changed_keys(saved: DataState, current: DataState, name: str) -> set[str]:
-    return set(_changed_values(saved._sources[name], current._sources[name]))
-
-
-def _source_differences(saved: DataState, current: DataState) -> Iterator[str]:
-    before, now = saved._changes[-1], current._changes[-1]
-    if (before.mix, before.phases, saved._sources) == (now.mix, now.phases, current._sources):
-        return  # every new loader asks, and this is the usual answer
-    old, new = before.drawn_sources, now.drawn_sources
-    yield from (f"source {name} was removed" for name in old if name not in new)
-    # A source of weight 0 is not drawn, but its hold-out is validated on.
-    for name, entry in current._sources.items():
-        if name in new and name not in old:
-            yield f"source {name} was {'brought back' if name in saved._sources else 'added'}"
-            continue
-        for key, (was, is_now) in _changed_values(saved._sources.get(name, entry), entry).items():
-            yield _changed(f"the {key.replace('held_out', 'hold-out')} of source {name}", key, was, is_now)
-        if name not in new:
-            continue
-        if (old[name].size, old[name].kept) != (new[name].size, new[name].kept):
-            yield f"the kept rows of source {name} changed ({old[name].size} then, {new[name].size} now)"
-        was, is_now = (change.plan[0].shares.get(name, 0) for change in (before, now))
-        if was != is_now:
-            yield f"the weight of source {name} changed from {float(was):.4g} to {float(is_now):.4g}"
-    if before.plan[1:] != now.plan[1:]:
-        start = min(
-            each.start for each in (*before.plan[1:], *now.plan[1:]) if (each in before.plan) != (each in now.plan)
-        )
-        yield f"the phases of data.weight_schedule changed, first at {start} consumed samples"
-
-
-def _advice(saved: DataState, current: DataState) -> Iterator[str]:
+def _advice(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iterator[str]:
     """Why rows moved in sources that the user did not touch, and the ways out."""
-    before, now = saved._changes[-1], current._changes[-1]
-    upgraded = []
-    for name in _moved_by_themselves(saved, current):
+    unexplained = []
+    for name in _moved_by_themselves(before, now, revised):
         # The digest of a transform covers the rows that it gave, so it moves with the kept rows.
-        maybe_edited = "transform" in _changed_keys(saved, current, name)
-        if not maybe_edited and (causes := _deduplicated_against(saved, current, name)):
+        if "transform" in _changed_keys(before, now, name):
+            unexplained += [f"source {name} (unless you edited its transform)"] * ("rules_version" not in now.settings)
+        elif causes := _deduplicated_against(before, now, name):
             yield (
                 f"The kept rows of source {name} moved because data.deduplicate compares them with those of source "
                 f"{' and source '.join(causes)}, which changed."
             )
-        elif not maybe_edited:
-            upgraded.append(f"source {name}")
-        elif not any(beyond_format_1(saved._settings, saved._sources)):
-            upgraded.append(f"source {name} (unless you edited its transform)")
-    if upgraded:
+        else:
+            unexplained.append(f"source {name}")
+    yield "Put that back, or set data.on_change=continue to go on with the new data."
+    if revised:
+        yield "No row that was drawn then comes again in this pass, and every other row comes once."
+    if unexplained:
         yield (
-            f"Nothing in the files or the settings explains the other rows of {', '.join(upgraded)}, so an upgrade of "
-            "aligner-data is the likely cause: a correction can keep a row that was dropped, or drop one that was "
-            "kept. You can finish the run on the old release, or set data.on_change=continue to go on and see rows "
-            "again."
+            f"Nothing in the files or the settings explains the other rows of {', '.join(unexplained)}, so an upgrade "
+            "of aligner-data is the likely cause. You can finish the run on the old release, or set "
+            "data.on_change=restart to go on and see rows again."
         )
-    else:
-        yield "Put that back, or set data.on_change=continue to go on with the new data."
-    # In format 1, a change that was lost at an epoch's end looks like one that the user has just made.
-    if saved.epoch and saved._format_version == 1 and (before.mix, before.schedule) != (now.mix, now.schedule):
-        yield READ_IT_WHOLE
 
 
-def _moved_by_themselves(saved: DataState, current: DataState) -> Iterator[str]:
+def _hold_out_risks(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iterator[str]:
+    """How going on with the current data may bring trained rows into validation."""
+    # A length rule only drops rows. A transform may rewrite them though its own text is the same.
+    rewritten = [
+        name
+        for name in now.entries
+        if revised.get(name, _SAME).lost_trained_rows
+        and (now.entries[name].get("transform") or _changed_keys(before, now, name) & _DECIDE_TEXT)
+    ]
+    for name in rewritten:
+        yield (
+            f"The hold-out follows a row's text, so a row of source {name} whose text changed may have changed sides. "
+            "If you did more than add or remove rows, validation may now hold rows that were trained on."
+        )
+    if "hold_out_by" in before.settings and len({entry.get("cutoff") for entry in before.entries.values()}) == 1:
+        return  # a prompt or a column's value is on the same side in every source
+    # The current sources keep only the rows that they still train on out of each other's hold-outs.
+    for name in before.course.drawn_sources:
+        if name not in now.course.drawn_sources or (name in rewritten and len(now.entries) > 1):
+            yield f"Validation may now hold rows that source {name} trained on and has lost, if another has them."
+
+
+def _changed_keys(before: Record, now: Record, name: str) -> set[str]:
+    return set(changed_values(before.entries[name], now.entries[name]))
+
+
+def _moved_by_themselves(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iterator[str]:
     """The sources whose trained or held-out rows changed, though their bytes and the settings did not."""
-    if _changed_values(saved._settings, current._settings).keys() - _LEAVE_THE_ROWS:
+    if changed_values(before.settings, now.settings).keys() - _LEAVE_THE_ROWS:
         return
-    old, new = (state._changes[-1].drawn_sources for state in (saved, current))
-    for name in sorted(saved._sources.keys() & current._sources.keys()):
-        was, is_now, keys = saved._sources[name], current._sources[name], _changed_keys(saved, current, name)
-        moved = keys & _FOLLOW_THE_ROWS or (name in old and name in new and old[name].kept != new[name].kept)
-        if was.get("transform") and is_now.get("transform"):
-            keys.discard("transform")
+    for name in sorted(before.entries.keys() & now.entries.keys()):
+        keys = _changed_keys(before, now, name)
+        moved = keys & _FOLLOW_THE_ROWS or (name in revised and name in before.course.drawn_sources)
         # The rows of a torch Dataset are the user's own affair.
-        if moved and keys <= _FOLLOW_THE_ROWS | _LEAVE_THE_ROWS and is_now.get("content") != "dataset":
+        is_dataset = now.entries[name].get("content") == "dataset"
+        if moved and keys <= {"transform", *_FOLLOW_THE_ROWS, *_LEAVE_THE_ROWS} and not is_dataset:
             yield name
 
 
-def _deduplicated_against(saved: DataState, current: DataState, name: str) -> list[str]:
+def _deduplicated_against(before: Record, now: Record, name: str) -> list[str]:
     """The changed sources whose rows `deduplicate` prefers to those of `name`."""
-    if "deduplicate" not in current._settings:
+    if "deduplicate" not in now.settings:
         return []
-    old, new = (state._changes[-1].drawn_sources.keys() for state in (saved, current))
-    changed = (old ^ new) | {each for each in old & new if _changed_keys(saved, current, each) - _LEAVE_THE_ROWS}
+    old, new = before.course.drawn_sources.keys(), now.course.drawn_sources.keys()
+    changed = (old ^ new) | {each for each in old & new if _changed_keys(before, now, each) - _LEAVE_THE_ROWS}
     return sorted(each for each in changed if each < name)

@@ -1,15 +1,18 @@
 """The one small value that the trainer owns."""
 
-import copy
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from aligner_data.errors import ResumeError
-from aligner_data.order.change import Change
 from aligner_data.order.permutation import ORDER_VERSION
+from aligner_data.order.record import Record
 from aligner_data.order.schedule import Progress
-from aligner_data.order.versions import FORMAT_VERSION, beyond_format_1, checksum
+
+FORMAT_VERSION = 3
+_NUMBERS = ("format_version", "order_version", *Progress._fields, "validation_runs", "seed")
 
 
 class StepSpan(NamedTuple):
@@ -28,13 +31,12 @@ class _Batch(Protocol):
     def span(self) -> tuple[int, ...] | None: ...
 
 
-# Pickles hold the fields by position, and look for this class and for `Change` in this module.
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DataState:
     """Where a run stands in its data.
 
     A state never changes: its methods return a new one. It is the same on every rank, so any one rank can save it.
-    Get one from `DataModule.initial_state`, `restore`, `skip` or `state_from_consumed_samples`.
+    Get one from `DataModule.initial_state`, `restore`, `skip`, `exclude` or `state_from_consumed_samples`.
 
     Attributes:
         step: The number of training steps that are done.
@@ -58,14 +60,20 @@ class DataState:
     seed: int
     validation_runs: int = 0
     _offset: int = field(default=0, repr=False)
-    _changes: tuple[Change, ...] = field(repr=False)
-    _settings: Mapping[str, Any] = field(repr=False, hash=False)
-    _sources: Mapping[str, Mapping[str, Any]] = field(repr=False, hash=False)
+    _record: Record = field(repr=False)
 
     @property
     def rules_version(self) -> int:
         """The version of the defaults and row rules that the run began with, and keeps."""
-        return int(self._settings.get("rules_version", 1))
+        return int(self._record.settings.get("rules_version", 1))
+
+    @property
+    def changes(self) -> list[str]:
+        """Each change that a resume has accepted, in words and oldest first, and then how many rows are excluded."""
+        excluded = {name: len(each.excluded_rows) // 8 for name, each in self._record.course.mix.sources.items()}
+        return [what for _, what in self._record.changes] + [
+            f"{rows} row{'s' * (rows > 1)} of source {name} excluded" for name, rows in excluded.items() if rows
+        ]
 
     def advance(self, batch: _Batch) -> "DataState":
         """Count one training step as done.
@@ -89,10 +97,10 @@ class DataState:
             found = f"step {step + 1}" if step != self.step else "a step of another run"
             raise ResumeError(
                 f"The state's next step is {self.step + 1}, but this batch is {found}. Write `state = "
-                "state.advance(batch)` once for each batch, and build a new loader after skip() or restore(). "
-                "A Cursor advances its state by itself."
+                "state.advance(batch)` once for each batch, before any exclude(), and build a new loader after "
+                "skip(), exclude() or restore(). A Cursor advances its state by itself."
             )
-        return self._at(self._changes[-1].schedule.after_one(at))
+        return self._at(self._record.course.schedule.after_one(at))
 
     def advance_validation(self) -> "DataState":
         """Count one validation run as done. The training steps do not depend on it.
@@ -105,29 +113,19 @@ class DataState:
     def to_dict(self) -> dict[str, Any]:
         """Turn the state into plain JSON types, for a checkpoint.
 
-        With `torch.distributed.checkpoint`, save a `Cursor` instead. That loader brings back only the keys of the
-        dict that it loads into, and this dict's keys depend on the sources and on the run's history.
+        Its keys are the same in every run, and its values are numbers and strings, so that it also comes back whole
+        from `torch.distributed.checkpoint`.
 
         Returns:
             A new dict, which `DataModule.restore` reads. Store it whole and unedited.
         """
-        stored = {
-            "format_version": self._format_version,
-            "order_version": ORDER_VERSION,
-            **self._progress._asdict(),
-            "validation_runs": self.validation_runs,
-            "seed": self.seed,
-            "settings": copy.deepcopy(self._settings),
-            "sources": copy.deepcopy(self._sources),
-            "changes": [*map(_change_record, self._changes, (None, *self._changes))],
-        }
-        return stored if stored["format_version"] == 1 else {**stored, "checksum": checksum(stored)}
+        numbers = (FORMAT_VERSION, ORDER_VERSION, *self._progress, self.validation_runs, self.seed)
+        stored = {**dict(zip(_NUMBERS, numbers, strict=True)), "record": self._record.text}
+        return {**stored, "checksum": _checksum(stored)}
 
-    @property
-    def _format_version(self) -> int:
-        # torch.distributed.checkpoint fails on a key that an old checkpoint lacks, so format 1 stays where it will do.
-        new_feature = self._changes[0].phases or any(beyond_format_1(self._settings, self._sources))
-        return FORMAT_VERSION if new_feature or len(self._changes) > 1 else 1
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle is a stored format too, so it names this one function and no class.
+        return from_dict, (self.to_dict(),)
 
     @property
     def _progress(self) -> Progress:
@@ -142,31 +140,25 @@ class DataState:
             seed=self.seed,
             validation_runs=self.validation_runs,
             _offset=at.offset,
-            _changes=self._changes,
-            _settings=self._settings,
-            _sources=self._sources,
+            _record=self._record,
         )
 
     def _span_at(self, at: Progress) -> StepSpan:
-        change = self._changes[-1]
-        samples = change.schedule.real_samples(at)
-        return StepSpan(self.seed, len(self._changes), change.checksum, at.step, change.draw_at(at), samples)
+        course, changes = self._record.course, len(self._record.changes)
+        samples = course.schedule.real_samples(at)
+        return StepSpan(self.seed, changes, course.checksum, at.step, course.draw_at(at), samples)
 
 
-def _change_record(change: Change, before: Change | None) -> dict[str, Any]:
-    record: dict[str, Any] = {
-        **change.at._asdict(),
-        "draw": change.draw,
-        "schedule": [list(stage) for stage in change.schedule.batch_sizes],
-        "last_batch": change.schedule.last_batch,
-        "samples_per_epoch": change.schedule.samples_per_epoch,
-        "what": list(change.what),
-    }
-    if before is None or change.mix != before.mix:
-        record["mix"] = [{**source._asdict(), "share": str(source.share)} for source in change.mix]
-    if change.phases:
-        # Lists alone, which torch.distributed.checkpoint keeps as one value.
-        record["phases"] = [
-            [start, [[name, str(share)] for name, share in shares.items()]] for start, shares in change.phases
-        ]
-    return record
+def from_dict(stored: Mapping[str, Any]) -> DataState:
+    """The inverse of `DataState.to_dict`, for format 3 alone. `read_state` adds the other formats and the errors."""
+    if stored["checksum"] != _checksum(stored):
+        raise ValueError("its checksum does not fit its contents")
+    state = DataState(
+        seed=stored["seed"], validation_runs=stored["validation_runs"], _record=Record.from_text(stored["record"])
+    )
+    return state._at(Progress(*(stored[key] for key in Progress._fields)))
+
+
+def _checksum(stored: Mapping[str, Any]) -> str:
+    text = json.dumps([stored[key] for key in _NUMBERS]) + stored["record"]
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -23,8 +23,8 @@ class Step(NamedTuple):
 
 def training_steps(state: DataState, stream: Stream) -> Iterator[Step]:
     """The steps from `state` to the end of its epoch."""
-    change, at = state._changes[-1], state._progress
-    schedule, rotation_key, block = change.schedule, stream_key("ranks", state.seed), 0
+    course, at = state._record.course, state._progress
+    schedule, rotation_key, block = course.schedule, stream_key("ranks", state.seed), 0
     while at.epoch == state.epoch:
         seed, changes, checksum, step, draw, samples = state._span_at(at)
         size, consumed = schedule.batch_size(at), at.consumed_samples

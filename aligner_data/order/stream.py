@@ -1,99 +1,126 @@
-"""The stream of samples across the phases of a weight schedule, and across a change on resume."""
+"""The one stream of samples: blend after blend, in each of which every source goes on from its own count."""
 
+import functools
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping
-from fractions import Fraction
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from aligner_data.order.blend import Blend, Mix, Share
-from aligner_data.order.change import Change, shares_of
-from aligner_data.order.schedule import Progress
+from aligner_data.order.blend import MOST_DRAWS, Blend
+from aligner_data.order.course import Course, Detour, Mix, Shares
+from aligner_data.order.source import SourceOrder, samples_of_each
+
+
+class _Leg(NamedTuple):
+    """The draws that one blend makes."""
+
+    start: int  # among the stream's draws
+    blend: Blend
+    shift: int  # from a draw of the stream to that of the blend
+    offsets: Mapping[str, int]  # from a source's count in the blend to its count in the stream
+
+    def counts(self, draw: int) -> Counter[str]:
+        counts = Counter(self.offsets)
+        counts.update(self.blend.counts(draw + self.shift))
+        return counts
 
 
 class Stream:
-    """The samples from a change on. Each phase is a blend in which every source goes on from its own count.
+    """The draws from `mix` on, counted from 0.
 
-    Draws are numbered as `Change.draw_at` numbers them. Indices count through the sources that any phase draws.
+    `later` has the shares from some later draws on. A sample's index counts through the `indexed` sources.
     """
 
-    def __init__(self, change: Change, *, seed: int, shuffle: bool) -> None:
-        def blend_of(mix: Mix) -> Blend:
-            return Blend(mix, seed=seed, shuffle=shuffle, indexed=change.drawn_sources)
-
-        # Of several phases that are reached within one step, only the last gets a draw.
-        shares_from = {
-            change.draw_at(change.schedule.reaching(change.at, phase.start)): phase.shares
-            for phase in change.phases
-            if phase.start > change.at.consumed_samples
-        }
-        self._first_draws, self._blends = [0], [blend_of(change.mix)]
-        for first_draw, shares in shares_from.items():
-            last = self._blends[-1]
-            if shares != shares_of(last.mix):
-                counts = last.counts(first_draw - self._first_draws[-1])
-                self._first_draws.append(first_draw)
-                self._blends.append(blend_of(_carry_counts(last.mix, counts, _with_shares(last.mix, shares))))
+    def __init__(
+        self,
+        mix: Mix,
+        *,
+        seed: int,
+        shuffle: bool,
+        later: Mapping[int, Shares] | None = None,
+        indexed: Sequence[str] = (),
+    ) -> None:
+        self._mix, self._seed = mix, seed
+        self.orders = {name: SourceOrder(name, each, seed=seed, shuffle=shuffle) for name, each in mix.sources.items()}
+        firsts = accumulate((mix.sources[name].size for name in indexed), initial=0)
+        self._first_indices = dict(zip(indexed, firsts, strict=False))
+        self._legs: list[_Leg] = []
+        start = 0
+        for detour in mix.detours:
+            self._add_leg(start, detour.shares, detour.first_draw)
+            start += detour.draws
+        self._add_leg(start, mix.shares, mix.draw)
+        for start, shares in (later or {}).items():
+            if shares != self._legs[-1].blend.shares:
+                self._add_leg(start, shares, 0)
+        self._starts = [leg.start for leg in self._legs]
 
     def indices(self, start: int, count: int) -> np.ndarray:
         """The samples of `count` draws from draw `start` on."""
-        pieces = [blend.indices(first, last - first) for blend, _, first, last in self._pieces(start, start + count)]
+        pieces = [
+            self._indices(leg, first, min(MOST_DRAWS, draws.stop - first))
+            for leg, draws in self._by_leg(start, start + count)
+            for first in draws[::MOST_DRAWS]
+        ]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def draws_of(self, name: str, index: int, start: int, stop: int) -> Iterator[int]:
         """The draws in range(start, stop) that take sample `index` of the source `name`."""
-        for blend, first_draw, first, last in self._pieces(start, stop):
-            if name in shares_of(blend.mix):
-                yield from (first_draw + draw for draw in blend.draws_of(name, index, first, last))
+        for leg, draws in self._by_leg(start, stop):
+            if name in leg.blend.shares:
+                own = range(leg.counts(draws.start)[name], leg.counts(draws.stop)[name])
+                for draw in self.orders[name].draws_of(index, own):
+                    yield leg.blend.draw_of(name, draw - leg.offsets[name]) - leg.shift
 
-    def blend_before(self, draw: int) -> tuple[Blend, int]:
-        """The blend that made the last draw before `draw`, and how many draws it has made by then."""
-        number = max(0, bisect_left(self._first_draws, draw) - 1)
-        return self._blends[number], draw - self._first_draws[number]
+    def counts(self, draws: int) -> Counter[str]:
+        """How many of the first `draws` draws each source gets."""
+        return self._legs[bisect_right(self._starts, draws) - 1].counts(draws)
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[Blend, int, int, int]]:
-        """Cut range(start, stop) by phase: each blend, its first draw, and the piece's ends among its own draws."""
-        for number in range(bisect_right(self._first_draws, start) - 1, bisect_left(self._first_draws, stop)):
-            first_draw = self._first_draws[number]
-            end = min([stop, *self._first_draws[number + 1 : number + 2]])
-            yield self._blends[number], first_draw, max(0, start - first_draw), end - first_draw
+    def mix_at(self, draw: int) -> Mix:
+        """The place after so many draws. A phase that begins just there has not yet taken over."""
+        counts, mix = self.counts(draw), self._mix
+        sources = {name: order.after(counts[name]) for name, order in self.orders.items()}
+        detours = []
+        for detour, start in zip(mix.detours, self._starts, strict=False):
+            if (done := max(0, draw - start)) < detour.draws:
+                detours.append(Detour(detour.shares, detour.first_draw + done, detour.draws - done))
+        leg = self._legs[max(len(mix.detours), bisect_left(self._starts, draw) - 1)]
+        return Mix(sources, leg.blend.shares, max(draw, leg.start) + leg.shift, tuple(detours))
 
+    def _add_leg(self, start: int, shares: Shares, first_draw: int) -> None:
+        blend, offsets = Blend(shares, self._seed), self._legs[-1].counts(start) if self._legs else Counter()
+        offsets.subtract(blend.counts(first_draw))
+        self._legs.append(_Leg(start, blend, first_draw - start, offsets))
 
-def next_change(before: Change, at: Progress, wanted: Change, *, seed: int, what: tuple[str, ...]) -> Change:
-    """The change that leaves the rules `before` at `at`, for the sources, phases and batch sizes of `wanted`.
+    def _by_leg(self, start: int, stop: int) -> Iterator[tuple[_Leg, range]]:
+        for number in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
+            leg = self._legs[number]
+            yield leg, range(max(start, leg.start), min([stop, *self._starts[number + 1 : number + 2]]))
 
-    A stored state is checked by computing its changes again, so this function is part of the stored format.
-    """
-    blend, draw = Stream(before, seed=seed, shuffle=False).blend_before(before.draw_at(at))
-    mix, schedule = _with_shares(wanted.mix, wanted.shares_at(at)), wanted.schedule
-    same_blend = _in_force(blend.mix) == _in_force(mix)
-    if not (same_blend or before.phases or wanted.phases):
-        at = at._replace(offset=0)
-    elif at.offset >= schedule.samples_per_epoch:
-        at = at._replace(epoch=at.epoch + 1, offset=0)
-    settled = schedule.settle(at)
-    draw += schedule.draws_between(at, settled)
-    if same_blend:
-        # The blend goes on from its draw. Only the sources that other phases draw can be new.
-        mix = _carry_counts(blend.mix, {}, (source for source in mix if source.name in wanted.drawn_sources))
-    else:
-        draw, mix = 0, _carry_counts(blend.mix, blend.counts(draw), mix)
-    return Change(settled, draw, schedule, mix, what, wanted.phases)
-
-
-def _with_shares(mix: Mix, shares: Mapping[str, Fraction]) -> Mix:
-    return tuple(source._replace(share=shares.get(source.name, Fraction(0)), drawn=0) for source in mix)
-
-
-def _in_force(mix: Mix) -> list[Share]:
-    return [source._replace(drawn=0) for source in mix if source.share]
+    def _indices(self, leg: _Leg, start: int, count: int) -> np.ndarray:
+        names, ranges, places = zip(*leg.blend.route(start + leg.shift, count), strict=True)
+        offsets = map(leg.offsets.__getitem__, names)
+        draws = [range(own.start + offset, own.stop + offset) for own, offset in zip(ranges, offsets, strict=True)]
+        found = samples_of_each([self.orders[name] for name in names], draws)
+        if len(names) == 1:
+            found += self._first_indices[names[0]]
+            return found
+        found += np.repeat([self._first_indices[name] for name in names], [*map(len, ranges)])
+        indices = np.empty(count, np.int64)
+        indices[np.concatenate(places)] = found
+        return indices
 
 
-def _carry_counts(old: Mix, counts: Mapping[str, int], new: Iterable[Share]) -> Mix:
-    """The new mix, in which a source whose kept rows are the same goes on from its own count."""
-    sources = {each.name: each._replace(share=Fraction(0), drawn=counts.get(each.name, each.drawn)) for each in old}
-    for source in new:
-        earlier = sources.get(source.name)
-        same_rows = earlier is not None and (earlier.size, earlier.kept) == (source.size, source.kept)
-        sources[source.name] = source._replace(drawn=earlier.drawn) if earlier and same_rows else source
-    return tuple(sorted(sources.values()))
+@functools.lru_cache(maxsize=4)
+def stream_of(course: Course, seed: int, shuffle: bool) -> Stream:
+    """The stream of a course, with its phases. Draws are numbered as `Course.draw_at` numbers them."""
+    # Of several phases that are reached within one step, only the last gets a draw.
+    later = {
+        course.draw_at(course.schedule.reaching(course.at, phase.start)): phase.shares
+        for phase in course.phases
+        if phase.start > course.at.consumed_samples
+    }
+    return Stream(course.mix, seed=seed, shuffle=shuffle, later=later, indexed=list(course.drawn_sources))

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from aligner_data.errors import ConfigError, suggest
-from aligner_data.order.blend import source_key
-from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute
+from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute, source_key
 from aligner_data.order.schedule import Progress, StepSchedule
 from aligner_data.sampling.nemo_order import NemoBatches
 from aligner_data.sampling.resumable import ResumableIterator

@@ -8,8 +8,7 @@ from itertools import count, islice
 import numpy as np
 import pytest
 
-from aligner_data.order.blend import source_key
-from aligner_data.order.permutation import hash_at, permute, stream_key
+from aligner_data.order.permutation import hash_at, permute, source_key, stream_key
 from tests.modules import module, rows_for, saved, sides_of, walk
 
 pytestmark = pytest.mark.slow

@@ -36,7 +36,9 @@ def test_without_weights_an_epoch_holds_each_row_once():
 
 @pytest.mark.slow
 def test_drop_starves_no_source():
-    ids, _ = draws(module(blend=blend(a=1000, b=1, c=1), global_batch_size=512, micro_batch_size=512), 50)
+    ids, _ = draws(
+        module(blend=blend(a=1000, b=1, c=1), global_batch_size=512, micro_batch_size=512, last_batch="drop"), 50
+    )
     assert len(set(ids)) == 1002
 
 
@@ -76,13 +78,13 @@ def test_a_source_that_is_brought_back_goes_on_where_it_stopped():
         ids += more
     for name, count in {"a": 30, "b": 12, "c": 6}.items():
         assert rows_from(name, ids) == own_order(name, 9, count)
-    assert "source b was brought back" in saved(state)["changes"][-1]["what"]
+    assert "source b was brought back" in state.changes
 
 
-def test_an_edited_source_starts_again_and_the_other_goes_on():
+def test_under_restart_an_edited_source_starts_again_and_the_other_goes_on():
     checkpoint = saved(train(module(blend=blend(a=(10, 1), b=(10, 1))), 2)[1])
     edited = {"records": [*rows_for("sft", 9, "b"), chat("new")], "weight": 1}
-    data = module(blend={**blend(a=(10, 1)), "b": edited}, on_change="continue")
+    data = module(blend={**blend(a=(10, 1)), "b": edited}, on_change="restart")
     ids, _ = draws(data, 2, data.restore(checkpoint))
     assert (rows_from("a", ids), rows_from("b", ids)) == (own_order("a", 10, 8)[4:], own_order("b", 10, 4))
 
@@ -104,7 +106,6 @@ def test_a_change_that_leaves_the_mix_alone_does_not_restart_its_pattern(change)
         (blend(a=(5, 1), b=(5, float("inf"))), r"data\.blend\.b\.weight=inf"),
         (blend(a=(5, 1), b=5), r"data\.blend\.b has no weight"),
         (blend(a=(5, 0)), "Every weight"),
-        ({**blend(a=5), "long": {"records": [chat(0, 9000)]}}, "Source long .* is empty.*too_long"),
         ({**blend(a=5), "none": {"records": []}}, "Source none .* is empty"),
         ({"a": {"records": [chat(0)], "wieght": 1}}, "Did you mean weight"),
     ],
@@ -115,7 +116,7 @@ def test_a_bad_source_is_refused_by_name(sources, message):
 
 
 def test_a_step_takes_the_size_in_force_at_its_start():
-    data = module(30, global_batch_size=2, batch_size_schedule=[[5, 4], [14, 8]])
+    data = module(30, global_batch_size=2, batch_size_schedule=[[5, 4], [14, 8]], last_batch="drop")
     assert [len(step) for step in train(data, 9)[0]] == [2, 2, 2, 4, 4, 8, 8, 8, 8]
     assert (data.steps_per_epoch, data.total_steps(10**12)) == (7, 7 + 3 * (10**12 - 1))
 
@@ -132,7 +133,7 @@ def test_a_step_takes_the_size_in_force_at_its_start():
 )
 def test_a_bad_schedule_is_refused(schedule, message):
     with pytest.raises(ConfigError, match=message):
-        module(30, batch_size_schedule=schedule, ranks=2, micro_batch_size=2)
+        module(30, batch_size_schedule=schedule, ranks=2, micro_batch_size=2, last_batch="drop")
 
 
 @pytest.mark.slow

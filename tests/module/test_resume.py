@@ -46,7 +46,7 @@ def test_a_resume_at_any_step_gives_the_unbroken_run(options, last_batch):
 
 
 def test_the_offset_applies_once():
-    data = module(12)
+    data = module(12, rules_version=2)
     state, sizes = data.state_from_consumed_samples(8), []
     for _ in range(3):
         batches = list(data.train_dataloader(state))
@@ -58,7 +58,7 @@ def test_the_offset_applies_once():
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_resume_in_the_second_epoch_starts_at_the_fifth_batch(workers):
     fifth = list(islice(walk(module(12), module(12).initial_state()), 5))[-1][0]
-    data = module(12, num_workers=workers)
+    data = module(12, num_workers=workers, rules_version=2)
     assert plain(next(iter(data.train_dataloader(data.state_from_consumed_samples(16))))) == plain(fifth)
 
 
@@ -69,7 +69,7 @@ def test_a_save_at_the_end_of_an_epoch_leaves_exactly_the_next():
 
 
 def test_len_is_what_is_left_and_the_sizes_of_the_run_are_unchanged():
-    data = module(40)
+    data = module(40, rules_version=2)
     state = data.state_from_consumed_samples(16)
     loader = data.train_dataloader(state)
     assert [len(loader) for _ in loader] == [6] * 6
@@ -108,17 +108,17 @@ def test_three_phases_and_a_ramp_resume_at_every_step_on_other_ranks(last_batch)
 
 
 def test_another_batch_size_goes_on_from_the_same_sample():
-    stream = [step[0] for step in train(module(22, global_batch_size=1), 44)[0]]
-    data = module(22, global_batch_size=6)
-    state = data.restore(saved(train(module(22), 7)[1]))
+    stream = [step[0] for step in train(module(22, last_batch="drop", global_batch_size=1), 44)[0]]
+    data = module(22, last_batch="drop", global_batch_size=6)
+    state = data.restore(saved(train(module(22, last_batch="drop"), 7)[1]))
     assert (state.epoch, state.consumed_samples) == (1, 28)
     assert train(data, 2, state)[0] == [stream[30:36], stream[36:42]]
     assert [data.total_steps(epochs, state) for epochs in range(4)] == [0, 5, 9, 12]
 
 
 def test_a_batch_that_no_longer_fits_rolls_over_to_the_next_epoch():
-    data = module(22, global_batch_size=8)
-    state = data.restore(saved(train(module(22), 4)[1]))
+    data = module(22, last_batch="drop", global_batch_size=8)
+    state = data.restore(saved(train(module(22, last_batch="drop"), 4)[1]))
     assert (state.epoch, state.step, len(list(data.train_dataloader(state)))) == (1, 4, 2)
     assert data.total_steps(1, state) == 4
 
@@ -131,7 +131,7 @@ def test_fetching_ahead_does_not_move_the_position():
 
 
 def test_one_loader_serves_three_epochs_when_its_position_is_a_function():
-    data = module(12)
+    data = module(12, rules_version=2)
     loader = data.train_dataloader(lambda: state)
     assert len(loader) == 3
     state, epochs = data.state_from_consumed_samples(8), []
@@ -145,7 +145,7 @@ def test_one_loader_serves_three_epochs_when_its_position_is_a_function():
 
 
 def test_the_batch_sampler_is_a_megatron_sampler():
-    data = module(12, micro_batch_size=2, ranks=2, rank=1, seed=5)
+    data = module(12, micro_batch_size=2, ranks=2, rank=1, seed=5, last_batch="drop", rules_version=2)
     loader = data.train_dataloader(data.state_from_consumed_samples(4))
     sampler = loader.batch_sampler
     assert isinstance(sampler, MegatronPretrainingRandomBatchSampler)
@@ -206,9 +206,9 @@ def test_a_resume_on_other_data_says_what_changed(tmp_path):
         ({"tokenizer": larger}, "data.tokenizer changed"),
         ({"chat_template": str(tmp_path / "other.jinja")}, "data.chat_template changed"),
         ({"seed": 7}, "data.seed changed from 1234 to 7"),
-        ({"max_length": 999}, "data.max_length changed from 2048 to 999"),
+        ({"max_length": 999}, "data.max_length changed from 1048576 to 999"),
         ({"train_on": "all"}, "data.train_on"),
-        ({"last_batch": "pad"}, "last_batch changed from drop to pad"),
+        ({"last_batch": "drop"}, "last_batch changed from pad to drop"),
         ({"transform": "builtins.dict"}, "transform of source train"),
     ]:
         with pytest.raises(ResumeError, match=message):
@@ -256,11 +256,8 @@ def test_a_moved_file_and_a_new_layout_resume_with_no_recorded_change(tmp_path):
     [
         ({"format_version": 99}, "upgrade aligner-data"),
         ({"order_version": 99}, "upgrade aligner-data"),
-        ({"consumed_samples": 4}, "do not agree"),
-        ({"step": "2"}, "not a count"),
-        ({"changes": []}, "damaged"),
-        ({"settings": None}, "damaged"),
-        ({"sources": {}}, "lacks the entry of source train"),
+        ({"consumed_samples": 4}, "checksum does not fit"),
+        ({"record": None}, "damaged"),
     ],
 )
 def test_a_newer_or_damaged_state_is_refused(edit, message):
@@ -270,7 +267,7 @@ def test_a_newer_or_damaged_state_is_refused(edit, message):
 
 
 def test_the_state_does_not_grow_with_steps_and_skip_is_exact_far_away():
-    data = module(22)
+    data = module(22, last_batch="drop")
     far = data.skip(data.initial_state(), 10**15)
     assert (far.epoch, far.consumed_samples) == (2 * 10**14, 4 * 10**15)
     assert len(str(saved(far))) < len(str(saved(data.initial_state()))) + 50
@@ -279,13 +276,7 @@ def test_the_state_does_not_grow_with_steps_and_skip_is_exact_far_away():
 
 def test_too_few_rows_for_one_step_is_an_error_under_drop_only():
     with pytest.raises(ConfigError, match="global_batch_size=8 is more than the 3 samples"):
-        module(3, global_batch_size=8)
+        module(3, global_batch_size=8, last_batch="drop")
     assert [len(step) for step in train(module(3, global_batch_size=8, last_batch="pad"), 2)[0]] == [3, 3]
     steps, state = train(module(3, global_batch_size=8, last_batch="carry"), 3)
     assert (sorted(each.row for step in steps for each in step), state.epoch) == (sorted([0, 1, 2] * 8), 8)
-
-
-def test_unshuffled_drop_warns_that_it_loses_the_same_rows():
-    with pytest.warns(UserWarning, match="same rows"):
-        data = module(10, shuffle=False)
-    assert [each.row for step in train(data, 4)[0] for each in step] == [*range(8), *range(8)]

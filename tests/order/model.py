@@ -3,11 +3,14 @@
 import hashlib
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from fractions import Fraction
 from itertools import count
 
+from aligner_data.order.resume import Data, resume
+from aligner_data.order.stream import stream_of
 from aligner_data.order.timeline import Timeline, TrainingSource, first_state
+from aligner_data.order.turn import Sizing
 
 SEED = 7
 
@@ -27,6 +30,22 @@ def state_of(sizes, weights=None, *, batch_sizes=((0, 4),), last_batch="drop", e
         batch_sizes=batch_sizes,
         last_batch=last_batch,
     )
+
+
+class NoList:
+    def earlier(self, kept, size):
+        return None
+
+
+def resumed(state, current, on_change="restart"):
+    return resume(state, Data(current, Sizing(), defaultdict(NoList)), on_change)
+
+
+def counts_of(state):
+    """How often each source has been drawn, with the draws that `drop` passed over."""
+    course = state._record.course
+    mix = stream_of(course, state.seed, True).mix_at(course.draw_at(state._progress))
+    return {name: source.drawn for name, source in mix.sources.items()}
 
 
 def run(state, sizes, steps):

@@ -1,10 +1,9 @@
-import random
 from itertools import groupby
 
 import numpy as np
 import pytest
 
-from aligner_data.order.permutation import Draws, hash_at, hashes_at, permute, shuffle_ranges, slot_of, stream_key
+from aligner_data.order.permutation import Draws, hash_at, hashes_at, permute, shuffle_ranges, slots_of, stream_key
 
 
 def test_the_hash_is_splitmix64():
@@ -18,8 +17,7 @@ def test_the_hash_is_splitmix64():
 def test_every_value_appears_once_and_the_inverse_finds_it(size):
     values = permute(99, size, np.arange(size))
     assert sorted(values.tolist()) == list(range(size))
-    for slot in random.Random(size).sample(range(size), min(size, 60)):
-        assert slot_of(99, size, int(values[slot])) == slot
+    assert slots_of(99, size, values).tolist() == list(range(size))
 
 
 @pytest.mark.parametrize("size", [2048, 2117, 10_007, 10**8])
@@ -31,7 +29,7 @@ def test_many_slots_at_once_get_what_a_few_at_a_time_get(size):
 
 def test_a_huge_permutation_inverts():
     size, slots = 10**15 + 7, np.array([0, 1, 10**15])
-    assert [slot_of(5, size, int(value)) for value in permute(5, size, slots)] == slots.tolist()
+    assert slots_of(5, size, permute(5, size, slots)).tolist() == slots.tolist()
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ import pytest
 from aligner_data import ResumeError
 from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
-from tests.order.model import index_of, naive_steps, run, state_of
+from tests.order import model
+from tests.order.model import counts_of, index_of, naive_steps, run, state_of
 
 SIZES = {"a": 7, "b": 11, "c": 5, "never": 9}
 PHASES = [(0, {"a": 3, "b": 1}), (22, {"b": 1, "c": 1}), (61, {"a": 1, "b": 2, "c": 4})]
@@ -22,7 +23,7 @@ def stored(state):
 
 
 def resumed(state, current):
-    return stored(Timeline(stored(state)).resume(current, accept_changes=True))
+    return stored(model.resumed(stored(state), current))
 
 
 def random_phases(rng, starts):
@@ -50,7 +51,7 @@ def test_steps_skips_resumes_and_searches_agree_with_a_naive_model(seed, last_ba
     steps, states = run(first, SIZES, STEPS)
     assert steps == list(expected)
     for step, state in enumerate(states[:-1]):
-        assert (state.epoch, Timeline(state).counts()) == (epochs[step], counts[step])
+        assert (state.epoch, counts_of(state)) == (epochs[step], counts[step])
         assert state == Timeline(first).skip(step) == Timeline(first).at_consumed(state.consumed_samples)
         assert resumed(state, first) == state
         assert run(stored(state), SIZES, 1)[0] == [steps[step]]
@@ -76,7 +77,7 @@ def test_a_far_phase_is_reached_without_walking_there():
     far = 4 * 10**15
     timeline = Timeline(state_of(SIZES, [(0, {"a": 1}), (far, {"b": 1}), (2 * far, {"a": 1})], last_batch="carry"))
     state = stored(timeline.skip(far // 2))
-    assert Timeline(state).counts() == {"a": far, "b": far, "c": 0, "never": 0}
+    assert counts_of(state) == {"a": far, "b": far, "c": 0, "never": 0}
     assert run(state, SIZES, 1)[0] == [[("a", index_of("a", 7, far + draw)) for draw in range(4)]]
 
 
@@ -92,7 +93,7 @@ def test_a_far_phase_is_reached_without_walking_there():
 )
 def test_an_edit_of_the_schedule_is_refused_unless_changes_are_accepted(phases, message):
     with pytest.raises(ResumeError, match=f"{message}.*on_change=continue"):
-        Timeline(Timeline(state_of(SIZES, PHASES)).skip(20)).resume(state_of(SIZES, phases), accept_changes=False)
+        model.resumed(Timeline(state_of(SIZES, PHASES)).skip(20), state_of(SIZES, phases), "error")
 
 
 @LAST_BATCH
@@ -121,7 +122,7 @@ def test_no_edit_changes_past_counts_and_every_source_goes_on_from_its_own(last_
             phases = random_phases(rng, [0, *sorted(rng.sample(range(1, 90), 2))])
             current = state_of(SIZES, phases, last_batch=last_batch, samples_per_epoch=20)
             before, state = state, resumed(state, current)
-            assert (Timeline(state).counts(), state.epoch) == (counts, before.epoch)
+            assert (counts_of(state), state.epoch) == (counts, before.epoch)
             assert Timeline(state).steps_left_in_epoch == Timeline(before).steps_left_in_epoch
             steps, states = run(state, SIZES, rng.randint(0, 7))
             for step, at in zip(steps, states, strict=False):
@@ -137,7 +138,7 @@ def test_draws_that_a_larger_batch_passes_over_belong_to_the_phase_of_the_step_b
     phases, keys = [(0, {"a": 1}), (12, {"b": 1})], {"samples_per_epoch": 18}
     state = Timeline(state_of(SIZES, phases, **keys)).skip(3)
     state = resumed(state, state_of(SIZES, phases, batch_sizes=((0, 8),), **keys))
-    assert (state.epoch, Timeline(state).counts()) == (1, {"a": 18, "b": 0, "c": 0, "never": 0})
+    assert (state.epoch, counts_of(state)) == (1, {"a": 18, "b": 0, "c": 0, "never": 0})
 
 
 def test_a_source_that_is_edited_between_its_phases_starts_again_and_the_others_go_on():
@@ -145,7 +146,7 @@ def test_a_source_that_is_edited_between_its_phases_starts_again_and_the_others_
     steps, _ = run(state, SIZES, 5)
     sizes = {**SIZES, "a": 8}
     state = resumed(state, state_of(sizes, PHASES, last_batch="carry"))
-    assert Timeline(state).counts() == {"a": 0, "b": 10, "c": 4, "never": 0}
+    assert counts_of(state) == {"a": 0, "b": 10, "c": 4, "never": 0}
     assert run(state, sizes, 5)[0] == steps
 
 

@@ -1,49 +1,34 @@
 import copy
 import hashlib
 import json
+import pickle
+import random
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
 
 from aligner_data import ResumeError
 from aligner_data.order.stored import read_state
-from aligner_data.order.timeline import Timeline
+from tests.modules import blend, module, saved
 from tests.order.model import state_of
 
 SIZES = {"a": 7, "b": 11}
-FORMAT_1_KEYS = {
-    *("format_version", "order_version", "step", "consumed_samples", "epoch", "offset", "validation_runs", "seed"),
-    *("settings", "sources", "changes"),
-}
-NEW_FEATURES = [
-    {"match_inference": True},
-    {"keep_special_tokens": ["<answer>"]},
-    {"hold_out_by": "prompt"},
-    {"validation_by_source": True},
-    {"deduplicate": "row"},
-    {"decontaminate": "0f"},
-    {"weight_by": "tokens"},
-    {"overlong": "split"},
-    {"task": "kto"},
-    {"weights": [(0, SIZES), (9, {"a": 1})]},
-    {"entries": {"a": {"passes": 0.5}}},
-    {"entries": {"b": {"max_rows": 3}}},
-    {"entries": {"b": {"encoding": "cp1252"}}},
-]
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FORMAT_1, FORMAT_2, UNCHANGED = (
+    json.loads((FIXTURES / f"state-{name}.json").read_text())["state"]
+    for name in ("v1-changed-blend", "v2-phases", "v1-unchanged-blend")
+)
 
 
-def changed_run():
-    """A run whose weights changed twice, and then its batch size."""
-    state = state_of(SIZES)
-    for keys in ({}, {"weights": [(0, {"a": 1})]}, {"weights": [(0, {"a": 1})], "batch_sizes": ((0, 3),)}):
-        current = state_of(SIZES, **{"weights": [(0, {"a": 1, "b": 3})], **keys})
-        state = Timeline(Timeline(state).skip(5)).resume(current, accept_changes=True)
-    return Timeline(state).skip(2)
-
-
-def as_format_1(state):
-    """What the first release stored for a run with changes."""
-    return {key: value for key, value in state.to_dict().items() if key != "checksum"} | {"format_version": 1}
+@pytest.fixture(scope="module")
+def state():
+    """Of a run with an exclusion, changed rows and another batch size."""
+    before = module(blend=blend(a=9, b=12))
+    state = before.exclude(before.skip(before.initial_state(), 8), [("a", 2)])
+    data = module(blend=blend(a=11, b=10), global_batch_size=3, on_change="continue")
+    return data.skip(data.restore(saved(state)), 1)
 
 
 def leaves(value, path=()):
@@ -65,70 +50,84 @@ def edited(stored, path, edit):
     return stored
 
 
-def test_new_keys_with_their_old_values_leave_a_state_in_format_1():
-    old = {"match_inference": False, "keep_special_tokens": (), "hold_out_by": "row", "weight_by": "samples"}
-    entries = {"a": {"encoding": "utf-8", "max_rows": None, "passes": 1.0}}
-    stored = state_of(SIZES, entries=entries, deduplicate=None, **old).to_dict()
-    assert stored == state_of(SIZES).to_dict()
-    assert (stored["format_version"], set(stored)) == (1, FORMAT_1_KEYS)
+def test_keys_that_say_nothing_leave_a_state_as_it_is():
+    neutral = {"match_inference": False, "deduplicate": None, "hold_out_by": "row", "weight_by": "samples"}
+    assert state_of(SIZES, entries={"a": {"encoding": "utf-8", "passes": 1.0}}, **neutral) == state_of(SIZES)
 
 
-@pytest.mark.parametrize("feature", NEW_FEATURES, ids=str)
-def test_a_new_feature_makes_format_2_and_is_a_change_in_either_direction(feature):
-    plain, new = state_of(SIZES), state_of(SIZES, **feature)
-    stored = new.to_dict()
-    assert (stored["format_version"], set(stored)) == (2, {*FORMAT_1_KEYS, "checksum"})
-    assert read_state(json.loads(json.dumps(stored))) == new
-    for saved, current in ((plain, new), (new, plain)):
-        with pytest.raises(ResumeError, match="does not fit this data"):
-            Timeline(saved).resume(current, accept_changes=False)
-    with pytest.raises(ResumeError, match="which format 1 cannot hold"):
-        read_state(as_format_1(new))
+def test_every_state_has_the_same_flat_keys(state):
+    for each in (state, state_of(SIZES), read_state(FORMAT_1), read_state(FORMAT_2)):
+        stored = each.to_dict()
+        assert {key: type(value) for key, value in stored.items()} == {
+            **dict.fromkeys(["format_version", "order_version", "step", "consumed_samples", "epoch", "offset"], int),
+            **{"validation_runs": int, "seed": int, "record": str, "checksum": str},
+        }
+        assert stored["format_version"] == 3
+        assert read_state(stored) == each
 
 
-def test_any_edit_or_loss_in_format_2_is_refused():
-    stored = changed_run().to_dict()
-    for path in leaves(stored):
-        for edit in (None, lambda value: value - 1 if type(value) is int else f"{value}0"):
-            with pytest.raises(ResumeError, match=r"damaged|not a saved data state"):
-                read_state(edited(stored, path, edit))
+def random_edit(rng, stored):
+    def of_value(value):
+        if isinstance(value, str) and value and rng.random() < 0.7:
+            place = rng.randrange(len(value))
+            return value[:place] + rng.choice(["", "0", "1", '"', "\ud800", "]"]) + value[place + rng.randint(0, 2) :]
+        if type(value) is int and rng.random() < 0.7:
+            return rng.choice([value + 1, value - 1, -value, float(value), str(value), value * 10**20, bool(value)])
+        return rng.choice([None, [], {}, "", 0, 1.5, float("nan"), b"", [value], {"a": value}, object()])
+
+    path = rng.choice([*leaves(stored), *((key,) for key in stored)])
+    return edited(stored, path, rng.choice([None, of_value, of_value, of_value]))
 
 
-def test_format_2_survives_another_order_of_keys_another_container_and_a_key_of_the_trainer():
-    state = changed_run()
-    stored = state.to_dict()
-    for form in (json.loads(json.dumps(stored, sort_keys=True)), OmegaConf.create(stored), {**stored, "loss": 1.5}):
-        assert read_state(form) == state
+@pytest.mark.parametrize("version", [2, 3])
+def test_any_edit_of_a_stored_state_gives_an_error_or_the_same_state(version, state):
+    rng, stored, refused = random.Random(version), FORMAT_2 if version == 2 else saved(state), 0
+    for _ in range(1500):
+        changed = random_edit(rng, stored)
+        try:
+            assert read_state(changed) == read_state(stored)
+        except ResumeError:
+            refused += 1
+    assert refused > 1200
 
 
-def test_format_2_survives_a_writer_of_json_that_drops_the_point_of_a_whole_number():
-    state = state_of(SIZES, entries={"a": {"passes": 2.0}})
-    assert read_state(json.loads(json.dumps(state.to_dict()).replace("2.0", "2"))) == state
+def test_no_edit_of_format_1_gives_another_error_than_ours_when_it_is_read():
+    rng = random.Random(1)
+    for _ in range(1000):
+        with suppress(ResumeError):
+            state = read_state(random_edit(rng, FORMAT_1))
+            assert (state.step, state.consumed_samples) == (FORMAT_1["step"], FORMAT_1["consumed_samples"])
 
 
-def test_the_checksum_is_the_documented_one():
-    stored = changed_run().to_dict()
-    checksum = stored.pop("checksum")
-    assert checksum == hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()[:32]
+def test_a_state_survives_another_order_of_keys_another_container_and_a_key_of_the_trainer(state):
+    for stored in (state.to_dict(), FORMAT_1, FORMAT_2):
+        for form in (json.loads(json.dumps(stored, sort_keys=True)), OmegaConf.create(stored), {**stored, "loss": 1.5}):
+            assert read_state(form) == read_state(stored)
+
+
+def test_a_pickle_names_one_function_and_gives_an_equal_state(state):
+    assert pickle.dumps(state).count(b"aligner_data") == 1
+    assert {state: "found"}[pickle.loads(pickle.dumps(state))] == "found"
+
+
+def test_the_checksum_is_the_documented_one(state):
+    *numbers, record, checksum = state.to_dict().values()
+    assert checksum == hashlib.sha256((json.dumps(numbers) + record).encode()).hexdigest()[:32]
 
 
 def test_an_edited_count_in_format_1_is_refused():
-    state = changed_run()
-    stored = as_format_1(state)
-    assert read_state(stored) == state
-    counts = [
-        path for path in leaves(stored) if path[-1] in ("drawn", "draw", "step", "consumed_samples", "epoch", "offset")
-    ]
-    assert sum(path[-1] == "drawn" for path in counts) == 6
+    keys = ("drawn", "draw", "step", "consumed_samples", "epoch", "offset")
+    counts = [path for path in leaves(FORMAT_1) if path[-1] in keys]
+    assert sum(path[-1] == "drawn" for path in counts) > 3
     for path in counts:
         with pytest.raises(ResumeError, match="damaged"):
-            read_state(edited(stored, path, lambda value: value + 1))
+            read_state(edited(FORMAT_1, path, lambda value: value + 1))
 
 
 @pytest.mark.parametrize(
     "path, value, message",
     [
-        (("mix", 1), None, r"shares \(7/18\) are not parts that add up to 1"),
+        (("mix", 1), None, r"shares .* are not parts that add up to 1"),
         (("mix", 1, "share"), "1/2", "add up to 1"),
         (("mix", 1, "share"), "1/0", "damaged"),
         (("mix", 1, "name"), "a", "each source once"),
@@ -141,15 +140,6 @@ def test_an_edited_count_in_format_1_is_refused():
     ],
 )
 def test_a_first_change_that_no_run_could_have_is_refused(path, value, message):
-    stored = edited(state_of(SIZES).to_dict(), ("changes", 0, *path), None if value is None else lambda _: value)
+    stored = edited(UNCHANGED, ("changes", 0, *path), None if value is None else lambda _: value)
     with pytest.raises(ResumeError, match=message):
         read_state(stored)
-
-
-def test_editing_what_to_dict_returned_or_what_was_read_leaves_the_state_alone():
-    state = state_of(SIZES, entries={"a": {"columns": {"prompt": "q"}}})
-    stored = state.to_dict()
-    read = read_state(stored)
-    stored["sources"]["a"]["columns"]["prompt"] = "other"
-    assert read == state
-    assert state.to_dict()["sources"]["a"]["columns"] == {"prompt": "q"}

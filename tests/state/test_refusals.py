@@ -2,16 +2,16 @@ import pytest
 
 from aligner_data import ResumeError
 from aligner_data.order.timeline import Timeline
-from tests.order.model import state_of
+from tests.order.model import counts_of, resumed, state_of
 
 SIZES = {"a": 7, "b": 11, "c": 5}
 MOVED = {"sizes": {**SIZES, "b": 12}, "kept": {"b": "other rows"}}
 
 
-def refusal(before, now, accept_changes=False):
+def refusal(before, now, on_change="error"):
     saved, current = (state_of(**{"sizes": SIZES, **keys}) for keys in (before, now))
     with pytest.raises(ResumeError) as raised:
-        Timeline(Timeline(saved).skip(2)).resume(current, accept_changes=accept_changes)
+        resumed(Timeline(saved).skip(2), current, on_change)
     return str(raised.value)
 
 
@@ -31,7 +31,7 @@ def test_a_key_that_one_side_lacks_is_compared_with_its_old_value(before, now, m
 
 
 def test_hold_out_by_never_changes():
-    assert "hold_out_by changed from row to prompt. These never" in refusal({}, {"hold_out_by": "prompt"}, True)
+    assert "hold_out_by changed from row to prompt. These never" in refusal({}, {"hold_out_by": "prompt"}, "restart")
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,6 @@ def test_hold_out_by_never_changes():
         ({}, {"kept": {"b": "as many other rows"}}),
         ({}, {**MOVED, "entries": {"a": {"content": "edited"}}}),
         ({"entries": {"b": {"held_out": 2}}}, {"entries": {"b": {"held_out": 3}}}),
-        ({"entries": {"b": {"transform": "0f"}}}, {**MOVED, "entries": {"b": {"transform": "1f"}}}),
     ],
 )
 def test_kept_rows_that_nothing_else_explains_are_put_down_to_the_upgrade(before, now):
@@ -50,7 +49,7 @@ def test_kept_rows_that_nothing_else_explains_are_put_down_to_the_upgrade(before
     for words in (
         "upgrade of aligner-data is the likely cause",
         "on the old release",
-        "continue to go on and see rows again",
+        "restart to go on and see rows again",
     ):
         assert words in message
 
@@ -86,7 +85,7 @@ def test_under_deduplicate_the_refusal_names_the_changed_source_and_the_one_whos
 def test_a_source_whose_rows_differ_only_while_it_is_not_drawn_goes_on_from_its_count():
     first = state_of(SIZES, deduplicate="row")
     state = Timeline(first).skip(3)
-    count = Timeline(state).counts()["b"]
+    count = counts_of(state)["b"]
     aside = state_of(**MOVED, weights=[(0, {"a": 1, "c": 1})], deduplicate="row")
-    state = Timeline(Timeline(state).resume(aside, accept_changes=True)).skip(3)
-    assert Timeline(Timeline(state).resume(first, accept_changes=True)).counts()["b"] == count > 0
+    state = Timeline(resumed(state, aside)).skip(3)
+    assert counts_of(resumed(state, first))["b"] == count > 0
