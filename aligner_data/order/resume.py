@@ -154,7 +154,8 @@ def _advice(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iter
     for name in _moved_by_themselves(before, now, revised):
         # The digest of a transform covers the rows that it gave, so it moves with the kept rows.
         if "transform" in _changed_keys(before, now, name):
-            unexplained += [f"source {name} (unless you edited its transform)"] * ("rules_version" not in now.settings)
+            if "transform" in before.entries[name] and "rules_version" not in now.settings:
+                unexplained.append(f"source {name} (unless you edited its transform)")
         elif causes := _deduplicated_against(before, now, name):
             yield (
                 f"The kept rows of source {name} moved because data.deduplicate compares them with those of source "

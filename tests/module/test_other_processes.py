@@ -65,7 +65,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 sources = {f"s{n}": write_rows(Path(sys.argv[1], f"{n}.jsonl"), rows_for("sft", 2, n)) for n in range(1300)}
 direct, sent = (module(blend=sources, global_batch_size=256, num_workers=workers) for workers in (0, 2))
 batches = list(sent.train_dataloader(sent.initial_state()))
-assert [len(batch.micro_batches) for batch in batches] == [256] * 10
+assert [len(batch.micro_batches) for batch in batches] == [256] * 11
 assert plain(batches) == plain(list(direct.train_dataloader(direct.initial_state())))
 """
 
