@@ -11,7 +11,7 @@ from aligner_data.errors import AlignerDataError, ConfigError, DataError, Resume
 if TYPE_CHECKING:
     from aligner_data.batching.batch import Batch, SampleId
     from aligner_data.batching.rollouts import pack
-    from aligner_data.loaders.cursor import Cursor
+    from aligner_data.cursor import Cursor
     from aligner_data.module import DataModule
     from aligner_data.order.state import DataState
     from aligner_data.sampling.distribute import distribute
@@ -50,7 +50,7 @@ _MODULES = {
     "Batch": "batching.batch",
     "SampleId": "batching.batch",
     "pack": "batching.rollouts",
-    "Cursor": "loaders.cursor",
+    "Cursor": "cursor",
     "DataModule": "module",
     "DataState": "order.state",
     "Topology": "topology",

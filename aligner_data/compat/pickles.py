@@ -10,6 +10,7 @@ import aligner_data.compat.pickled_states  # noqa: F401
 
 # For each stored module, the one that holds its classes today, and those of them that have another name.
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
+    "aligner_data.loaders.cursor": ("aligner_data.cursor", {}),
     "aligner_data.loaders.samplers": ("aligner_data.sampling.megatron", {}),
     "aligner_data.samplers": ("aligner_data.sampling", {}),
     "aligner_data.samplers.megatron": ("aligner_data.sampling.megatron", {}),

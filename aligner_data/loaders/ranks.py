@@ -24,34 +24,20 @@ class _Report(NamedTuple):
     state_digest: str
 
 
-def check_ranks(
-    state: DataState, topology: Topology, settings: Mapping[str, Any], *, initial: DataState | None = None
-) -> None:
+def check_ranks(state: DataState, topology: Topology, settings: Mapping[str, Any], *, initial: DataState) -> None:
     """Compare this rank with all others, in one collective over the default process group, if there is one.
 
-    Args:
-        state: The state that this rank is about to train from.
-        topology: This rank's place. Tensor- and pipeline-parallel peers have the same one.
-        settings: Further values that must agree, under the labels that a message should use.
-        initial: The first state of this rank's own configuration, which describes its data even if `state` came
-            from another rank. The default is `state`.
-
-    Raises:
-        ConfigError: On every rank, if any two differ or if the ranks do not cover a step.
+    `settings` are further values that must agree, under the labels that a message should use. `initial` describes this
+    rank's own data, even if `state` came from another rank.
     """
-    # Without the module there is no process group, and importing it takes seconds.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+    if (distributed := _distributed()) is None:
         return
     reports: list[Any] = [None] * distributed.get_world_size()
     # torch moves the bytes to whichever device the group's backend needs.
-    distributed.all_gather_object(reports, _report(state, topology, settings, initial or state))
+    distributed.all_gather_object(reports, _report(state, topology, settings, initial))
     problems = []
     if found := list(_disagreements(reports)):
-        problems.append(
-            f"The ranks would not read the same stream of samples: {_first_few(found, '; ')}. Give every rank the same "
-            "config, the same copy of each file and the same checkpoint."
-        )
+        problems.append(_other_streams(found))
     if found := list(_gaps([report.topology for report in reports])):
         problems.append(
             f"The ranks do not cover a step exactly once: {_first_few(found, '; ')}. Build the DataModule after the "
@@ -60,6 +46,45 @@ def check_ranks(
         )
     if problems:
         raise ConfigError(" ".join(problems))
+
+
+def compare_with_first_rank(initial: DataState, settings: Mapping[str, Any]) -> None:
+    """Raise if the first rank to train on the same data has other settings. It never waits for another rank.
+
+    The ranks meet in the process group's store. A rank's n-th module on some data is compared with the others' n-th.
+    """
+    if (distributed := _distributed()) is None:
+        return
+    timeline, rank = Timeline(initial), distributed.get_rank()
+    contents = sorted(entry["content"] for entry in timeline.sources.values())
+    data = f"aligner_data/{hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:32]}"
+    own = json.dumps([rank, {**timeline.description(), **settings}])
+    try:
+        store = distributed.distributed_c10d._get_default_store()
+        first = store.compare_set(f"{data}/module {store.add(f'{data}/rank {rank}', 1)}", "", own)
+    except RuntimeError:
+        return  # the process that held the store has ended, or the backend has none
+    (other_rank, theirs), (_, ours) = json.loads(first), json.loads(own)
+    found = [
+        f"{label} is {_short(ours.get(label))} on rank {rank} and {_short(theirs.get(label))} on rank {other_rank}"
+        for label in {**ours, **theirs}
+        if ours.get(label) != theirs.get(label)
+    ]
+    if found:
+        raise ConfigError(_other_streams(found))
+
+
+def _distributed() -> Any:
+    """`torch.distributed`, if there is a process group. Without the module there is none, and importing it is slow."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def _other_streams(found: Iterable[str]) -> str:
+    return (
+        f"The ranks would not read the same stream of samples: {_first_few(found, '; ')}. Give every rank the same "
+        "config, the same copy of each file and the same checkpoint."
+    )
 
 
 def _report(state: DataState, topology: Topology, settings: Mapping[str, Any], initial: DataState) -> _Report:

@@ -3,14 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aligner_data.batching.batch import Batch
 from aligner_data.errors import ResumeError, show
+from aligner_data.module import DataModule
 from aligner_data.order.state import DataState
-
-if TYPE_CHECKING:
-    from aligner_data.batching.batch import Batch
-    from aligner_data.module import DataModule
 
 _KEY = "data_state"
 
@@ -39,7 +37,7 @@ class Cursor:
         ...     dcp.save({"model": model, "data": cursor}, checkpoint_id=folder)
     """
 
-    def __init__(self, data: "DataModule", state: DataState | None = None) -> None:
+    def __init__(self, data: DataModule, state: DataState | None = None) -> None:
         self._data = data
         self.state = data.initial_state() if state is None else state
 
@@ -48,7 +46,7 @@ class Cursor:
         """The state after the last batch that was handed out.
 
         You can assign to it, also inside a loop over the cursor: `cursor.state = cursor.state.advance_validation()`,
-        or `cursor.state = data.skip(cursor.state, 10)`. A state of another configuration raises a `ResumeError`.
+        or `cursor.state = data.exclude(cursor.state, ids)`. A state of another configuration raises a `ResumeError`.
         """
         return self._state
 
@@ -57,7 +55,7 @@ class Cursor:
         self._data.skip(state, 0)  # raises unless the state belongs to this data
         self._state = state
 
-    def __iter__(self) -> Iterator["Batch"]:
+    def __iter__(self) -> Iterator[Batch]:
         """Hand out the rest of the current epoch.
 
         If `state` is assigned meanwhile, the loop goes on from there, or ends if that is in another epoch.
