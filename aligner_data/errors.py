@@ -38,7 +38,7 @@ class NothingHeldOutError(ConfigError):
 
 
 class NoStepFitsError(ConfigError):
-    """An epoch is shorter than a step. The rows themselves can still be looked at."""
+    """An epoch is shorter than a step."""
 
 
 class DataError(AlignerDataError):

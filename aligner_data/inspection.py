@@ -1,34 +1,30 @@
 """What a step holds, and which steps hold a row. Both come from the order's arithmetic, with no replay."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from aligner_data.config.check import check_config
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.filters import filter_rows
+from aligner_data.dataset.holdout import hold_outs_of
 from aligner_data.dataset.identities import Identities
 from aligner_data.dataset.opened import Indices
 from aligner_data.dataset.selection import Samples
-from aligner_data.dataset.split import hold_outs_of
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.order.state import DataState
-from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 
 _CONTEXT_TOKENS = 8  # more than the bytes of a character
 
 
-def recorded_state(run: Run, saved: Mapping[str, Any]) -> DataState:
-    """A run's state, if the data is still exactly what the run read. Unlike a resume, this accepts no change."""
-    state = read_state(saved)
+def check_unchanged(run: Run, state: DataState) -> None:
+    """Refuse data that is not exactly what the state's run read. Unlike a resume, this accepts no change."""
     if found := run.differences(state):
         raise _changed_since("; ".join(found))
-    return state
 
 
 def describe_step(run: Run, state: DataState) -> list[dict[str, Any]]:
@@ -62,17 +58,25 @@ def describe_sample(run: Run, samples: Samples, place: int) -> dict[str, Any]:
     }
 
 
-def find_row(
-    config: Mapping[str, Any], saved: Mapping[str, Any], name: str, row: int, last_step: int
-) -> dict[int, list[int]] | str:
-    """By part, the steps after the state `saved` and up to `last_step` that hold a row; or why it is not trained on.
-
-    Only the sources that decide the row's fate are opened, so the others may have changed or gone.
-    """
-    state = read_state(saved)
+def deciding_sources(state: DataState, name: str) -> list[str]:
+    """The sources that decide the fate of a row of source `name`. The others may have changed or gone."""
     timeline = Timeline(state)
-    names = [each for each in timeline.drawn_sources if each == name or (config.get("deduplicate") and each < name)]
-    corpus = Corpus(check_config(_with_sources(config, names)), saved=timeline.settings_in_force)
+    return [
+        each
+        for each in timeline.drawn_sources
+        if each == name or (timeline.settings.get("deduplicate") and each < name)
+    ]
+
+
+def find_row(
+    corpus: Corpus, courses: Sequence[tuple[DataState, int]], name: str, row: int
+) -> dict[int, list[int]] | str:
+    """By part, the steps that hold a row; or why it is not trained on.
+
+    `corpus` has the `deciding_sources`. Each course is a state on that data, and the last step to search from it.
+    """
+    state = courses[0][0]
+    timeline, names = Timeline(state), list(corpus.sources)
     source, trained = corpus.sources[name], filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)[name]
     kept = Identities(corpus, name, trained).kept
     recorded = {**timeline.sources[name], "kept": timeline.kept(name)}
@@ -91,22 +95,10 @@ def find_row(
                 return f"{source.where(indices[0])} was dropped before training: {reason}."
         return f"Row {row} of source {name} is held out for validation."
     parts = source.describe(np.array(indices)).parts.tolist()
-    return {part: timeline.steps_holding(name, index, last_step) for index, part in enumerate(parts, first)}
-
-
-def drawn_sources(saved: Mapping[str, Any]) -> list[str]:
-    """The sources that a saved state draws from."""
-    return Timeline(read_state(saved)).drawn_sources
-
-
-def _with_sources(config: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    """A blend of only these sources. The state has the weights, so the config needs none."""
-    blend = {name: {**config["blend"][name], "weight": 1} for name in names}
-    return {**config, "weight_schedule": None, "blend": {name: _without_passes(node) for name, node in blend.items()}}
-
-
-def _without_passes(node: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in node.items() if key != "passes"}
+    return {
+        part: [step for state, last in courses for step in Timeline(state).steps_holding(name, index, last)]
+        for index, part in enumerate(parts, first)
+    }
 
 
 def _place_in(ascending: Indices, value: int) -> int | None:

@@ -17,9 +17,10 @@ from aligner_data.config.check import schedule_of
 from aligner_data.config.resolve import RESOLVED_KEYS, resolve
 from aligner_data.config.sources import hold_out
 from aligner_data.dataset.corpus import Corpus
+from aligner_data.dataset.holdout import hold_outs_of
 from aligner_data.dataset.opened import OpenedSource, described_in_blocks
 from aligner_data.dataset.settings import source_settings
-from aligner_data.dataset.split import TrainValidationSplit, hold_outs_of
+from aligner_data.dataset.split import TrainValidationSplit
 from aligner_data.errors import ConfigError, DataError, NoStepFitsError, ResumeError, show, suggest
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Pool

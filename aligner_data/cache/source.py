@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from aligner_data.batching.grouping import inverse, places_by_value
 from aligner_data.cache.array_file import read_array_file
 from aligner_data.cache.counts import Counts
-from aligner_data.cache.index import FILE, LINES_BEFORE, OPENED_AT_START, Index
+from aligner_data.cache.index import FILE, LINES_BEFORE, OPENED_AT_START, Index, index_path, open_index
 from aligner_data.cache.open_units import OpenUnits
 from aligner_data.cache.unit import LENGTHS, LINE, LOSS_TOKENS, PART, ROW, Unit, first_samples_of_rows
 from aligner_data.errors import DataError
@@ -111,6 +112,31 @@ class CachedSource:
                 "rebuild it, with data.cache_dir set to a folder that all processes share."
             )
         CachedSource.__init__(self, Index(path, stored), **arguments)
+
+    def reference(self) -> dict[str, Any]:
+        """As JSON, what `from_reference` needs to open these samples again."""
+        return {
+            "index": self._index.path.stem,
+            "key": self.key,
+            "places": self._places,
+            "fingerprint": self.fingerprint,
+        }
+
+    @classmethod
+    def from_reference(cls, cache_dir: Path, reference: dict[str, Any]) -> "CachedSource | None":
+        """The samples that `reference` described, or None if the cache no longer has them."""
+        index = open_index(index_path(cache_dir, reference["index"]))
+        if index is None or index.metadata["key"] != reference["key"]:
+            return None
+        return cls(
+            index,
+            places=[FilePlace(*place) for place in reference["places"]],
+            fingerprint=reference["fingerprint"],
+            warnings=(),
+            files_left_out={},
+            reused_units=len(index),
+            repaired_units=0,
+        )
 
     def describe(self, indices: np.ndarray) -> Described:
         """The row, part, lengths and loss tokens of each of these samples."""

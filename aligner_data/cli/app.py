@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import shlex
 import sys
 import tempfile
 import time
@@ -18,17 +19,24 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from aligner_data.cli.overrides import hide_secrets, parse_error_message, rewrite_overrides, without_references
+from aligner_data.cli.overrides import (
+    move_secrets_out,
+    parse_error_message,
+    printing_without_secrets,
+    rewrite_overrides,
+    without_references,
+)
 from aligner_data.cli.sweeps import hydra_sweep_folder
 from aligner_data.cli.terminal import printable
 from aligner_data.config import DataConfig
 from aligner_data.config.command import CommandConfig
 from aligner_data.config.paths import absolute
 from aligner_data.config.training import TINY_MODEL, DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
-from aligner_data.errors import AlignerDataError, ConfigError, suggest
+from aligner_data.errors import AlignerDataError, ConfigError, hide_secrets, suggest
 from aligner_data.reading.files.urls import is_url
 from aligner_data.training.trainable import TASKS_WITHOUT_LOOP, no_loop_message
 
+BUNDLED_CONFIGS = "pkg://aligner_data.conf"
 _FORMATS = ("text", "json")
 _FULL_ERROR = "HYDRA_FULL_ERROR"
 
@@ -44,11 +52,7 @@ _SCHEMAS: dict[str, Any] = {
 
 
 def run(function: Callable[[DictConfig], None]) -> None:
-    """Run a command. A user's mistake prints its message and exits with status 1.
-
-    Args:
-        function: The command's work. It is called with each config that the command line asks for.
-    """
+    """Call `function` with each config of the command line. A mistake prints its message and exits with status 1."""
     full_errors, launch_folder = os.environ.get(_FULL_ERROR) == "1", Path.cwd()
 
     # A launcher may run this in another process, so it sets up all that it needs. Mistakes are caught here as well,
@@ -57,7 +61,7 @@ def run(function: Callable[[DictConfig], None]) -> None:
         # A transform or a reward function may live in the launch folder, as it could under `python -m`.
         if str(launch_folder) not in sys.path:
             sys.path.append(str(launch_folder))
-        hide_secrets(config)  # a launcher may store the config with the job's result
+        move_secrets_out(config)  # a launcher may store the config with the job's result
         with _logging_to_stderr(), _mistakes_as_messages(full_errors):
             _check(config)
             function(config)
@@ -70,50 +74,32 @@ def run(function: Callable[[DictConfig], None]) -> None:
         )
         os.environ[_FULL_ERROR] = "1"  # Or Hydra would print a traceback itself, and exit.
         try:
-            hydra.main(config_path="pkg://aligner_data.conf", config_name="sft", version_base="1.3")(job)()
+            with printing_without_secrets(sys.argv[1:]):
+                hydra.main(config_path=BUNDLED_CONFIGS, config_name="sft", version_base="1.3")(job)()
         finally:
             os.environ[_FULL_ERROR] = str(int(full_errors))
 
 
 def training_config(config: DictConfig) -> TrainingConfig:
-    """Take the typed part of a command's config.
-
-    Args:
-        config: The config that `run` passed.
-
-    Returns:
-        All of it but its data, as the dataclass.
-    """
+    """All of a command's config but its data, as the dataclass."""
     return cast(TrainingConfig, OmegaConf.to_object(OmegaConf.merge(config, {"data": None})))
 
 
+def required(config: DictConfig, key: str, example: str) -> None:
+    """Refuse a command line that lacks a top-level key."""
+    if config[key] is None:
+        raise ConfigError(f"{key} is not set. Add it, as in {key}={example}.")
+
+
 def local_path(key: str, value: str) -> str:
-    """Resolve the value of a key that names a run's folder or a file in it.
-
-    Args:
-        key: The config key, for the message.
-        value: The path, which may be relative to the folder that the command was launched in.
-
-    Returns:
-        The absolute path.
-
-    Raises:
-        ConfigError: The value is a URL, which would otherwise become a local folder named after its scheme.
-    """
+    """The absolute path that a key names. A URL is refused, or it would become a folder named after its scheme."""
     if is_url(value):
         raise ConfigError(f"{key} is a URL, but only data can be read from one. Use a local or a mounted folder.")
     return absolute(value)
 
 
 def model_name(name: str) -> str:
-    """Resolve `model.name`.
-
-    Args:
-        name: `tiny`, a Hugging Face name, or a folder.
-
-    Returns:
-        A folder's absolute path, or any other name as it is.
-    """
+    """A folder's absolute path, or any other name as it is."""
     return str(folder.resolve()) if name != TINY_MODEL and (folder := Path(absolute(name))).is_dir() else name
 
 
@@ -161,7 +147,8 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, AlignerDataError):
         return str(error)
     if (own_file := _own_config_file(error)) is not None:
-        return f"To use {own_file} as the config, write: --config-dir {own_file.parent} --config-name {own_file.stem}"
+        flags = ["--config-dir", str(own_file.parent), "--config-name", own_file.stem]
+        return f"To use {own_file} as the config, write: {shlex.join(flags)}"
     if isinstance(error, OverrideParseException):
         return parse_error_message(error.override)
     if isinstance(error, MissingConfigException) and error.missing_cfg_file in TASKS_WITHOUT_LOOP:
@@ -185,13 +172,13 @@ def _mistakes_as_messages(full_errors: bool) -> Iterator[None]:
     except (AlignerDataError, HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         if full_errors:
             raise
-        print(f"error: {printable(without_references(_describe(error)))}", file=sys.stderr)
+        print(f"error: {printable(hide_secrets(without_references(_describe(error))))}", file=sys.stderr)
         sys.exit(1)
 
 
 class _PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return printable(hide_secrets(super().format(record)))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,15 @@ from omegaconf import DictConfig
 
 from aligner_data.cache.tokenizer import LazyTokenizer
 from aligner_data.cli import app
-from aligner_data.cli.launches import recorded_launches, required, run_folder, typed_keys
+from aligner_data.cli.defaults import typed_keys
+from aligner_data.cli.launches import recorded_stretches, run_folder
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config
+from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import ConfigError, DataError, ResumeError
 from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
+from aligner_data.tasks import TASKS
 
 _POLICY_PREFIX = "policy."
 
@@ -27,9 +31,9 @@ def main() -> None:
 
 
 def _export(config: DictConfig) -> None:
-    required(config, "run", "outputs/sft")
-    required(config, "to", "my-model")
-    launches, target = recorded_launches(config), Path(app.local_path("to", config.to))
+    app.required(config, "run", "outputs/sft")
+    app.required(config, "to", "my-model")
+    stretches, target = recorded_stretches(config), Path(app.local_path("to", config.to))
     if target.exists() and (not target.is_dir() or any(not path.name.startswith(".") for path in target.iterdir())):
         raise ConfigError(f"to={config.to} already exists, and export replaces nothing. Name a new or an empty folder.")
 
@@ -39,12 +43,12 @@ def _export(config: DictConfig) -> None:
 
     path = checkpoints.checkpoint_to_export(run_folder(config), config.step)
     saved = checkpoints.load_checkpoint(path)
-    step = saved["data"]["step"]
-    launch = next((launch for launch in reversed(launches) if launch.state["step"] < step), launches[0])
-    data = check_config(launch.data)
-    tokenizer = _trained_tokenizer(data, Timeline(read_state(saved["data"])).settings)
+    state = read_state(saved["data"])
+    stretch = next((each for each in reversed(stretches) if each.state.step < state.step), stretches[0])
+    data = check_config(stretch.data)
+    tokenizer = _trained_tokenizer(data, Timeline(state).settings_in_force)
     name = app.model_name(config.model.name) if ("model", "name") in typed_keys() else saved["identity"]["model.name"]
-    model = load_model(name, tokenizer, data.max_length)
+    model = load_model(name, tokenizer, Timeline(state).settings_in_force["max_length"])
     policy = {key: value for key, value in saved["model"].items() if key.startswith(_POLICY_PREFIX)}
     try:
         model.load_state_dict({key.removeprefix(_POLICY_PREFIX): value for key, value in policy.items()})
@@ -52,15 +56,16 @@ def _export(config: DictConfig) -> None:
         raise ResumeError(
             f"The weights in {path} do not fit model.name={name}. Set model.name to the model that the run began with."
         ) from error
+    _write_arguments_into_template(tokenizer, data)
+    _add_stop_token(model.generation_config, tokenizer)
     _save(target, model, tokenizer)
-    logger.info("Exported step %d to %s.", step, target)
-    for variables in _template_variables(data):
-        logger.warning("The run rendered its chats with %s. Pass the same to apply_chat_template.", variables)
+    logger.info("Exported step %d to %s.", state.step, target)
 
 
-def _trained_tokenizer(data: DataConfig, settings: dict[str, Any]) -> Any:
+def _trained_tokenizer(data: DataConfig, settings: Mapping[str, Any]) -> Any:
     """The tokenizer with the run's template, if both still have the digests that the checkpoint recorded."""
-    tokenizer = LazyTokenizer(data.tokenizer, tokenizer_kwargs=data.tokenizer_kwargs, cache_dir=data.cache_dir)
+    options = {"tokenizer_kwargs": data.tokenizer_kwargs, "cache_dir": data.cache_dir}
+    tokenizer = LazyTokenizer(data.tokenizer, rules_version=settings["rules_version"], **options)
     summary = tokenizer.summary(data.chat_template, data.chat_template_kwargs)
     for key, digest in {"tokenizer": summary.tokenizer_digest, "chat_template": summary.template_digest}.items():
         if settings[key] != digest:
@@ -71,10 +76,33 @@ def _trained_tokenizer(data: DataConfig, settings: dict[str, Any]) -> Any:
     return tokenizer.with_template(data.chat_template)
 
 
-def _template_variables(data: DataConfig) -> list[str]:
-    """A tokenizer's folder has no place for these."""
-    everywhere = [data.chat_template_kwargs, *(source.get("chat_template_kwargs") for source in data.blend.values())]
-    return sorted({str(variables) for variables in everywhere if variables})
+def _write_arguments_into_template(tokenizer: Any, data: DataConfig) -> None:
+    """A tokenizer's folder has no place for `chat_template_kwargs`, so they become the template's own defaults."""
+    own = (source.get("chat_template_kwargs") for source in data.blend.values())
+    first, *others = everywhere = [(data.chat_template_kwargs if each is None else each) or {} for each in own]
+    shared = {name: value for name, value in first.items() if all((name, value) in each.items() for each in others)}
+    for name in sorted(set().union(*everywhere) - shared.keys()):
+        logger.info("The run's sources differ in %s, so the template keeps its own default for it.", name)
+    # Jinja reads Python's literals, and drops the line break after a tag.
+    lines = "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!a} %}}{{% endif %}}\n"
+        for name, value in shared.items()
+        if name.isidentifier()
+    )
+    if isinstance(templates := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: lines + text for name, text in templates.items()}
+    elif templates:
+        tokenizer.chat_template = lines + templates
+
+
+def _add_stop_token(generation_config: Any, tokenizer: Any) -> None:
+    """Let generation stop at the token that replies were trained to end in, which the template may choose."""
+    stop = Encoder(rules=TASKS["sft"].encoding, tokenizer=tokenizer, fast=False).stop_token
+    stops = [tokenizer.eos_token_id, *([tokenizer.convert_tokens_to_ids(stop)] if stop else [])]
+    known = generation_config.eos_token_id
+    known = known if isinstance(known, list) else [known]
+    if missing := [stop for stop in dict.fromkeys(stops) if stop is not None and stop not in known]:
+        generation_config.eos_token_id = [stop for stop in known if stop is not None] + missing
 
 
 def _save(target: Path, model: Any, tokenizer: Any) -> None:

@@ -1,187 +1,225 @@
-"""The stretches of steps that `show` and `find` look into: a run's recorded launches, or a config's one."""
+"""The stretches of steps that `show` and `find` look into: a run's recorded launches, or a config's one.
 
-import logging
-from collections.abc import Iterator
-from dataclasses import replace
+A run's folder may come from anyone. So nothing that it names is imported or called: such values are taken from the
+command line instead, or else the samples come from the cache.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from aligner_data.cli.app import local_path
+from aligner_data.cli.defaults import data_config, open_data, typed_keys
 from aligner_data.config.check import check_config
-from aligner_data.config.secrets import Key, keys_with_secrets, secret_keys, value_at, with_secrets
-from aligner_data.config.sources import hold_out
+from aligner_data.config.stored import (
+    OBJECT,
+    Key,
+    code_keys,
+    keys_with_secrets,
+    secret_keys,
+    value_at,
+    with_secrets,
+    with_value,
+    without_secrets,
+)
 from aligner_data.config.training import end_of_skip
-from aligner_data.errors import ConfigError
+from aligner_data.dataset.corpus import Corpus
+from aligner_data.dataset.snapshot import open_snapshot
+from aligner_data.errors import ConfigError, DataError
+from aligner_data.history import Exclusion, Launch, read_exclusions, read_history, recorded_progress
+from aligner_data.inspection import check_unchanged
+from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 from aligner_data.topology import Topology
 from aligner_data.training import journal
-from aligner_data.training.history import Launch, read_history
 from aligner_data.training.last_step import last_step_of
 
 _MOVABLE = ("tokenizer", "chat_template", "cache_dir")
 
-logger = logging.getLogger(__name__)
 
+@dataclass(frozen=True, kw_only=True)
+class Stretch:
+    """The steps after `state` up to `last_step`, and how to open their data.
 
-def launches_of(config: DictConfig) -> list[Launch]:
-    """Find the launches that a command is asked about, ready to open their data.
-
-    Args:
-        config: The command's config. Without `run`, it is the one launch itself.
-
-    Returns:
-        The launches, oldest first. Each one's `last_step` is where the next took over, and its `data` names a blend
-        and no source that is only validated on.
-
-    Raises:
-        ConfigError: An override would change a recorded run.
-        DataError: `run` is not a run's folder.
+    Attributes:
+        data: The config as a blend of mappings, without the sources that are only validated on.
+        withheld: The values that were taken out of `data`, because they name code or were objects in memory.
+        exclusions: The rows that the trainer excluded on the way.
+        lacks_login: The config keys that had a login, which the command was not given.
     """
-    if config.run is None:
-        run = Run(check_config(config.data), Topology())
-        state, keys = run.start, _training_only(run.config.to_dict())
-        skipped, end = [list(span) for span in config.trainer.skip_steps], last_step_of(run, state, config.trainer)
-        return [Launch(state=state.to_dict(), data=keys, dp_size=1, skip_steps=skipped, last_step=end)]
-    launches = recorded_launches(config)
-    given = keys_with_secrets(check_config(config.data).to_dict())
-    for key in sorted({key for launch in launches for key in launch.needs_login}.difference(given)):
-        if not key.startswith("data.validation"):
-            logger.warning(
-                "The run had a login for %s, which a run's folder never holds. If it is needed, add the same override "
-                "or config file as for training.",
-                key,
-            )
-    return launches
+
+    state: DataState
+    last_step: int
+    data: dict[str, Any]
+    dp_size: int = 1
+    skip_steps: list[list[int]]
+    withheld: dict[Key, Any]
+    exclusions: Sequence[Exclusion] = ()
+    snapshot: str | None = None
+    lacks_login: Sequence[str] = ()
+
+    def is_skipped(self, step: int) -> bool:
+        """Whether `trainer.skip_steps` passed over a step."""
+        return end_of_skip(self.skip_steps, step) is not None
+
+    def run(self) -> Run:
+        """All its data, if that is still what the run read."""
+        corpus = self.open()
+        run = Run(corpus.given, Topology(dp_size=self.dp_size), corpus=corpus)
+        check_unchanged(run, self.state)
+        return run
+
+    def courses(self, run: Run, last_step: int) -> Iterator[tuple[DataState, int]]:
+        """Up to `last_step`, each state from which the order goes on undisturbed, with the step to which it does."""
+        state = self.state
+        for step, sample_ids in self.exclusions:
+            if step < last_step:
+                yield state, step
+                state = run.exclude(Timeline(state).skip(step - state.step), sample_ids)
+        yield state, last_step
+
+    def open(self, only: Sequence[str] | None = None) -> Corpus:
+        """The sources, or only some. The state has their weights, so those need none."""
+        data = self.data
+        if only is not None:
+            blend = {name: {**data["blend"][name], "weight": 1, "passes": None} for name in only}
+            data = {**data, "weight_schedule": None, "blend": blend}
+        config, saved = check_config(data), Timeline(self.state).settings_in_force
+        if withheld := [key for key in self.withheld if key[0] != "blend" or key[1] in data["blend"]]:
+            if corpus := self.snapshot and open_snapshot(self.snapshot, config, saved):
+                return corpus
+            raise self._lost(withheld, config.cache_dir)
+        try:
+            return Corpus(config, saved=saved)
+        except (ConfigError, DataError) as error:
+            if not self.lacks_login:
+                raise
+            raise type(error)(
+                f"{error} The run had a login for {' and '.join(self.lacks_login)}, which a run's folder never holds. "
+                "Add the same override or config file as for training."
+            ) from error
+
+    def _lost(self, keys: list[Key], cache_dir: str) -> DataError:
+        names = ", ".join(".".join(("data", *key)).replace("data.blend.train", "data.train") for key in keys)
+        way = f"A run's folder is not trusted with code, so pass {names} again, as for training"
+        if any(value_at(self.withheld[key], (OBJECT,)) for key in keys):
+            way = f"The run had {names} in memory, so let its script start again with this cache"
+        return DataError(
+            f"The cache in {cache_dir} lacks this run's samples. {way}. If the cache has moved, set data.cache_dir."
+        )
 
 
-def recorded_launches(config: DictConfig) -> list[Launch]:
-    """Read a run's launches, with the places and the secrets that the command was given.
+def stretches_of(config: DictConfig) -> list[Stretch]:
+    """What a command is asked about, oldest first. Without `run`, that is the run that the config would give."""
+    if config.run is not None:
+        return recorded_stretches(config)
+    run = open_data(data_config(config), lambda data: Run(data, Topology()))
+    skipped, end = [list(span) for span in config.trainer.skip_steps], last_step_of(run, run.start, config.trainer)
+    data = _training_only(run.config.to_dict())
+    return [Stretch(state=run.start, last_step=end, data=data, skip_steps=skipped, withheld={})]
 
-    Args:
-        config: The command's config, in which `run` is set.
 
-    Returns:
-        The launches, as `launches_of` returns them.
-
-    Raises:
-        ConfigError: An override would change the recorded run.
-        DataError: `run` is not a run's folder.
-    """
+def recorded_stretches(config: DictConfig) -> list[Stretch]:
+    """The launches in the folder `run`, with the places, the code and the secrets that the command was given."""
     recorded, given = read_history(run_folder(config)), check_config(config.data).to_dict()
     moved = _typed_places(given, recorded[-1].data)
-    launches = [replace(launch, data=_training_only(launch.data)) for launch in recorded]
+    own = _as_mappings({**given, "blend": {"train": given["train"], **(given["blend"] or {})}})
+    launches = [(launch, read_state(launch.state), _training_only(without_secrets(launch.data))) for launch in recorded]
+
+    def identity(state: DataState, name: str) -> tuple[str, str | None]:
+        return name, Timeline(state).sources.get(name, {}).get("content")
+
     # A file is looked for where the command line says, or else where the run last read the same bytes.
     last_paths = {
-        _identity(launch, name): node.get("path") for launch in launches for name, node in launch.data["blend"].items()
+        identity(state, name): node.get("path") for _, state, data in launches for name, node in data["blend"].items()
     }
-    for launch in launches:
-        for name, node in launch.data["blend"].items():
+    ends, stretches = [*(launch.step for launch in recorded[1:]), recorded[-1].last_step], []
+    exclusions = read_exclusions(run_folder(config))
+    for (launch, state, data), end in zip(launches, ends, strict=True):
+        for name, node in data["blend"].items():
             if node.get("path"):
-                node["path"] = last_paths[_identity(launch, name)] or node["path"]
+                node["path"] = last_paths[identity(state, name)] or node["path"]
         for key, place in moved.items():
-            parent = value_at(launch.data, key[:-1])
+            parent = value_at(data, key[:-1])
             if key[-1] != "path" or (parent and parent.get("path") and "_target_" not in parent):
                 parent[key[-1]] = place
-    secrets = _as_mappings({**given, "blend": {"train": given["train"], **(given["blend"] or {})}})
-    ends = [*(launch.state["step"] for launch in launches[1:]), launches[-1].last_step]
-    return [
-        replace(launch, data=with_secrets(launch.data, secrets), last_step=end)
-        for launch, end in zip(launches, ends, strict=True)
-    ]
+        data, withheld = _with_given_code(data, own)
+        stretches.append(
+            Stretch(
+                state=state,
+                last_step=end,
+                data=with_secrets(data, own),
+                dp_size=launch.dp_size,
+                skip_steps=launch.skip_steps,
+                withheld=withheld,
+                exclusions=[each for each in exclusions if launch.step <= each[0] < end],
+                snapshot=launch.snapshot,
+                lacks_login=_lacking_logins(launch, given),
+            )
+        )
+    return stretches
 
 
 def run_folder(config: DictConfig) -> Path:
-    """Resolve `run`.
-
-    Args:
-        config: The command's config, in which `run` is set.
-
-    Returns:
-        The folder's absolute path.
-    """
+    """The absolute path of `run`."""
     return Path(local_path("run", config.run))
 
 
 def steps_so_far(config: DictConfig) -> int | None:
-    """Say how far a run has come.
-
-    Args:
-        config: The command's config.
-
-    Returns:
-        The last step that the run has trained, or None without `run`.
-    """
-    return None if config.run is None else journal.last_step(run_folder(config) / journal.STEPS)
+    """The last step that the run has trained. It is None without `run`, or if the trainer has not said."""
+    if config.run is None:
+        return None
+    steps = run_folder(config) / journal.STEPS
+    return journal.last_step(steps) if steps.exists() else recorded_progress(steps.parent)
 
 
-def is_skipped(launch: Launch, step: int) -> bool:
-    """Say whether `trainer.skip_steps` passed over a step.
-
-    Args:
-        launch: The launch that governs the step.
-        step: The step's number, from 1.
-
-    Returns:
-        True if the step was not trained on.
-    """
-    return end_of_skip(launch.skip_steps, step) is not None
+def _lacking_logins(launch: Launch, given: dict[str, Any]) -> list[str]:
+    lacking = set(launch.needs_login).difference(keys_with_secrets(given))
+    return sorted(key for key in lacking if not key.startswith("data.validation"))
 
 
-def required(config: DictConfig, key: str, example: str) -> None:
-    """Refuse a command line that lacks a key.
-
-    Args:
-        config: The command's config.
-        key: The top-level key that the command needs.
-        example: A value to show in the message.
-
-    Raises:
-        ConfigError: The key is not set.
-    """
-    if config[key] is None:
-        raise ConfigError(f"{key} is not set. Add it, as in {key}={example}.")
-
-
-def typed_keys() -> list[Key]:
-    """List what the command line sets.
-
-    Returns:
-        The key of each override of the running job, split at its dots.
-    """
-    return [tuple(text.lstrip("+~").partition("=")[0].split(".")) for text in HydraConfig.get().overrides.task]
+def _with_given_code(data: dict[str, Any], given: dict[str, Any]) -> tuple[dict[str, Any], dict[Key, Any]]:
+    """`data` with the command's own code in place of the recorded, and the values for which it has none."""
+    withheld, own = {}, code_keys(given)
+    for key in code_keys(data):
+        value, recorded = value_at(given, key) if key in own else None, value_at(data, key)
+        if value is None:
+            withheld[key] = recorded
+            if key[0] == "blend" and len(key) == 2:
+                value = {"weight": recorded.get("weight")}
+        data = with_value(data, key, value)
+    return data, withheld
 
 
 def _training_only(keys: dict[str, Any]) -> dict[str, Any]:
     """The same stream as a blend of mappings, without the sources that are only validated on."""
-    return {**_as_mappings(keys), "validation": hold_out(check_config(keys)), "validation_sets": None}
+    is_held_out = isinstance(keys.get("validation"), int | float) and not keys.get("validation_sets")
+    return {**_as_mappings(keys), "validation": keys["validation"] if is_held_out else None, "validation_sets": None}
 
 
 def _as_mappings(keys: dict[str, Any]) -> dict[str, Any]:
     def mapping(node: Any) -> dict[str, Any]:
         return dict(node) if isinstance(node, dict) else {"path": node}
 
-    sources = keys["blend"] or {"train": keys["train"]}
+    sources = keys.get("blend") or {"train": keys.get("train")}
+    if not isinstance(sources, dict) or not {"_target_", OBJECT}.isdisjoint(sources):
+        raise ConfigError("data.blend is not a mapping from names to sources.")
     return {
         **keys,
         "train": None,
         "blend": {name: mapping(node) for name, node in sources.items() if node is not None},
         "decontaminate": mapping(keys["decontaminate"]) if keys.get("decontaminate") else None,
-        "tokenizer_kwargs": dict(keys.get("tokenizer_kwargs") or {}),
     }
-
-
-def _identity(launch: Launch, name: str) -> tuple[str, str | None]:
-    return name, Timeline(read_state(launch.state)).sources.get(name, {}).get("content")
 
 
 def _typed_places(given: dict[str, Any], recorded: dict[str, Any]) -> dict[Key, Any]:
     """Where the command line says that the run's things are now, by their keys in a config of mappings."""
-    places, secrets = {}, list(secret_keys(given))
+    places, allowed = {}, [*secret_keys(given), *code_keys(given)]
     for key in (leaf for typed in typed_keys() if typed[0] == "data" for leaf in _leaves(given, typed[1:])):
         value = value_at(given, key)
         match key:
@@ -193,10 +231,10 @@ def _typed_places(given: dict[str, Any], recorded: dict[str, Any]) -> dict[Key, 
                 places["blend", name, "path"] = value
             case ("decontaminate",) | ("decontaminate", "path"):
                 places["decontaminate", "path"] = value
-            case _ if value != value_at(recorded, key) and not any(key[: len(each)] == each for each in secrets):
+            case _ if value != value_at(recorded, key) and not any(key[: len(each)] == each for each in allowed):
                 raise ConfigError(
                     f"{'.'.join(map(str, ('data', *key)))} cannot go with run=, whose config is recorded. Only give a "
-                    "source's storage_options, or say where something has moved, with data.train, "
+                    "source's storage_options or transform, or say where something has moved, with data.train, "
                     f"+data.blend.NAME.path, data.decontaminate or data.{', data.'.join(_MOVABLE)}."
                 )
     return {key: place for key, place in places.items() if place is not None or key[-1] != "path"}

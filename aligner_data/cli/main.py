@@ -4,11 +4,14 @@ import argparse
 import importlib
 import importlib.metadata
 import io
+import re
 import sys
+
+from aligner_data.errors import hide_secrets
 
 _COMMANDS = {
     "train": "run the reference SFT, DPO or PPO loop, or resume it",
-    "prepare": "fill the cache and report what was kept, cut and dropped: [verify=true]",
+    "prepare": "fill the cache and report what was kept, cut and dropped: [verify=true] [to=DIR]",
     "show": "print the samples of a step: [run=DIR] step=N",
     "find": "list the steps that held a row: run=DIR source=S row=R",
     "export": "write a run's checkpoint as a Hugging Face model folder: run=DIR to=DIR",
@@ -43,7 +46,11 @@ def main() -> None:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-    known, rest = parser.parse_known_args()
+    # Only an override's value may be a URL. argparse and Hydra repeat any other word that they do not know.
+    words = [
+        word if re.match(r"[\w.+~@/-]*\w=", word) and word[0] != "-" else hide_secrets(word) for word in sys.argv[1:]
+    ]
+    known, rest = parser.parse_known_args([*map(hide_secrets, words[:1]), *words[1:]])
     # Hydra takes overrides only in one unbroken run, so a flag that was typed between two goes after them.
     rest.sort(key=lambda word: word.startswith("-") or not ("=" in word or word.startswith("~")))
     sys.argv = [f"aligner-data {known.command}", *rest]

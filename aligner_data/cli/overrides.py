@@ -1,11 +1,15 @@
-"""Rewrites the command line for Hydra: a path gets its quotes, and a secret is replaced by a reference to it.
+"""Keeps secrets out of Hydra's sight, and quotes a path that it could not read.
 
 Hydra copies its overrides and its config into files, log lines and error messages. So a secret is moved into an
 environment variable of this process, which the jobs of a launcher inherit, and Hydra sees only the variable's name.
 """
 
+import io
 import os
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -15,107 +19,100 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from aligner_data.config.secrets import secret_keys, value_at
-from aligner_data.errors import ConfigError
+from aligner_data.config.stored import LOGIN_KEYS, secret_keys, value_at, with_value
+from aligner_data.errors import HIDDEN, ConfigError, hide_secrets
 from aligner_data.reading.files.urls import is_url
 
 _SECRET_VARIABLE = "ALIGNER_DATA_SECRET_"
+_REFERENCE = re.compile(rf"(\$\{{oc\.decode:)?\$\{{oc\.env:{_SECRET_VARIABLE}\d+\}}(?(1)\}})")
+# In YAML: a login's key with its value, and all lines below that are indented further or are items of its list.
+_LOGIN_BLOCK = re.compile(rf"^( *)({'|'.join(LOGIN_KEYS)}):(?! null$).*(?:\n+\1(?: |- ).*)*", re.MULTILINE)
 _MULTIRUN_WORDS = {"--multirun", "-m", "hydra.mode=MULTIRUN"}
 _FOLDERS_TO_WRITE = ("trainer.output_dir", "data.cache_dir", "to")
-_SPECIAL_IN_A_KEY = re.compile(r"[][(){}:=, \\]")
-_HOW_TO_QUOTE = (
-    "Put the whole override in double quotes, and each path in it in single quotes, as in "
-    "\"data.train=['données 1.jsonl','b.jsonl']\". A key may hold only ASCII letters, digits, _ and -."
-)
 
 
 def rewrite_overrides(words: list[str]) -> list[str]:
-    """Make a command line safe to hand to Hydra. An override that Hydra reads as meant stays as it is.
-
-    Args:
-        words: The arguments after the command's name.
-
-    Returns:
-        The same arguments, with quotes around each value that needs them, and with no secret.
-
-    Raises:
-        ConfigError: An override cannot be read even so. The message shows how to quote it.
-    """
+    """The command's arguments with no secret, and with quotes around each single value that Hydra would misread."""
     multirun = not _MULTIRUN_WORDS.isdisjoint(words)
     return [word if word.startswith("-") or "=" not in word else _rewritten(word, multirun) for word in words]
 
 
 def parse_error_message(override: str) -> str:
-    """Say how to quote an override that Hydra cannot parse.
-
-    Args:
-        override: The word of the command line. Its value is not repeated, as it may hold a secret.
-
-    Returns:
-        The message.
-    """
-    return f"Hydra cannot read the override that starts with {override.partition('=')[0]}. {_HOW_TO_QUOTE}"
+    """How to quote an override that Hydra cannot parse. Its value is not repeated, as it may hold a secret."""
+    return (
+        f"Hydra cannot read the override that starts with {override.partition('=')[0]}. Put the whole override in "
+        "double quotes, and each path in it in single quotes, as in \"data.train=['données 1.jsonl','b.jsonl']\". "
+        "A key may hold only ASCII letters, digits, _ and -."
+    )
 
 
 def without_references(message: str) -> str:
-    """Keep the names of our variables out of a message in which Hydra repeats an override as advice.
-
-    Args:
-        message: The text of an error.
-
-    Returns:
-        The text, with "..." in the place of each hidden value.
-    """
-    return re.sub(rf"(\$\{{oc\.decode:)?\$\{{oc\.env:{_SECRET_VARIABLE}\d+\}}(?(1)\}})", "...", message)
+    """Keep the names of our variables out of a message in which Hydra repeats an override as advice."""
+    return _REFERENCE.sub("...", message)
 
 
-def hide_secrets(config: DictConfig) -> None:
-    """Replace the secrets that a config file spells out. The config still resolves to the same values.
-
-    Args:
-        config: A command's config, which is changed in place.
-    """
+def move_secrets_out(config: DictConfig) -> None:
+    """Replace the secrets that a config file spells out, in place. The config still resolves to the same values."""
     data = value_at(OmegaConf.to_container(config, resolve=False), ("data",))
     for key in secret_keys(data):
-        value_at(config.data, key[:-1])[key[-1]] = _hidden(value_at(data, key))
+        value_at(config.data, key[:-1])[key[-1]] = _as_references(value_at(data, key))
 
 
 class HideSecrets(Callback):
-    """Runs `hide_secrets` before Hydra writes a config down. conf/common.yaml names it."""
+    """Runs `move_secrets_out` before Hydra writes a config down. conf/common.yaml names it."""
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        hide_secrets(config)
+        move_secrets_out(config)
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        hide_secrets(config)
+        move_secrets_out(config)
+
+
+@contextmanager
+def printing_without_secrets(words: list[str]) -> Iterator[None]:
+    """Hide the secrets in what `--cfg` and `--info` print. Hydra calls no callback for them."""
+    if not any(re.match(r"--cfg?\b|--i|-[ci]", word) for word in words):
+        yield
+        return
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        text = _LOGIN_BLOCK.sub(rf"\1\2: '{HIDDEN}'", printed.getvalue())
+        for secret in (value for name, value in os.environ.items() if name.startswith(_SECRET_VARIABLE)):
+            text = text.replace(f"'{secret}'", f"'{HIDDEN}'")  # --resolve puts it back into Hydra's list of overrides
+        print(hide_secrets(without_references(text)), end="")
 
 
 def _rewritten(word: str, multirun: bool) -> str:
     head, _, text = word.partition("=")
-    key, override = head.lstrip("+~"), _parsed(word)
-    if (override is None or override.is_sweep_override()) and (texts := _texts_to_quote(key, text, override, multirun)):
-        word = f"{head}={','.join(map(_text_of, texts))}"
-        override = _parsed(word)
+    key, override = tuple(head.lstrip("+~").split(".")), _parsed(word)
+    if (override is None or override.is_sweep_override()) and _is_one_text(key, text, override, multirun):
+        override = _parsed(word := f"{head}={QuotedString(text, Quote.single).with_quotes()}")
     if override is None:
         raise ConfigError(parse_error_message(word))
-    values = [override.value()]
+    choices = [override]
     if override.is_choice_sweep():
-        parser = OverridesParser.create()
-        values = [parser.parse_override(f"key={choice}").value() for choice in override.sweep_string_iterator()]
-    if not any(_has_secret(key, value) for value in values):
+        choices = [OverridesParser.create().parse_override(f"key={each}") for each in override.sweep_string_iterator()]
+    if not any(_secrets_in(key, choice.value()) for choice in choices):
         return word
-    return f"{head}={','.join(_text_of(_with_hidden_secrets(key, value)) for value in values)}"
+    hidden = (replace(choice, _value=_quoted(_with_references(key, choice.value()))) for choice in choices)
+    return f"{head}={','.join(choice.get_value_element_as_str() for choice in hidden)}"
 
 
-def _texts_to_quote(key: str, text: str, sweep: Override | None, multirun: bool) -> list[str]:
-    """What is meant by a value that Hydra cannot parse, or takes for a sweep. Nothing, if quotes would be a guess."""
+def _is_one_text(key: tuple[str, ...], text: str, sweep: Override | None, multirun: bool) -> bool:
+    """Whether a value that Hydra cannot parse, or takes for a sweep, can only be a path or a secret.
+
+    Hydra's grammar has no letter beyond ASCII and no `=`, so it would refuse ordinary files and every signed URL.
+    """
     if os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 (these never raise)
-        return [text]
-    if text.startswith(("[", "{", "'", '"')):
-        return []
-    if multirun:
-        return [] if sweep else text.split(",")
-    return [text] if not sweep or key in _FOLDERS_TO_WRITE or is_url(text) or _has_secret(key, text) else []
+        return True
+    if text.startswith(("[", "{", "'", '"')) or (multirun and "," in text):
+        return False
+    return not sweep or (
+        not multirun and (".".join(key) in _FOLDERS_TO_WRITE or is_url(text) or any(_secrets_in(key, text)))
+    )
 
 
 def _parsed(word: str) -> Override | None:
@@ -125,48 +122,35 @@ def _parsed(word: str) -> Override | None:
         return None
 
 
-def _nested(key: str, value: Any) -> Any:
-    """The config that holds only `value`, under a dotted key."""
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return value
+def _secrets_in(key: tuple[str, ...], value: Any) -> list[tuple[str, ...]]:
+    return [("data", *found) for found in secret_keys(with_value({}, key, value).get("data"))]
 
 
-def _has_secret(key: str, value: Any) -> bool:
-    return any(secret_keys(_nested(key, value).get("data")))
+def _with_references(key: tuple[str, ...], value: Any) -> Any:
+    config = with_value({}, key, value)
+    for secret in _secrets_in(key, value):
+        config = with_value(config, secret, _as_references(value_at(config, secret)))
+    return value_at(config, key)
 
 
-def _with_hidden_secrets(key: str, value: Any) -> Any:
-    config = _nested(key, value)
-    for secret in list(secret_keys(config.get("data"))):
-        parent = value_at(config["data"], secret[:-1])
-        parent[secret[-1]] = _hidden(parent[secret[-1]])
-    return value_at(config, tuple(key.split(".")))
-
-
-def _hidden(value: Any) -> Any:
+def _as_references(node: Any) -> Any:
     """The same shape, in which each text and number is an interpolation that resolves to it."""
-    if isinstance(value, dict):
-        return {name: _hidden(child) for name, child in value.items()}
-    if isinstance(value, list):
-        return [_hidden(item) for item in value]
-    if value is None or isinstance(value, bool) or "${" in str(value):
-        return value
-    variable = next(name for n in count() if (name := f"{_SECRET_VARIABLE}{n}") not in os.environ)
-    os.environ[variable] = str(value)
-    reference = f"${{oc.env:{variable}}}"
-    return reference if isinstance(value, str) else f"${{oc.decode:{reference}}}"
+
+    def reference(value: Any) -> Any:
+        if value is None or isinstance(value, bool) or "${" in str(value):
+            return value
+        variable = next(name for n in count() if (name := f"{_SECRET_VARIABLE}{n}") not in os.environ)
+        os.environ[variable] = str(value)
+        return f"${{oc.env:{variable}}}" if isinstance(value, str) else f"${{oc.decode:${{oc.env:{variable}}}}}"
+
+    return _each_leaf(node, reference)
 
 
-def _text_of(value: Any) -> str:
-    """A value in Hydra's grammar."""
-    if isinstance(value, dict):
-        entries = (
-            _SPECIAL_IN_A_KEY.sub(r"\\\g<0>", str(name)) + f":{_text_of(child)}" for name, child in value.items()
-        )
-        return f"{{{','.join(entries)}}}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_text_of, value))}]"
-    if isinstance(value, str):
-        return QuotedString(value, Quote.single).with_quotes()
-    return "null" if value is None else str(value)
+def _quoted(node: Any) -> Any:
+    return _each_leaf(node, lambda value: QuotedString(value, Quote.single) if isinstance(value, str) else value)
+
+
+def _each_leaf(node: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(node, dict):
+        return {name: _each_leaf(child, function) for name, child in node.items()}
+    return [_each_leaf(item, function) for item in node] if isinstance(node, list) else function(node)

@@ -3,16 +3,17 @@
 import json
 import logging
 import os
-import warnings
+from pathlib import Path
 
 from omegaconf import DictConfig
 
 from aligner_data.cli import app
+from aligner_data.cli.defaults import data_config, describe_settings, open_data
 from aligner_data.cli.terminal import new_console
-from aligner_data.errors import NoStepFitsError
+from aligner_data.errors import ConfigError
 from aligner_data.topology import Topology
 
-logger = logging.getLogger("aligner_data")
+logger = logging.getLogger(__name__)
 
 
 def main() -> None:
@@ -22,26 +23,27 @@ def main() -> None:
 
 def _prepare(config: DictConfig) -> None:
     # `--cfg job` and a misspelt key should not wait for these.
-    from aligner_data.cli.summary import describe_preparation, print_summary, warn_of_overlap
-    from aligner_data.config.check import check_config
+    from aligner_data.cli.summary import describe_preparation, print_summary
     from aligner_data.dataset.corpus import Corpus
     from aligner_data.run import Run
     from aligner_data.training.last_step import last_step_of
 
+    given, target = data_config(config), None if config.to is None else Path(app.local_path("to", config.to))
+    if target and given.task != "sft":
+        raise ConfigError(f"to= writes input_ids and labels, which data.task={given.task} has no place for. Remove it.")
     # Ranks share the work through the cache folder, so they need no process group.
-    data = check_config(config.data)
-    corpus = Corpus(data, verify=config.verify)
-    try:
-        run = Run(data, Topology(), corpus=corpus)
-    except NoStepFitsError as error:
-        warnings.warn(f"Training will not start: {error}", stacklevel=1)
-        corpus.config.last_batch = "pad"
-        run = Run(data, Topology(), corpus=corpus)
+    run = open_data(given, lambda data: Run(data, Topology(), corpus=Corpus(data, verify=config.verify)))
     if os.environ.get("RANK", "0") != "0":
         return
+    if target:
+        from aligner_data.cli.sample_files import write_sample_files
+
+        for path, samples in write_sample_files(run, target).items():
+            logger.info("Wrote %s samples to %s.", f"{samples:,}", path)
     if config.format == "json":
+        logger.info("%s", "\n".join([describe_settings(run.config), *describe_preparation(run)]))
         print(json.dumps(run.report()))
-        logger.info("%s", "\n".join(describe_preparation(run)))
     else:
-        print_summary(new_console(), run, last_step_of(run, run.start, config.trainer))
-    warn_of_overlap(run)
+        console = new_console()
+        console.print(describe_settings(run.config))
+        print_summary(console, run, last_step_of(run, run.start, config.trainer))

@@ -1,6 +1,5 @@
 """What `prepare` tells of the prepared data. Unlike a start of training, it reads every row's length and hash."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,13 +9,17 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from aligner_data.cli.terminal import legend, print_sample, printable
-from aligner_data.dataset.leaks import shared_with_training
-from aligner_data.dataset.opened import described_in_blocks, first_sample
+from aligner_data.dataset.opened import described_in_blocks
 from aligner_data.inspection import describe_sample
 from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 
 _BAR_WIDTH = 40
+_COUNTED = {
+    "equal_rows": "rows repeat an earlier one",
+    "held_out_unused": "held-out rows are not validated on, because another row trains on their prompt or text",
+    "trained_prompts": "validation rows have a prompt that is also trained on",
+}
 
 
 def print_summary(console: Console, run: Run, steps: int) -> None:
@@ -59,22 +62,6 @@ def describe_preparation(run: Run) -> Iterator[str]:
         yield f"Reused {reused:,} of {units:,} units.{verified}"
 
 
-def warn_of_overlap(run: Run) -> None:
-    """Warn of each validation source with rows that are also trained on. A hold-out never has any."""
-    corpus, trained = run.corpus, {name: rows.rows for name, rows in run.split_of(None).trained.items()}
-    for name, source in corpus.tokenized.items():
-        if name in trained or not corpus.trains_on_text:
-            continue
-        shared = shared_with_training(corpus, "content", {name: range(source.kept_rows)}, trained)[name]
-        if shared.any():
-            warnings.warn(
-                f"{shared.sum()} of the {source.kept_rows} validation rows of source {name} are also in training, "
-                f"first {source.where(first_sample(source, int(shared.argmax())))}. Their loss will look too good: "
-                "remove them from one side.",
-                stacklevel=1,
-            )
-
-
 def _table(first: str, *numeric: str) -> Table:
     table = Table(first, box=None, pad_edge=False)
     for heading in numeric:
@@ -105,6 +92,15 @@ def _details(report: Mapping[str, Any]) -> Iterator[str]:
                 yield "\n  ".join([f"{name}: {outcome}, first at", *locations])
         for reason, count in counts["dropped_parts"].items():
             yield f"{name}: {count:,} parts of rows dropped as {reason}."
+        if counts["held_out"]:
+            yield f"{name}: {counts['held_out_share']:.1%} of the rows are held out."
+        for key, text in _COUNTED.items():
+            if counts[key]:
+                yield f"{name}: {counts[key]:,} {text}."
+        for note, count in counts["notes"].items():
+            yield f"{name}: {count:,} rows: {note}."
+        for file, reason in counts["files_left_out"].items():
+            yield f"{name}: {file} is left out: {reason}."
         if unused := counts["unused_columns"]:
             yield f"{name}: unused columns, which are only passed on in extras: {', '.join(unused)}."
 

@@ -10,7 +10,8 @@ from omegaconf import DictConfig
 
 import aligner_data
 from aligner_data.cli import app
-from aligner_data.cli.sweeps import job_folder_name
+from aligner_data.cli.defaults import data_config, open_data
+from aligner_data.cli.sweeps import job_folder
 from aligner_data.config.check import check_config
 from aligner_data.training.trainable import check_trainable
 
@@ -25,20 +26,21 @@ def main() -> None:
 def _train(config: DictConfig) -> None:
     check_trainable(check_config(config.data))
     # These load torch, which `--cfg job` and a mistake should not wait for.
-    from aligner_data.training import ranks
+    from aligner_data.training import checkpoints, ranks
     from aligner_data.training.loop import train
 
     training = app.training_config(config)
     trainer, model = training.trainer, training.model
     trainer.output_dir = app.local_path("trainer.output_dir", trainer.output_dir)
     if HydraConfig.get().mode == RunMode.MULTIRUN:
-        trainer.output_dir = str(Path(trainer.output_dir) / job_folder_name(config, HydraConfig.get().overrides.task))
+        trainer.output_dir = str(job_folder(Path(trainer.output_dir), config, HydraConfig.get().overrides.task))
     if trainer.resume_from is not None:
         trainer.resume_from = app.local_path("trainer.resume_from", trainer.resume_from)
     model.name = app.model_name(model.name)
+    given = data_config(config, trains=True, rules_version=checkpoints.saved_rules_version(trainer))
 
     ranks.join()
-    data = aligner_data.DataModule.from_config(config.data)
+    data = open_data(given, aligner_data.DataModule.from_config)
     data._use_unequal_micro_batches()
     if not train(data, training):
         ranks.leave()

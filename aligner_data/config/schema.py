@@ -5,6 +5,8 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
+from aligner_data.config.stored import without_secrets
+from aligner_data.errors import hide_secrets
 from aligner_data.reading.records.schemas.columns import COLUMN_NAMES
 
 RULES_VERSION = 2  # of a new run
@@ -88,6 +90,10 @@ class DataConfig:
     pin_memory: bool = False
     cache_dir: Any = None
     prepare_processes: int | None = None
+
+    def __repr__(self) -> str:
+        shown = without_secrets(self.to_dict(), stars=True)
+        return hide_secrets(f"DataConfig({', '.join(f'{key}={value!r}' for key, value in shown.items())})")
 
     def to_dict(self) -> dict[str, Any]:
         """Give the keys as a plain dict, which `DataModule.from_config` takes too.

@@ -89,11 +89,7 @@ class TrainingConfig:
     ppo: PpoConfig = field(default_factory=PpoConfig)
 
     def check(self) -> None:
-        """Check the ranges of the values.
-
-        Raises:
-            ConfigError: A value cannot work. The message names the first such key.
-        """
+        """Check the ranges of the values."""
         for key, least in _LEAST_VALUES.items():
             value = attrgetter(key)(self)
             if value is not None and not least <= value < math.inf:
@@ -107,15 +103,7 @@ class TrainingConfig:
 
 
 def end_of_skip(skip_steps: list[list[int]], step: int) -> int | None:
-    """Find where the skipping of a step ends.
-
-    Args:
-        skip_steps: The value of `trainer.skip_steps`.
-        step: The step's number, from 1.
-
-    Returns:
-        The furthest end of a range that holds it, or None if it is trained on.
-    """
+    """The furthest end of a range of `trainer.skip_steps` that holds a step, or None if it is trained on."""
     return max((last for first, last in skip_steps if first <= step <= last), default=None)
 
 

@@ -78,11 +78,21 @@ class Corpus:
         specs = [*self.training, *self.validation.values()]
         trains_all = trains_on_all(config, specs) and "all" not in self.task.encoding.train_on
         self.facts = Facts(self.training[0].dataset is not None, trains_all)
-        self.config = config = resolve(self.given, self.facts, saved)
+        self.config = resolve(self.given, self.facts, saved)
+        self.sources: dict[str, OpenedSource] = {}
+        self.tokenized: dict[str, CachedSource] = {}
+        self._open(specs, saved)
+
+    def _open(self, specs: list[SourceSpec], saved: Mapping[str, Any] | None) -> None:
+        """Read and tokenize. A snapshot puts its own sources, tokenizer and banned prompts in place of this."""
+        config = self.config
         # Before the slow work, so that a missing file is reported at once.
         self.readers = {spec.name: self._reader(spec) for spec in specs if spec.dataset is None}
         if self.readers and config.tokenizer is None:
-            raise ConfigError("data.tokenizer is not set. Use a Hugging Face name or folder, or builtin.")
+            raise ConfigError(
+                "data.tokenizer is not set. Name your model's, as a Hugging Face name or a folder, since it decides "
+                "the template, the masks and the lengths. data.tokenizer=builtin will do for a first look."
+            )
         benchmark = decontamination_source(config)
         self.banned_prompts = benchmark and read_prompts(benchmark, self.cache_dir, self.remember)
         transforms = {id(spec.transform): spec.transform for spec in specs}
@@ -94,8 +104,6 @@ class Corpus:
         if self.readers:
             self.facts = self.facts._replace(model_limit=self.tokenizer.summary(config.chat_template).max_length)
             self.config = resolve(self.given, self.facts, saved)
-        self.sources: dict[str, OpenedSource] = {}
-        self.tokenized: dict[str, CachedSource] = {}
         encoders: dict[tuple[str, bool], Encoder] = {}
         with old_objects_frozen():
             for spec in specs:

@@ -90,6 +90,7 @@ class TorchSource:
     def report(self) -> dict[str, Any]:
         counts = {"rows": len(self), "kept": len(self), "cut": 0, "samples": len(self)}
         nothing: dict[str, Any] = {"dropped": {}, "dropped_parts": {}, "notes": {}, "locations": {}}
+        nothing["files_left_out"] = {}
         return {**counts, "tokens": None, "loss_tokens": None, **nothing, "unused_columns": []}
 
 

@@ -39,14 +39,10 @@ class SampleIds:
 
 
 class Selection:
-    """Looks up samples by their index among the chosen ones.
-
-    Args:
-        sources: All open sources.
-        chosen: For some of them, the samples that belong to the selection.
-    """
+    """Looks up samples by their index among the `chosen` ones of some of the `sources`."""
 
     def __init__(self, sources: Mapping[str, OpenedSource], chosen: Mapping[str, Indices]) -> None:
+        self.chosen = chosen
         numbers = {name: number for number, name in enumerate(sources)}
         self._sources = [(numbers[name], sources[name], own) for name, own in chosen.items()]
         self._firsts = np.cumsum([0, *map(len, chosen.values())])

@@ -23,8 +23,6 @@ from aligner_data.errors import DataError, NothingHeldOutError
 from aligner_data.order.resume import Data
 from aligner_data.order.timeline import TrainingSource, first_state
 
-__all__ = ["TrainValidationSplit", "hold_outs_of"]
-
 logger = logging.getLogger("aligner_data")
 
 

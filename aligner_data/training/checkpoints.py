@@ -5,12 +5,15 @@ import pickle
 import warnings
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from aligner_data.config.training import TrainerConfig
 from aligner_data.errors import ConfigError, ResumeError
+from aligner_data.order.stored import read_state
 from aligner_data.training.writing import writing
 
 _FORMAT = 1
@@ -23,41 +26,17 @@ _BLOCK_BYTES = 1 << 20
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
-    """List a run's checkpoints. A file under another name, such as step-best.pt, is the user's.
-
-    Args:
-        output_dir: The run's folder.
-
-    Returns:
-        The paths, oldest first.
-    """
+    """A run's checkpoints, oldest first. A file under another name, such as step-best.pt, is the user's."""
     return sorted((output_dir / _FOLDER).glob(_NAME))
 
 
 def run_of(checkpoint: Path) -> Path:
-    """Find the run that saved a checkpoint.
-
-    Args:
-        checkpoint: The checkpoint's path.
-
-    Returns:
-        The run's folder.
-    """
+    """The folder of the run that saved a checkpoint."""
     return checkpoint.parent.parent
 
 
 def save_checkpoint(output_dir: Path, step: int, contents: dict[str, Any], keep: int) -> None:
-    """Write a checkpoint, and only then delete the older ones.
-
-    Args:
-        output_dir: The run's folder.
-        step: The last step that was trained.
-        contents: Tensors and plain values.
-        keep: How many of the newest checkpoints stay.
-
-    Raises:
-        DataError: The file cannot be written.
-    """
+    """Write a checkpoint, and only then delete all but the newest `keep`."""
     path = _path_of(output_dir, step)
     with writing(path) as file:
         torch.save({"format": _FORMAT, **contents}, file)
@@ -71,17 +50,7 @@ def save_checkpoint(output_dir: Path, step: int, contents: dict[str, Any], keep:
 
 
 def newest_whole_checkpoint(output_dir: Path) -> Path | None:
-    """Find the checkpoint to resume from, and warn of each damaged one that is passed over.
-
-    Args:
-        output_dir: The run's folder.
-
-    Returns:
-        Its path, or None for a new run.
-
-    Raises:
-        ResumeError: There are checkpoints, and all are damaged.
-    """
+    """The checkpoint to resume from, or None for a new run. It warns of each damaged one that is passed over."""
     paths = list_checkpoints(output_dir)
     for path in reversed(paths):
         if is_whole(path):
@@ -94,19 +63,17 @@ def newest_whole_checkpoint(output_dir: Path) -> Path | None:
     return None
 
 
+def saved_rules_version(trainer: TrainerConfig) -> int | None:
+    """The rules of the run that a launch will go on with, which decide how its data is opened. No weight is read."""
+    given = [Path(trainer.resume_from)] if trainer.resume_from else []
+    for path in (*reversed(list_checkpoints(Path(trainer.output_dir))), *given):
+        with suppress(Exception):  # A damaged file can raise anything. The resume checks each, and reports it.
+            return read_state(torch.load(path, "cpu", weights_only=True, mmap=True)["data"]).rules_version
+    return None
+
+
 def checkpoint_to_export(output_dir: Path, step: int | None) -> Path:
-    """Choose one of a run's whole checkpoints.
-
-    Args:
-        output_dir: The run's folder.
-        step: The step that the checkpoint was saved after, or None for the newest.
-
-    Returns:
-        The checkpoint's path.
-
-    Raises:
-        ConfigError: The run has no such checkpoint.
-    """
+    """The whole checkpoint that was saved after `step`, or the newest."""
     if step is None:
         if path := newest_whole_checkpoint(output_dir):
             return path
@@ -122,17 +89,7 @@ def _path_of(output_dir: Path, step: int) -> Path:
 
 
 def is_whole(path: Path) -> bool:
-    """Check a file's checksum. `torch.load` looks at none, and would load flipped bits.
-
-    Args:
-        path: The checkpoint's path.
-
-    Returns:
-        False if the file is missing or damaged.
-
-    Raises:
-        ResumeError: This user may not read it.
-    """
+    """Whether a file is there with the right checksum. `torch.load` looks at none, and would load flipped bits."""
     try:
         with path.open("rb") as file:
             size = file.seek(-_SEAL_BYTES, os.SEEK_END)
@@ -157,17 +114,7 @@ def _seal_of(path: Path, size: int) -> bytes:
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """Read a checkpoint without running any code from it.
-
-    Args:
-        path: The checkpoint's path.
-
-    Returns:
-        What `save_checkpoint` was given, with its tensors on the CPU.
-
-    Raises:
-        ResumeError: Another program wrote it, or a newer release.
-    """
+    """What `save_checkpoint` was given, on the CPU. No code from the file runs."""
     foreign = f"{path} was not written by aligner-data train. Move it away, or set another trainer.output_dir."
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)

@@ -14,12 +14,7 @@ from aligner_data.training.scoring import is_packed, score_targets, sum_by_seque
 
 
 class Dpo:
-    """Every real pair of a step weighs the same. Dropout is off, so the loss starts at exactly ln 2.
-
-    Args:
-        model: The causal language model to train.
-        config: The `dpo` node.
-    """
+    """Every real pair of a step weighs the same. Dropout is off, so the loss starts at exactly ln 2."""
 
     def __init__(self, model: Any, config: DpoConfig) -> None:
         self._beta = config.beta
@@ -27,25 +22,13 @@ class Dpo:
         self.modules = torch.nn.ModuleDict({"policy": model, "reference": reference}).eval()
 
     def train_step(self, batch: Batch, state: DataState, optimizer: Optimizer, metrics: Metrics) -> None:
-        """Accumulate the gradient of the step's mean over pairs, and apply it.
-
-        Args:
-            batch: This rank's share of the step.
-            state: The state before the step.
-            optimizer: Applies the gradients.
-            metrics: Receives at least `loss`.
-        """
+        """Accumulate the gradient of the step's mean over pairs, and apply it."""
         for micro_batch, pair_ids in zip(batch.micro_batches, batch.micro_batch_ids, strict=True):
             (self._summed_loss(micro_batch, pair_ids, metrics) / len(batch.global_sample_ids)).backward()
         optimizer.update()
 
     def evaluate(self, batch: Batch, metrics: Metrics) -> None:
-        """Add each pair's loss and margin, and whether its chosen side wins.
-
-        Args:
-            batch: This rank's share of a validation step.
-            metrics: Receives the sums.
-        """
+        """Add each pair's loss and margin, and whether its chosen side wins."""
         for micro_batch, pair_ids in zip(batch.micro_batches, batch.micro_batch_ids, strict=True):
             self._summed_loss(micro_batch, pair_ids, metrics)
 

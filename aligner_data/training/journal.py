@@ -15,15 +15,7 @@ VALIDATION = "validation.jsonl"
 
 
 def read_journal(path: Path, last_step: float = float("inf")) -> Iterator[dict[str, Any]]:
-    """Read a journal. A missing file has no entry, and a line that a kill cut short is left out.
-
-    Args:
-        path: The journal's file.
-        last_step: The last step to read.
-
-    Yields:
-        Each entry.
-    """
+    """The entries up to `last_step`. A missing file has no entry, and a line that a kill cut short is left out."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -38,14 +30,7 @@ def read_journal(path: Path, last_step: float = float("inf")) -> Iterator[dict[s
 
 
 def last_step(path: Path) -> int:
-    """Say how far a journal goes. Only the file's end is read, however long the run.
-
-    Args:
-        path: The journal's file.
-
-    Returns:
-        The step of the last whole line, or 0.
-    """
+    """The step of the last whole line, or 0. Only the file's end is read, however long the run."""
     if not path.exists() or not path.stat().st_size:
         return 0
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -54,30 +39,13 @@ def last_step(path: Path) -> int:
 
 
 def rewind_journal(source: Path, path: Path, last_step: int) -> None:
-    """Start a journal from the beginning of another, or of itself.
-
-    Args:
-        source: The journal to read.
-        path: The journal to replace.
-        last_step: The last step to keep.
-
-    Raises:
-        DataError: The file cannot be written.
-    """
+    """Replace `path` with the lines of `source`, which may be the same file, up to `last_step`."""
     with writing(path) as file:
         file.writelines(_line(entry) for entry in read_journal(source, last_step))
 
 
 def append_to_journal(path: Path, entry: dict[str, Any]) -> None:
-    """Add a line. It is on disk before any checkpoint that follows it.
-
-    Args:
-        path: The journal's file.
-        entry: JSON values, with a `step`.
-
-    Raises:
-        DataError: The file cannot be written.
-    """
+    """Add a line. It is on disk before any checkpoint that follows it."""
     try:
         with path.open("ab") as file:
             file.write(_line(entry))

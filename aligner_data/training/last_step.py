@@ -11,16 +11,7 @@ class _CountsSteps(Protocol):
 
 
 def last_step_of(data: _CountsSteps, state: DataState, config: TrainerConfig) -> int:
-    """Find the step at which a run ends.
-
-    Args:
-        data: The run's `DataModule`, or the `Run` behind it.
-        state: Where the run stands. A change that it has recorded can move an epoch's end.
-        config: The limits. With neither `max_steps` nor `max_epochs`, a run lasts one epoch.
-
-    Returns:
-        The nearer limit, as a step.
-    """
+    """The nearer of `max_steps` and `max_epochs`, as a step. With neither, a run lasts one epoch."""
     if config.max_epochs is None:
         return config.max_steps or data.total_steps(1, state)
     end_of_epochs = data.total_steps(config.max_epochs, state)

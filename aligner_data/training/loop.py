@@ -32,17 +32,7 @@ logger = logging.getLogger(__name__)
 def train(data: DataModule, config: TrainingConfig) -> bool:
     """Train, or go on from the newest checkpoint in the run's folder. Every rank must call it.
 
-    Args:
-        data: The data, built for this process's rank.
-        config: The model, the trainer's settings and the loss's.
-
-    Returns:
-        True if the run has reached its end, and False if it saved and stopped after a SIGTERM.
-
-    Raises:
-        ConfigError: The loop cannot train on this config, or the ranks disagree.
-        ResumeError: The folder holds another run.
-        DataError: The folder cannot be written.
+    Returns True if the run has reached its end, and False if it saved and stopped after a SIGTERM.
     """
     # First of all, as ranks that differ could fail below on some ranks only, or leave the others waiting.
     data.check_ranks(data.initial_state())

@@ -13,21 +13,12 @@ class Metrics:
         self._parts: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
 
     def add(self, weight: int, **totals: float) -> None:
-        """Count more tokens or samples.
-
-        Args:
-            weight: How many there are.
-            **totals: Each metric's sum over them.
-        """
+        """Count `weight` more tokens or samples, with each metric's sum over them."""
         for name, total in totals.items():
             self._parts[name].append((total, weight))
 
     def means(self) -> dict[str, float]:
-        """Reduce over all ranks. Every rank must call it.
-
-        Returns:
-            Each metric's weighted mean.
-        """
+        """Each metric's weighted mean over all ranks. Every rank must call it."""
         all_ranks = ranks.gather(self._parts)
         means = {}
         for name in sorted(set().union(*all_ranks)):

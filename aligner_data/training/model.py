@@ -16,19 +16,7 @@ _LEAST_SHARED_VOCABULARY = 0.95
 
 
 def load_model(name: str, tokenizer: Any, max_length: int) -> Any:
-    """Load a causal language model in float32 on the CPU.
-
-    Args:
-        name: `tiny` for a small random model, or a Hugging Face name or folder.
-        tokenizer: The tokenizer that a tiny model is made for.
-        max_length: The positions that a tiny model has.
-
-    Returns:
-        The transformers model.
-
-    Raises:
-        ConfigError: The model cannot be loaded.
-    """
+    """Load a causal language model in float32 on the CPU. A tiny one is made for `tokenizer` and `max_length`."""
     if name == TINY_MODEL:
         return _tiny_model(tokenizer, max_length)
     try:
@@ -40,18 +28,7 @@ def load_model(name: str, tokenizer: Any, max_length: int) -> Any:
 
 
 def build_model(name: str, data: DataModule) -> Any:
-    """Load the model to train, with the same weights on every rank, and check that it fits the data.
-
-    Args:
-        name: The value of `model.name`.
-        data: The data that it will be trained on.
-
-    Returns:
-        The transformers model, in float32 on the CPU.
-
-    Raises:
-        ConfigError: The model cannot be loaded, or would learn wrongly from this tokenizer, length, packing or task.
-    """
+    """Load the model to train, with the same weights on every rank, and check that it fits the data."""
     transformers.set_seed(data.config.seed % 2**32)
     model = load_model(name, data.tokenizer, data.config.max_length)
     if name == TINY_MODEL:

@@ -15,19 +15,7 @@ class Objective(Protocol):
     modules: torch.nn.ModuleDict
 
     def train_step(self, batch: Batch, state: DataState, optimizer: Optimizer, metrics: Metrics) -> None:
-        """Learn from one step.
-
-        Args:
-            batch: This rank's share of the step.
-            state: The state before the step.
-            optimizer: Applies the gradients.
-            metrics: Receives at least `loss`.
-        """
+        """Learn from this rank's share of the step after `state`, and add at least `loss` to the metrics."""
 
     def evaluate(self, batch: Batch, metrics: Metrics) -> None:
-        """Measure one validation step.
-
-        Args:
-            batch: This rank's share of a validation step.
-            metrics: Receives the sums.
-        """
+        """Measure one validation step."""

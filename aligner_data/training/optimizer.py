@@ -13,12 +13,7 @@ _MAX_GRADIENT_NORM = 1.0
 
 
 class Optimizer:
-    """Sums gradients where DDP averages them, so a loss is divided by the whole step's count and nothing else.
-
-    Args:
-        modules: All that is trained. Frozen parameters are left out.
-        config: The learning rate and its warm-up, and the model's name for the default rate.
-    """
+    """Sums gradients where DDP averages them, so a loss is divided by the whole step's count and nothing else."""
 
     def __init__(self, modules: torch.nn.Module, config: TrainingConfig) -> None:
         peak = config.trainer.learning_rate
@@ -30,15 +25,9 @@ class Optimizer:
         self._step = 0
 
     def start_step(self, step: int) -> float:
-        """Set the learning rate: a linear warm-up, then an inverse square root.
+        """Set and return the learning rate of a step, from 1: a linear warm-up, then an inverse square root.
 
         It has no horizon, so a run that stops early and is then made longer equals an unbroken one.
-
-        Args:
-            step: The step that begins, from 1.
-
-        Returns:
-            The rate.
         """
         progress = step / max(self.schedule["warmup_steps"], 1)
         rate = self.schedule["learning_rate"] * min(progress, 1 / math.sqrt(progress))
@@ -48,11 +37,7 @@ class Optimizer:
         return rate
 
     def update(self) -> None:
-        """Apply and clear the accumulated gradients. Every rank must call it, even one that held only filler.
-
-        Raises:
-            ConfigError: The gradient is not finite.
-        """
+        """Apply and clear the accumulated gradients. Every rank must call it, even one that held only filler."""
         gradients = []
         for parameter in self._parameters:
             if parameter.grad is None:
@@ -68,17 +53,9 @@ class Optimizer:
         self._adam.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """Give what a checkpoint needs.
-
-        Returns:
-            AdamW's moments.
-        """
+        """AdamW's moments."""
         return self._adam.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Take up saved moments.
-
-        Args:
-            saved: What `state_dict` returned.
-        """
+        """Take up saved moments."""
         self._adam.load_state_dict(saved)

@@ -34,16 +34,7 @@ class _Experience:
 
 
 def generalized_advantages(rewards: Sequence[float], values: Sequence[float], gae_lambda: float) -> list[float]:
-    """Estimate advantages with no discount, for an episode that ends after its last token.
-
-    Args:
-        rewards: Each token's reward.
-        values: The value head's estimate before each token.
-        gae_lambda: From 0, for one-step errors, to 1, for whole returns.
-
-    Returns:
-        Each token's advantage.
-    """
+    """Estimate advantages with no discount, for an episode that ends after its last token."""
     advantages, advantage, next_value = [], 0.0, 0.0
     for reward, value in zip(reversed(rewards), reversed(values), strict=True):
         advantage = reward + next_value - value + gae_lambda * advantage
@@ -53,27 +44,12 @@ def generalized_advantages(rewards: Sequence[float], values: Sequence[float], ga
 
 
 def clipped_policy_loss(ratios: torch.Tensor, advantages: torch.Tensor, clip_range: float) -> torch.Tensor:
-    """Compute PPO's loss, which stops rewarding a change of probability once it is large.
-
-    Args:
-        ratios: Each token's new probability over its old one.
-        advantages: Each token's advantage.
-        clip_range: How far a ratio may leave 1 and still be rewarded.
-
-    Returns:
-        Each token's loss.
-    """
+    """Each token's loss from its new probability over its old one. A large change is no longer rewarded."""
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages)
 
 
 class Ppo:
-    """One step is one rollout and its inner epochs, so no rollout is in flight at a checkpoint. Dropout is off.
-
-    Args:
-        model: The causal language model to train.
-        data: The prompts' module, for its tokenizer and its sizes.
-        config: The `ppo` node.
-    """
+    """One step is one rollout and its inner epochs, so no rollout is in flight at a checkpoint. Dropout is off."""
 
     def __init__(self, model: Any, data: DataModule, config: PpoConfig) -> None:
         self._config = config
@@ -85,14 +61,7 @@ class Ppo:
         self.modules = torch.nn.ModuleDict({"policy": model, "reference": reference, "value_head": value_head}).eval()
 
     def train_step(self, batch: Batch, state: DataState, optimizer: Optimizer, metrics: Metrics) -> None:
-        """Sample the step's completions, then update once for each minibatch of each inner epoch.
-
-        Args:
-            batch: This rank's share of the step.
-            state: The state before the step.
-            optimizer: Applies the gradients.
-            metrics: Receives at least `loss`.
-        """
+        """Sample the step's completions, then update once for each minibatch of each inner epoch."""
         rollouts = self._make_rollouts(batch, training=True)
         ours = {experience.rollout.key: experience for experience in self._experiences(rollouts, metrics)}
         _whiten_advantages(list(ours.values()))
@@ -111,12 +80,7 @@ class Ppo:
                 optimizer.update()
 
     def evaluate(self, batch: Batch, metrics: Metrics) -> None:
-        """Add the reward of one sampled completion for each generation.
-
-        Args:
-            batch: This rank's share of a validation step.
-            metrics: Receives the sums.
-        """
+        """Add the reward of one sampled completion for each generation."""
         rollouts = self._make_rollouts(batch, training=False)
         metrics.add(len(rollouts), reward=math.fsum(rollout.reward for rollout in rollouts))
 

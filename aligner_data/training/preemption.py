@@ -26,11 +26,7 @@ class Preemption:
             signal.signal(signal.SIGTERM, previous)
 
     def requested(self) -> bool:
-        """Ask all ranks. Every rank must call it.
-
-        Returns:
-            Whether any has had the signal.
-        """
+        """Whether any rank has had the signal. Every rank must call it."""
         return any(ranks.gather(self._signalled))
 
     def _remember(self, *_: object) -> None:
@@ -38,9 +34,5 @@ class Preemption:
 
 
 def outlive_sigterm(_worker_id: int) -> None:
-    """A `worker_init_fn`. Schedulers signal workers too, and torch fails a step whose worker has died.
-
-    Args:
-        _worker_id: The worker's number, which is not used.
-    """
+    """A `worker_init_fn`. Schedulers signal workers too, and torch fails a step whose worker has died."""
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))

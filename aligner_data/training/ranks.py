@@ -45,14 +45,7 @@ def size() -> int:
 
 
 def gather(value: Result) -> list[Result]:
-    """Exchange a value between all ranks.
-
-    Args:
-        value: This rank's. It must be picklable.
-
-    Returns:
-        Every rank's, in rank order.
-    """
+    """Every rank's value, in rank order."""
     if size() == 1:
         return [value]
     values: list[Any] = [None] * size()
@@ -61,28 +54,14 @@ def gather(value: Result) -> list[Result]:
 
 
 def sum_in_place(tensors: list[torch.Tensor]) -> None:
-    """Replace each tensor by its sum over the ranks.
-
-    Args:
-        tensors: The same shapes on every rank.
-    """
+    """Replace each tensor by its sum over the ranks."""
     if size() > 1:
         for pending in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
             pending.wait()
 
 
 def on_first(function: Callable[[], Result]) -> Result:
-    """Call a function on rank 0 only, so that no rank is left waiting if it fails.
-
-    Args:
-        function: It takes no argument.
-
-    Returns:
-        Its result, on every rank.
-
-    Raises:
-        AlignerDataError: Its error, on every rank.
-    """
+    """Call a function on rank 0 only. Every rank gets its result or its error, so that none is left waiting."""
     outcome: Any = None
     if rank() == 0:
         try:

@@ -31,16 +31,7 @@ class Rollout:
 
 
 class RolloutMaker:
-    """Samples from a model and scores the text with the function that `ppo.reward` names.
-
-    Args:
-        model: The policy.
-        data: The prompts' module, for its tokenizer, seed and `max_new_tokens`.
-        reward_name: A function of `rewards`, or an import path.
-
-    Raises:
-        ConfigError: The name leads to no function.
-    """
+    """Samples from a model and scores the text with the function that `ppo.reward` names."""
 
     def __init__(self, model: Any, data: DataModule, reward_name: str) -> None:
         self._model, self._config, self._reward_name = model, data.config, reward_name
@@ -51,19 +42,7 @@ class RolloutMaker:
         self._stop_ids = {stop for stop in stops if stop is not None}
 
     def __call__(self, batch: Batch, *, training: bool) -> list[Rollout]:
-        """Sample and score this rank's generations.
-
-        Args:
-            batch: This rank's share of a step.
-            training: Whether to draw anew for each group. Validation draws by sample, so that only the model moves its
-                reward.
-
-        Returns:
-            One rollout for each generation that is not filler.
-
-        Raises:
-            ConfigError: The reward function failed on a row.
-        """
+        """Sample and score this rank's generations."""
         rollouts: list[Rollout] = []
         places: Counter[int] = Counter()
         columns = zip(batch.group_ids, batch.sample_parts, batch.extras, strict=True)
@@ -132,14 +111,7 @@ def _reward_function(name: str) -> Any:
 
 
 def collate(rollouts: Sequence[Rollout]) -> dict[str, torch.Tensor]:
-    """Lay rollouts out for scoring.
-
-    Args:
-        rollouts: Those of one micro-batch.
-
-    Returns:
-        A right-padded micro-batch whose targets are the completions.
-    """
+    """Rollouts as a padded micro-batch, whose labels are the completions."""
 
     def padded(rows: list[list[int]], padding: int) -> torch.Tensor:
         tensors = [torch.tensor(row) for row in rows]

@@ -11,10 +11,10 @@ import torch
 
 from aligner_data import DataModule, DataState
 from aligner_data.cache.lock import Lock, locking
-from aligner_data.config.secrets import keys_with_secrets, without_secrets
 from aligner_data.config.training import TrainingConfig, end_of_skip
 from aligner_data.errors import ConfigError, ResumeError
-from aligner_data.training import checkpoints, history, journal, ranks
+from aligner_data.history import HISTORY, record_launch
+from aligner_data.training import checkpoints, journal, ranks
 from aligner_data.training.optimizer import Optimizer
 
 # A job that was just told to stop may still be saving when its successor starts.
@@ -25,14 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """Ties the data, the weights and the optimizer to `trainer.output_dir`.
-
-    Args:
-        data: The run's data.
-        config: The run's other settings.
-        modules: The weights to save and restore.
-        optimizer: The optimizer to save and restore.
-    """
+    """Ties the data, the weights and the optimizer to `trainer.output_dir`."""
 
     def __init__(
         self, data: DataModule, config: TrainingConfig, modules: torch.nn.ModuleDict, optimizer: Optimizer
@@ -47,25 +40,13 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second job out of the folder, where the two would overwrite each other.
-
-        Raises:
-            ConfigError: Another job is training there, or the folder cannot be written.
-        """
+        """Keep a second job out of the folder, where the two would overwrite each other."""
         with ExitStack() as stack:
             ranks.on_first(lambda: self._lock(stack))
             yield
 
     def restore(self) -> DataState:
-        """Load the checkpoint to go on from, if there is one. It writes nothing.
-
-        Returns:
-            The state to go on from.
-
-        Raises:
-            ResumeError: The checkpoint belongs to another model, task or data.
-            ConfigError: `trainer.resume_from` or `trainer.skip_steps` cannot be followed.
-        """
+        """Load the checkpoint to go on from, if there is one, and return the data state. It writes nothing."""
         self._checkpoint = path = ranks.on_first(self._choose_checkpoint)
         if path is None:
             return self._data.initial_state()
@@ -94,29 +75,15 @@ class RunFolder:
         return state
 
     def begin(self, state: DataState, last_step: int) -> None:
-        """Record this launch, and forget the lines of the steps that it will train again.
-
-        Args:
-            state: The state that it begins at.
-            last_step: The step at which it is to end.
-        """
+        """Record this launch, and forget the lines of the steps that it will train again."""
         ranks.on_first(lambda: self._begin(state, last_step))
 
     def record(self, file_name: str, entry: dict[str, Any]) -> None:
-        """Add a line to one of the journals.
-
-        Args:
-            file_name: `journal.STEPS` or `journal.VALIDATION`.
-            entry: JSON values, with a `step`.
-        """
+        """Add a line to one of the journals."""
         ranks.on_first(lambda: journal.append_to_journal(self._path / file_name, entry))
 
     def save(self, state: DataState) -> None:
-        """Write a checkpoint. The random state and the schedule's position are functions of `state`.
-
-        Args:
-            state: The state after the last step that was trained.
-        """
+        """Write a checkpoint. The random state and the schedule's position are functions of `state`."""
         contents = {
             "identity": self._identity,
             "model": self._modules.state_dict(),
@@ -177,19 +144,17 @@ class RunFolder:
     def _begin(self, state: DataState, last_step: int) -> None:
         source = self._source_folder()
         resumed = self._checkpoint is not None
-        earlier = history.read_history(source) if resumed and (source / history.FILE_NAME).exists() else []
+        record_launch(
+            self._path,
+            self._data,
+            state,
+            last_step=last_step,
+            skip_steps=self._trainer.skip_steps,
+            name=HISTORY,
+            continues=source,
+        )
         for file_name in (journal.STEPS, journal.VALIDATION):
             journal.rewind_journal(source / file_name, self._path / file_name, state.step if resumed else -1)
-        data = self._data.config.to_dict()
-        launch = history.Launch(
-            state=state.to_dict(),
-            data=without_secrets(data),
-            needs_login=keys_with_secrets(data),
-            dp_size=ranks.size(),
-            skip_steps=self._trainer.skip_steps,
-            last_step=last_step,
-        )
-        history.write_history(self._path, earlier, launch)
 
 
 def _log_changes(prefix: str, saved: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -19,20 +19,10 @@ def sample_completions(
     max_new_tokens: int,
     stop_ids: Collection[int],
 ) -> list[list[int]]:
-    """Draw new tokens from the model's own distribution.
+    """Each left-padded row's new tokens, with its stop token, drawn from the model's own distribution.
 
     `model.generate` has one generator for a whole batch. With one a row, a completion does not depend on the rank
     or on the rows beside it.
-
-    Args:
-        model: A transformers causal language model.
-        micro_batch: Left-padded `input_ids`, and their `attention_mask`.
-        generators: One for each row.
-        max_new_tokens: The most tokens to draw for a row, at least 1.
-        stop_ids: The tokens that end a completion.
-
-    Returns:
-        Each row's new tokens, with its stop token.
     """
     decoder, input_ids = _Decoder(model, micro_batch["attention_mask"]), micro_batch["input_ids"]
     completions: list[list[int]] = [[] for _ in generators]
@@ -50,14 +40,7 @@ def sample_completions(
 
 @torch.no_grad()
 def samples_as_it_scores(model: Any) -> bool:
-    """Probe a model on a few tokens.
-
-    Args:
-        model: A transformers causal language model.
-
-    Returns:
-        Whether sampling, with left padding and a cache, sees the distribution of a plain forward pass.
-    """
+    """Whether sampling, with left padding and a cache, sees the distribution of a plain forward pass."""
     tokens = torch.tensor([[5, 6, 7, 8, 9, 10]], device=model.device)
     plain = model(input_ids=tokens, use_cache=False).logits[0, 2:]
     prompt = torch.nn.functional.pad(tokens[:, :3], (2, 0))

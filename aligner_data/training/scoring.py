@@ -20,15 +20,7 @@ class Scores(NamedTuple):
 
 
 def score_targets(model: Any, micro_batch: Mapping[str, Any]) -> Scores:
-    """Run the model, and make logits only for the tokens that carry loss.
-
-    Args:
-        model: A transformers causal language model.
-        micro_batch: Padded or packed, in the Hugging Face layout.
-
-    Returns:
-        Each target's log-probability, and the hidden state that predicts it.
-    """
+    """Run the model, and make logits only for the tokens that carry loss."""
     labels = micro_batch["labels"][:, 1:]
     is_target = labels != NO_LABEL
     targets, head = labels[is_target], model.get_output_embeddings()
@@ -59,15 +51,7 @@ def score_targets(model: Any, micro_batch: Mapping[str, Any]) -> Scores:
 
 
 def sum_by_sequence(values: torch.Tensor, micro_batch: Mapping[str, Any]) -> torch.Tensor:
-    """Add up the values of each sequence.
-
-    Args:
-        values: One for each target, as `score_targets` orders them.
-        micro_batch: Padded or packed, in the Hugging Face layout.
-
-    Returns:
-        A sum for each row of a padded micro-batch, or for each segment of a packed one.
-    """
+    """Add up the targets' values for each row of a padded micro-batch, or for each segment of a packed one."""
     is_target = micro_batch["labels"] != NO_LABEL
     is_target[:, 0] = False
     sequences = (
@@ -77,12 +61,5 @@ def sum_by_sequence(values: torch.Tensor, micro_batch: Mapping[str, Any]) -> tor
 
 
 def is_packed(micro_batch: Mapping[str, Any]) -> bool:
-    """Tell the two shapes of micro-batch apart.
-
-    Args:
-        micro_batch: Padded or packed, in the Hugging Face layout.
-
-    Returns:
-        Whether it is one row that holds its samples end to end.
-    """
+    """Whether it is one row that holds its samples end to end."""
     return "cu_seq_lens_q" in micro_batch

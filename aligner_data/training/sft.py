@@ -11,37 +11,21 @@ from aligner_data.training.scoring import score_targets
 
 
 class Sft:
-    """Every target token weighs the same, whichever rank and micro-batch it falls in.
-
-    Args:
-        model: The causal language model to train.
-    """
+    """Every target token weighs the same, whichever rank and micro-batch it falls in."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self.modules = torch.nn.ModuleDict({"policy": model})
 
     def train_step(self, batch: Batch, state: DataState, optimizer: Optimizer, metrics: Metrics) -> None:
-        """Accumulate the gradient of the step's token mean, and apply it.
-
-        Args:
-            batch: This rank's share of the step.
-            state: The state before the step.
-            optimizer: Applies the gradients.
-            metrics: Receives at least `loss`.
-        """
+        """Accumulate the gradient of the step's token mean, and apply it."""
         self._model.train()
         for micro_batch in batch.micro_batches:
             (self._summed_loss(micro_batch, metrics) / cast(int, batch.global_loss_tokens)).backward()
         optimizer.update()
 
     def evaluate(self, batch: Batch, metrics: Metrics) -> None:
-        """Add the loss of each target token.
-
-        Args:
-            batch: This rank's share of a validation step.
-            metrics: Receives the sums.
-        """
+        """Add the loss of each target token."""
         self._model.eval()
         for micro_batch in batch.micro_batches:
             self._summed_loss(micro_batch, metrics)

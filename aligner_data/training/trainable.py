@@ -7,29 +7,15 @@ TASKS_WITHOUT_LOOP = ("kto", "regression")
 
 
 def no_loop_message(task: str) -> str:
-    """Say what to do about a task that `train` does not run.
-
-    Args:
-        task: One of `TASKS_WITHOUT_LOOP`.
-
-    Returns:
-        The sentences for an error.
-    """
+    """Say what to do about a task that `train` does not run."""
     return (
         f"aligner-data train has no reference loop for data.task={task}, only for sft, dpo and ppo. Use the "
-        "DataModule in your own loop: docs/tasks.md shows the loss. prepare, show and find work for this task."
+        "DataModule in your own loop: docs/data-formats.md shows the loss. prepare, show and find work for this task."
     )
 
 
 def check_trainable(config: DataConfig) -> None:
-    """Refuse the settings that a `DataModule` accepts and the loop cannot use.
-
-    Args:
-        config: The checked `data` node.
-
-    Raises:
-        ConfigError: The task has no loop, the layout is Megatron's, or PPO may generate no token.
-    """
+    """Refuse the settings that a `DataModule` accepts and the loop cannot use."""
     if config.task in TASKS_WITHOUT_LOOP:
         raise ConfigError(no_loop_message(config.task))
     if config.layout != "huggingface":

@@ -11,17 +11,7 @@ from aligner_data.errors import DataError
 
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """Replace a file if the block ends well.
-
-    Args:
-        path: The file to write.
-
-    Yields:
-        The file, open for writing.
-
-    Raises:
-        DataError: It cannot be written. The old one is then still there.
-    """
+    """Replace a file if the block ends well. Otherwise the old one is still there."""
     try:
         with replacing(path) as file:
             yield file

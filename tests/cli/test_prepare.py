@@ -6,10 +6,13 @@ import sys
 import pytest
 
 from tests.modules import chat, module, rows_for, write_rows
-from tests.real_data import SMOLLM, real_file
-from tests.training.launching import command
+from tests.training import launching
 
 pytestmark = pytest.mark.slow
+
+
+def command(name, *words):
+    launching.command(name, "data.tokenizer=builtin", *words)
 
 
 def test_the_summary_gives_the_fate_of_rows_the_shares_the_lengths_and_a_mask(tmp_path, capsys):
@@ -17,7 +20,14 @@ def test_the_summary_gives_the_fate_of_rows_the_shares_the_lengths_and_a_mask(tm
     large = write_rows(tmp_path / "large.jsonl", [chat(f"{row:02}", 10) for row in range(95)])
     sources = [f"+data.blend.small={{path:'{small}',weight:3}}", f"+data.blend.large={{path:'{large}',weight:1}}"]
     command(
-        "prepare", *sources, "data.max_length=99", "data.bad_rows=skip", "data.validation=0", "trainer.max_steps=100"
+        "prepare",
+        *sources,
+        "data.max_length=99",
+        "data.bad_rows=skip",
+        "data.overlong=drop",
+        "data.last_batch=drop",
+        "data.validation=0",
+        "trainer.max_steps=100",
     )
     output = re.sub(" +", " ", capsys.readouterr().out)
     assert "small 7 5 0 0 2 5 130 15.4%" in output
@@ -35,6 +45,7 @@ def test_the_summary_gives_each_phase_the_filters_the_splitting_and_the_cache(tm
     test = write_rows(tmp_path / "test.jsonl", [{"prompt": "none of them"}])
     words = [f"+data.blend.a={a}", f"+data.blend.b={b}", "data.weight_schedule=[[0,{a:1}],[80,{b:1}]]"]
     words += [f"data.decontaminate={test}", "data.overlong=split", "data.max_length=6", "data.validation=0"]
+    words += ["data.last_batch=drop"]
     for reused, more in enumerate(([], ["verify=true"])):
         command("prepare", *words, "trainer.max_steps=8", f"data.cache_dir={tmp_path / 'cache'}", *more)
         output = re.sub(" +", " ", capsys.readouterr().out)
@@ -70,7 +81,7 @@ def test_json_is_the_report_alone_and_overlap_is_warned_of(tmp_path, capsys):
     command("prepare", f"data.train={train}", f"data.validation={validation}", "format=json")
     output = capsys.readouterr()
     assert json.loads(output.out) == module(train=train, validation=validation).report()
-    assert f"1 of the 2 validation rows of source validation are also in training, first {validation}:2" in output.err
+    assert f"1 of the 2 validation rows have a prompt that is also trained on, first {validation}:2. 1 of" in output.err
 
 
 def test_a_flag_may_come_between_overrides_and_a_transform_may_live_in_the_launch_folder(tmp_path, capsys, monkeypatch):
@@ -79,13 +90,6 @@ def test_a_flag_may_come_between_overrides_and_a_transform_may_live_in_the_launc
     write_rows(tmp_path / "a.jsonl", rows_for("ppo", 90))
     command("prepare", "data.train=a.jsonl", "--config-name", "ppo", "data.transform=odd_rows.keep", "format=json")
     assert json.loads(capsys.readouterr().out)["train"]["dropped"] == {"transform": 45}
-
-
-def test_a_file_with_fewer_rows_than_a_step_can_be_looked_at(tmp_path, capsys):
-    command("prepare", f"data.train={write_rows(tmp_path / 'a.jsonl', rows_for('sft', 3))}", "format=json")
-    output = capsys.readouterr()
-    assert json.loads(output.out)["train"]["kept"] == 3
-    assert "Training will not start: data.global_batch_size=16" in output.err
 
 
 def test_ranks_under_torchrun_share_the_work_and_print_once(tmp_path):
@@ -106,38 +110,11 @@ def test_ranks_under_torchrun_share_the_work_and_print_once(tmp_path):
         "prepare",
         f"data.train={path}",
         f"data.cache_dir={tmp_path / 'cache'}",
+        "data.tokenizer=builtin",
         "format=json",
     ]
     done = subprocess.run([*torchrun, *words], capture_output=True, text=True, check=True, cwd=tmp_path)
     assert json.loads(done.stdout)["train"]["kept"] == 5000
-
-
-@pytest.mark.download
-@pytest.mark.parametrize(
-    "task, name, rows, template",
-    [
-        ("sft", "aligner_dummy-sft.jsonl", 30, "null"),
-        ("sft", "aligner_synthetic-123.jsonl", 50, "null"),
-        ("sft", "azure_stock_function_call.jsonl", 96, "chatml"),
-        ("sft", "fastchat_dummy_conversation.json", 500, "null"),
-        ("sft", "gsm8k_test.jsonl", 1319, "null"),
-        ("sft", "lf_alpaca_en_demo.json", 999, "null"),
-        ("sft", "lf_glaive_toolcall_en_demo.json", 300, "chatml"),
-        ("sft", "lf_kto_en_demo.json", 300, "null"),
-        ("sft", "lf_reason_tool_use_demo_50.jsonl", 50, "chatml"),
-        ("dpo", "aligner_dummy-dpo.jsonl", 100, "null"),
-        ("dpo", "lf_dpo_en_demo.json", 300, "null"),
-        ("dpo", "torchtune_hh_rlhf_tiny.json", 1, "null"),
-        ("ppo", "aligner_synthetic-123.jsonl", 50, "null"),
-        ("ppo", "gsm8k_test.jsonl", 1319, "null"),
-        ("ppo", "verl_arithmetic_train.parquet", 800, "null"),
-    ],
-)
-def test_a_real_file_loads_unconverted_with_no_row_lost(capsys, task, name, rows, template):
-    options = [f"data.tokenizer={SMOLLM}", "data.max_length=32768", f"data.chat_template={template}", "format=json"]
-    command("prepare", "--config-name", task, f"data.train='{real_file(name)}'", "data.last_batch=pad", *options)
-    report = json.loads(capsys.readouterr().out)["train"]
-    assert (report["rows"], report["kept"], report["cut"]) == (rows, rows, 0)
 
 
 @pytest.mark.parametrize("words", [["mine.yaml"], ["--config-name", "mine"]])

@@ -1,5 +1,4 @@
 import io
-import json
 import shutil
 from itertools import islice
 
@@ -10,29 +9,6 @@ from tests.modules import chat, module, rows_for, walk, write_rows
 from tests.training.launching import arguments, command, exit_codes, lines, start, train
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def ask(capsys):
-    def answer(*words):
-        capsys.readouterr()
-        command(*words, "format=json")
-        return json.loads(capsys.readouterr().out)
-
-    return answer
-
-
-@pytest.fixture
-def refusal(capsys):
-    def message(*words):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            command(*words)
-        output = capsys.readouterr()
-        assert (exit.value.code, output.out) == (1, "")
-        return output.err
-
-    return message
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +22,7 @@ def changed_run(tmp_path_factory):
         words = [f"trainer.max_steps={steps}", f"data.global_batch_size={size}", "data.micro_batch_size=1"]
         for name, weight in weights.items():
             words += [f"+data.blend.{name}.path='{folder / name}.jsonl'", f"+data.blend.{name}.weight={weight}"]
-        return [*words, "data.on_change=continue", "data.validation=1", "data.max_length=200"]
+        return [*words, "data.on_change=continue", "data.validation=1", "data.max_length=200", "data.overlong=drop"]
 
     run = train(folder / "run", *options(5, 4, a=1, b=1))
     assert exit_codes(start(arguments(run, *options(9, 6, a=1, b=3)), processes=2)) == [0, 0]
@@ -62,6 +38,12 @@ def test_show_agrees_with_every_logged_step(changed_run, ask):
             assert f"user\nq{each['source']}{each['row']}<|im_end|>" in each["text"]
             assert (each["file"], each["line"]) == (f"{changed_run.parent / each['source']}.jsonl", each["row"] + 1)
         assert {each["rank"] for each in samples} == ({0, 1} if 5 < line["step"] <= 9 else {0})
+
+
+def test_show_says_that_a_step_was_skipped(changed_run, ask, capsys):
+    assert [ask("show", f"run={changed_run}", f"step={n}")[0]["status"] for n in (10, 11)] == ["trained", "skipped"]
+    command("show", f"run={changed_run}", "step=11")
+    assert "It is in trainer.skip_steps" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("keys", [{"micro_batch_size": 2}, {"balance": False}, {"pack_to": 99}])
@@ -94,7 +76,7 @@ def test_a_config_alone_shows_and_finds_steps_not_yet_run(tmp_path, ask):
     words = arguments(tmp_path, "trainer.max_steps=3")
     shown = ask("show", *words, "step=3")
     assert ask("find", *words, f"row={shown[0]['row']}") == {"steps": [3]}
-    assert len(ask("show", *words, "step=1000000000")) == 8
+    assert len(ask("show", *words, "step=1000000001")) == 8
     assert [[each["source"], each["row"]] for each in shown] == lines(train(tmp_path, "trainer.max_steps=3"))[2][
         "global_sample_ids"
     ]
@@ -168,7 +150,7 @@ def test_pairs_and_prompts_are_shown_side_by_side(ask, task, sides):
 def test_kto_s_label_and_regression_s_scores_are_shown_and_their_rows_found(tmp_path, ask):
     for task, values in {"kto": {"desirable": True}, "regression": {"scores": [0.0, None]}}.items():
         words = [f"data.task={task}", f"data.train={write_rows(tmp_path / 'a.jsonl', rows_for(task, 16))}"]
-        words += ["data.validation=0", "data.shuffle=false"]
+        words += ["data.validation=0", "data.shuffle=false", "data.tokenizer=builtin"]
         assert ask("prepare", *words)["train"]["samples"] == 16
         assert ask("show", *words, "step=1")[0]["values"] == values
         assert ask("find", *words, "row=3") == {"steps": [1]}
@@ -185,7 +167,12 @@ def test_show_and_find_agree_with_the_loader_on_parts_phases_and_filters(tmp_pat
         [(*id, part) for id, part in zip(b.global_sample_ids, b.global_sample_parts, strict=True)] for b in batches
     ]
     words = [f"+data.blend.{name}={path}" for name, path in paths.items()] + [f"data.{k}={v}" for k, v in keys.items()]
-    words += ["data.weight_schedule=[[6,{b:1}],[17,{a:2,b:1}]]", "data.validation=0", "trainer.max_steps=9"]
+    words += [
+        "data.weight_schedule=[[6,{b:1}],[17,{a:2,b:1}]]",
+        "data.validation=0",
+        "trainer.max_steps=9",
+        "model.name=tiny",
+    ]
     for number in (2, 3, 6, 9):
         shown = ask("show", *words, f"step={number}")
         assert [(each["source"], each["row"], each["part"]) for each in shown] == steps[number - 1]
@@ -206,7 +193,7 @@ def test_a_row_stays_text_and_its_mask_is_marked_with_or_without_colour(tmp_path
         "show",
         f"data.train={write_rows(tmp_path / 'a.jsonl', [row])}",
         "data.validation=0",
-        "data.last_batch=pad",
+        "data.tokenizer=builtin",
         "step=1",
     ]
     command(*words)

@@ -74,7 +74,7 @@ def test_a_command_that_has_ended_leaves_the_next_test_its_own_folder(tmp_path, 
         ("data.train=missing.jsonl", "missing.jsonl"),
         ("data.global_batch_size=7", "global_batch_size"),
         ("data.layout=megatron", "Set data.layout=huggingface"),
-        ("model.name=/no/such/folder", "cannot be loaded"),
+        ("model.name=/no/such/folder data.train=builtin:sft", "cannot be loaded"),
         ("data.train=my chats.jsonl", "single quotes"),
         ("trainer.output_dir=s3://bucket/run", "Use a local or a mounted folder"),
         ("data.blend.a.storage_options.key=hunter2", "+data.blend.a.storage_options.key='...'"),
@@ -124,11 +124,10 @@ def test_each_job_of_a_sweep_has_its_own_folder_and_resumes_only_itself(tmp_path
     assert capsys.readouterr().out == ""
 
 
-def test_a_job_has_the_folder_that_the_first_release_gave_it(tmp_path):
+def test_a_job_goes_on_in_the_folder_that_rules_version_1_named(tmp_path):
+    (folder := tmp_path / "runs" / "trainer.max_steps-1_trainer.val_check_interval-0-a15421eb48").mkdir(parents=True)
     command("train", "-m", "trainer.output_dir=runs", "trainer.max_steps=1", "trainer.val_check_interval=0")
-    assert [path.name for path in (tmp_path / "runs").iterdir()] == [
-        "trainer.max_steps-1_trainer.val_check_interval-0-a15421eb48"
-    ]
+    assert (list(folder.parent.iterdir()), len(lines(folder))) == ([folder], 1)
 
 
 def test_a_relative_output_folder_is_resolved_from_the_launch_folder(tmp_path):

@@ -1,5 +1,6 @@
 """`aligner-data export`: from a run's folder to a model that transformers loads and the next run starts from."""
 
+import functools
 import math
 import shutil
 
@@ -13,7 +14,7 @@ from tests.training.test_models import save_gpt2
 pytestmark = pytest.mark.slow
 
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}{{ colon }} {{ m.content }}<|im_end|>{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}{{ colon }} {{ m.content }}<|pad|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{{ colon }} {% endif %}"
 )
 
@@ -39,15 +40,17 @@ def assert_holds(folder, saved):
     torch.testing.assert_close(model.state_dict(), policy_of(saved), rtol=0, atol=0)
 
 
-def test_an_sft_run_is_exported_with_its_template_and_dpo_starts_from_it(run, tmp_path, capsys):
+def test_an_sft_run_is_exported_with_its_template_and_dpo_starts_from_it(run, tmp_path):
     command("export", f"run={run}", f"to={tmp_path}/modèle 1")
-    assert "rendered its chats with {'colon': ':'}" in capsys.readouterr().err
     exported = tmp_path / "modèle 1"
     assert_holds(exported, newest(run))
-    assert transformers.AutoTokenizer.from_pretrained(exported).chat_template == TEMPLATE
+    render = functools.partial(transformers.AutoTokenizer.from_pretrained(exported).apply_chat_template, tokenize=False)
+    assert render([{"role": "user", "content": "a"}]) == "<|im_start|>user: a<|pad|>"
+    assert render([{"role": "user", "content": "a"}], colon="!") == "<|im_start|>user! a<|pad|>"
+    assert transformers.GenerationConfig.from_pretrained(exported).eos_token_id == [258, 256]
     assert not list(exported.glob(".*"))
 
-    options = [f"model.name={exported}", f"data.tokenizer={exported}", "trainer.learning_rate=0.01"]
+    options = [f"model.name={exported}", "data.train=builtin:dpo", "trainer.learning_rate=0.01"]
     dpo = train(tmp_path / "dpo", *options, "trainer.max_steps=1", task="dpo")
     assert column(dpo, "loss") == pytest.approx([math.log(2)])
     for key, value in policy_of(newest(run)).items():
@@ -63,6 +66,7 @@ def test_step_chooses_an_earlier_checkpoint(run, tmp_path):
 
 def test_a_ppo_run_on_tied_weights_is_exported_after_its_first_model_has_moved(tmp_path):
     options = [f"model.name={save_gpt2(tmp_path / 'gpt2')}", "data.max_length=512", "data.samples_per_prompt=1"]
+    options += ["data.train=builtin:ppo", "data.tokenizer=builtin"]
     ppo = train(tmp_path / "ppo", *options, "trainer.max_steps=1", "trainer.val_check_interval=0", task="ppo")
     shutil.move(tmp_path / "gpt2", tmp_path / "moved")
     command("export", f"run={ppo}", f"to={tmp_path}/out", f"model.name={tmp_path}/moved")

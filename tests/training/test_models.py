@@ -26,7 +26,7 @@ def save_gpt2(folder, vocabulary_size=300):
 def test_a_model_with_dropout_in_a_relative_folder_resumes_bitwise(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_gpt2(tmp_path / "gpt2")
-    options = ["model.name=gpt2", "data.max_length=512"]
+    options = ["model.name=gpt2", "data.train=builtin:sft", "data.tokenizer=builtin", "data.max_length=512"]
     train(tmp_path / "resumed", *options, "trainer.max_steps=1")
     train(tmp_path / "resumed", *options, "trainer.max_steps=3")
     assert_same_run(tmp_path / "resumed", train(tmp_path / "unbroken", *options, "trainer.max_steps=3"))

@@ -12,15 +12,15 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from aligner_data import ConfigError
+from aligner_data import ConfigError, DataConfig
 from aligner_data.cli.overrides import rewrite_overrides
-from aligner_data.config.secrets import with_secrets, without_secrets
+from aligner_data.config.stored import with_secrets, without_secrets
 from tests.training.launching import column, command
 
 SECRET = "hunter2+/x"
 PASSWORD = "hunter2pw"
 ROWS = "".join(f'{{"prompt": "{n} + 1 =", "completion": " {n + 1}"}}\n' for n in range(12))
-QUICK = ["data.global_batch_size=4", "data.validation=null", "trainer.output_dir=run"]
+QUICK = ["data.global_batch_size=4", "data.validation=null", "trainer.output_dir=run", "data.tokenizer=builtin"]
 
 
 @pytest.fixture(autouse=True)
@@ -71,10 +71,6 @@ def test_an_override_that_hydra_understands_is_left_alone(word):
     assert rewrite_overrides([word, "-m"]) == [word, "-m"]
 
 
-def test_a_sweep_may_run_over_names_that_need_quotes():
-    assert rewrite_overrides(["data.train=é.jsonl,ü.jsonl", "-m"])[0] == "data.train='é.jsonl','ü.jsonl'"
-
-
 def test_an_override_that_cannot_be_read_is_not_repeated_and_the_advice_works():
     with pytest.raises(ConfigError, match="single quotes") as refusal:
         rewrite_overrides(["data.train={path:é,storage_options:{secret:hunter2}}"])
@@ -123,6 +119,39 @@ def test_a_stored_config_loses_its_logins_and_keeps_all_that_decides_the_samples
     }
     assert with_secrets(without_secrets(data), data) == data
     assert with_secrets({"train": "https://host/b"}, {"train": "https://host/a?sig=1"}) == {"train": "https://host/b"}
+
+
+@pytest.mark.parametrize("flags", [["--cfg", "job"], ["--cfg", "all", "--resolve"], ["--info", "config"]])
+def test_a_printed_config_hides_the_secrets_of_a_file_and_of_an_override(tmp_path, capsys, flags):
+    words = [
+        *config_file(tmp_path, f"me:{PASSWORD}@example.invalid/a.jsonl"),
+        f"+data.tokenizer_kwargs.token={PASSWORD}",
+    ]
+    command("prepare", *words, *flags)
+    printed = capsys.readouterr().out
+    assert "hunter2" not in printed
+    assert "example.invalid/a.jsonl" in printed
+    assert "global_batch_size: 16" in printed
+
+
+def test_a_configs_repr_hides_its_secrets():
+    source = {"path": f"s3://me:{PASSWORD}@b/a.jsonl?sig={PASSWORD}", "storage_options": {"secret": SECRET}}
+    config = DataConfig(blend={"a": source}, tokenizer_kwargs={"token": SECRET}, chat_template=source["path"])
+    assert "hunter2" not in f"{config} {config!r}"
+    assert "b/a.jsonl" in repr(config)
+    assert config.blend["a"]["storage_options"] == {"secret": SECRET}
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["data.chat_template={}", "data.validation_sets={}", "{}", "data.train= {}", "--config-dir={}", "data.seed={}"],
+)
+def test_no_mistake_repeats_a_urls_password(capsys, word):
+    with pytest.raises(SystemExit):
+        command(
+            "prepare", "data.tokenizer=builtin", word.format(f"https://me:{PASSWORD}@example.invalid/a?b={PASSWORD}")
+        )
+    assert "hunter2" not in "".join(capsys.readouterr())
 
 
 @pytest.mark.slow

@@ -10,9 +10,9 @@ import torch
 
 from aligner_data.cache.lock import locking
 from aligner_data.errors import DataError, ResumeError
+from aligner_data.history import read_history
 from aligner_data.training import run_folder
 from aligner_data.training.checkpoints import is_whole, list_checkpoints, load_checkpoint, save_checkpoint
-from aligner_data.training.history import read_history
 from tests.training.launching import assert_same_run, checkpoints, column, contents, lines, newest, train
 
 pytestmark = pytest.mark.slow

@@ -6,6 +6,5 @@ task: dpo
 train: builtin:dpo
 validation: 0.1
 tokenizer: builtin
-max_length: 8192
 global_batch_size: 16
 micro_batch_size: 2

@@ -6,7 +6,6 @@ task: ppo
 train: builtin:ppo
 validation: 0.1
 tokenizer: builtin
-max_length: 8192
 global_batch_size: 16
 micro_batch_size: 4
 max_new_tokens: 8

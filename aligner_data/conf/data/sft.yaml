@@ -6,6 +6,5 @@ task: sft
 train: builtin:sft
 validation: 0.1
 tokenizer: builtin
-max_length: 8192
 global_batch_size: 16
 micro_batch_size: 2
