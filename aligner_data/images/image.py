@@ -5,7 +5,7 @@ import binascii
 import re
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from aligner_data.images.pixels import Size, Unreadable, as_png, decode, size_of
 
 _MAX_FILE_BYTES = 2**30
 _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")  # JPEG, PNG, GIF and WebP
 _EMBEDDED = "(embedded)"
 
 # A file's size and its two times of change, or None if it is not there
@@ -34,29 +35,31 @@ class Image:
         size: Its upright width and height.
         digest: Of its bytes, or of the pixels of a PIL image.
         content: Its file, its bytes or its pixels. None stands for a content that has to be taken from the row.
+        stays_in_row: Whether its row is in memory and will be there at load, so that the cache needs no copy.
     """
 
     name: str
     size: Size
     digest: str
     content: Path | bytes | PIL.Image.Image | None = field(compare=False, repr=False)
+    stays_in_row: bool = field(default=False, compare=False)
 
-    def to_json(self, *, embed: bool) -> dict[str, Any]:
-        """The image for the cache. A content that is no file is left out, or with `embed` stored in encoded form."""
-        stored: dict[str, Any] = {"name": self.name, "size": self.size, "digest": self.digest}
+    def to_json(self) -> dict[str, Any]:
+        """The image for the cache, which keeps it under its digest. A content that it needs is stored encoded."""
+        stored: dict[str, Any] = {"name": self.name, "size": self.size}
         if isinstance(self.content, Path):
             stored["is_file"] = True
-        elif embed and self.content is not None:
+        elif not self.stays_in_row and self.content is not None:
             data = self.content if isinstance(self.content, bytes) else as_png(upright(self.content))
             stored["base64"] = base64.b64encode(data).decode()
         return stored
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Image":
+    def from_json(cls, digest: str, stored: Mapping[str, Any]) -> "Image":
         """The reverse of `to_json`."""
         embedded = base64.b64decode(stored["base64"]) if "base64" in stored else None
         content = Path(stored["name"]) if stored.get("is_file") else embedded
-        return cls(stored["name"], tuple(stored["size"]), stored["digest"], content)
+        return cls(stored["name"], tuple(stored["size"]), digest, content)
 
     def pixels(self) -> PIL.Image.Image:
         """Decode the image. Raises `BadRow` if it cannot be read, or is no longer what preparation saw."""
@@ -82,7 +85,8 @@ class ImageReader:
         seen: The stamp and the digest of each file that was asked for. One that could not be read has no digest.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, rows_stay: bool = False) -> None:
+        self._rows_stay = rows_stay
         self.seen: dict[str, tuple[Stamp, str | None]] = {}
 
     def read(self, value: Any, folder: Path | None) -> Image:
@@ -96,10 +100,12 @@ class ImageReader:
                 value = value.get("path") or value.get("url") or value
             if isinstance(value, str) and value.startswith("data:"):
                 value = _from_base64(value.partition(";base64,")[2])
+            elif isinstance(value, str) and _BARE_BASE64.match(value):
+                value = _from_base64(value)
             if isinstance(value, bytes | bytearray | memoryview):
-                return Image(name, size_of(data := bytes(value)), _digest(data), data)
+                return Image(name, size_of(data := bytes(value)), _digest(data), data, self._rows_stay)
             if isinstance(value, PIL.Image.Image):
-                return _of_pixels(value)
+                return replace(_of_pixels(value), stays_in_row=self._rows_stay)
             if not isinstance(value, str | Path) or not value:
                 raise BadRow(f"{show(value)} is no image. Give a path, bytes, a data URL or a PIL image.")
             name = show(str(value))

@@ -33,6 +33,14 @@ class Blank(NamedTuple):
     ids: np.ndarray
 
 
+class Shape(NamedTuple):
+    """The text that replaces an image, counted: its image tokens, and its other tokens on each side of them."""
+
+    tokens: int
+    before: int
+    after: int
+
+
 def load_processor(name: str | Path, arguments: Mapping[str, Any]) -> Any:
     """The processor of a model's name or folder. Raises `ConfigError` with the cause alone."""
     from transformers import AutoProcessor
@@ -60,12 +68,14 @@ class Processor:
     def __init__(self, processor: Any, kwargs: Mapping[str, Any] | None = None) -> None:
         self.processor, self.tokenizer, self._kwargs = processor, processor.tokenizer, dict(kwargs or {})
         self._texts: dict[tuple[Size, ...], tuple[str, ...]] = {}
+        self._shapes: dict[str, Shape] = {}
         self._process = os.getpid()
         self._check_kwargs()
         try:
             self.image_token = str(processor.image_token)
             self.image_ids = np.array([each for each in processor.image_token_ids if each is not None])
             self._probed = [self._learn(sizes, on_meta=False) for sizes in _PROBES]
+            self.shape_of(self._probed[0][0])
             self.leading_ids = self._leading_ids()
             self.token_inputs = self._token_inputs()
         except Exception as error:  # A processor is a program, and can fail in any way.
@@ -117,6 +127,13 @@ class Processor:
                 shown = ", ".join(f"{width} x {height}" for width, height in sizes)
                 raise BadRow(f"The processor refuses images of {shown} pixels: {str(error).rstrip('.')}.") from error
         return self._texts[sizes]
+
+    def shape_of(self, text: str) -> Shape:
+        """How one of the `texts` is made of tokens."""
+        if text not in self._shapes:
+            found = np.flatnonzero(np.isin(ids := self.ids_of(text), self.image_ids)).tolist()
+            self._shapes[text] = Shape(len(found), found[0], len(ids) - 1 - found[-1])
+        return self._shapes[text]
 
     def inputs(self, images: Sequence[Sequence[PIL.Image.Image]]) -> tuple[dict[str, Any], list[int]]:
         """For the images of each sequence of a micro-batch: their tensors, and each sequence's image tokens.

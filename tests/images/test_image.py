@@ -66,7 +66,7 @@ def test_all_forms_of_one_file_are_one_image(tmp_path):
     images = [ImageReader().read(form, tmp_path) for form in forms]
     assert len({(image.size, image.digest) for image in images}) == 1
     for image in [*images, ImageReader().read(noise(24, 16), None)]:
-        stored = Image.from_json(json.loads(json.dumps(image.to_json(embed=True))))
+        stored = Image.from_json(image.digest, json.loads(json.dumps(image.to_json())))
         assert stored == image
         assert stored.pixels().tobytes() == noise(24, 16).tobytes()
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow
+from aligner_data.reading.records.images import IMAGE
 
 CONTENT, REASONING, CALL, OPEN, CLOSE = "c", "r", "t", "o", "e"
 # Lower-case letters and digits pass unchanged through JSON and XML escaping.
@@ -58,7 +59,8 @@ class TaggedChat:
     def _tag(self, index: int, message: Message) -> Message:
         tagged = dict(message)
         calls = message.get("tool_calls")
-        if message["content"].strip() or not (calls or self._cautious):
+        text = message["content"].replace(IMAGE, "") if self._cautious else message["content"]
+        if text.strip() or not (calls or self._cautious):
             tagged["content"] = self._insert(Anchor(CONTENT, index, 0), message["content"])
         if message.get("reasoning_content", "").strip():
             tagged["reasoning_content"] = self._insert(Anchor(REASONING, index, 0), message["reasoning_content"])
@@ -70,9 +72,11 @@ class TaggedChat:
         return tagged
 
     def _insert(self, anchor: Anchor, text: str) -> str:
-        end = len(text.rstrip())
-        # Some templates test how a message ends, or whether it is empty. The cautious way disturbs neither.
-        cut = (end + len(text) - len(text.lstrip()) + 1) // 2 if self._cautious else end
+        cut = end = len(text.rstrip())
+        if self._cautious:
+            # Some templates test how a message ends, or whether it is empty, or write something for each of its parts.
+            end = len(text.replace(IMAGE, " ").rstrip())
+            cut = (2 * end - len(text[:end].rpartition(IMAGE)[2].lstrip()) + 1) // 2
         self._rests[anchor] = text[cut:end]
         return text[:cut] + _sentinel(*anchor) + text[cut:]
 

@@ -9,6 +9,7 @@ from aligner_data.encoding.masks.anchors import CALL, CONTENT, REASONING, Anchor
 from aligner_data.encoding.templates.reasoning import split_inline
 from aligner_data.encoding.templates.trace import observe
 from aligner_data.errors import BadRow, setting
+from aligner_data.reading.records.images import IMAGE
 
 EARLIER_REASONING = "earlier reasoning stripped by the template"
 LAST_REASONING = "reasoning of the last reply left out by the template"
@@ -74,7 +75,7 @@ class Omissions:
                 raise _dropped(f"the tool call {call['function']['name']} of message {index + 1}")
             if not self._shows_arguments(call["function"]["arguments"], offsets[Anchor(CALL, index, number)]):
                 raise _dropped(f"the arguments of the tool call {call['function']['name']} of message {index + 1}")
-        if content and end is None:
+        if content and end is None and content.replace(IMAGE, "").strip():
             if not calls:
                 raise _dropped(f"message {index + 1} ({message['role']})")
             notes.add(TEXT_BESIDE_CALL)

@@ -74,11 +74,13 @@ class Targets:
         *,
         stop_ids: Sequence[int],
         keep_special_tokens: Iterable[str] | None,
+        reserved_tokens: Iterable[str] = (),
     ) -> None:
         self._renderers, self._vocabulary, self._settings = renderers, vocabulary, settings
         self._added = {token["content"]: token for token in vocabulary.added_tokens}
         self._model_stops = {name for name, token in self._added.items() if token["id"] in stop_ids}
         self._model_stops |= {vocabulary.eos_text} if vocabulary.eos_text else set()
+        self._reserved_tokens = frozenset(reserved_tokens)
         self._kept_tokens = frozenset(keep_special_tokens or ())
         self._keeps_harmless_tokens = keep_special_tokens is None and settings.acts
         if unknown := self._kept_tokens - self._added.keys():
@@ -209,7 +211,7 @@ class Targets:
             steering = self._model_stops | self._vocabulary.named_tokens
             special = {name for name in special if name in steering or name in written}
         turn_tags = self._added.keys() & (self._style.turn_tags if self._style else ())
-        return ControlTokens((special | turn_tags) - self._kept_tokens)
+        return ControlTokens((special | turn_tags) - self._kept_tokens | (self._added.keys() & self._reserved_tokens))
 
     @cached_property
     def stop_token(self) -> str | None:

@@ -145,6 +145,10 @@ class ChatTemplate:
         other._gets_parts = True
         return other
 
+    def as_given(self, messages: list[Message]) -> list[Message]:
+        """The messages with each content in the form that this template takes."""
+        return [each | {"content": _parts(each["content"])} for each in messages] if self._gets_parts else messages
+
     def _compile(self, sandbox: Sandbox, tree: nodes.Template) -> jinja2.Template:
         budget.add_budget(tree)
         return sandbox.from_string(tree)
@@ -158,8 +162,7 @@ class ChatTemplate:
         generation_brackets: tuple[str, str] = ("", ""),
     ) -> str:
         """The conversation as text. Raises `BadRow` if the template refuses it, `ConfigError` if it never ends."""
-        if self._gets_parts:
-            messages = [message | {"content": _parts(message["content"])} for message in messages]
+        messages = self.as_given(messages)
         variables = {
             **self.variables,
             # Templates read reasoning under either name, and transformers supplies both.
@@ -190,8 +193,8 @@ class ChatTemplate:
             raise BadRow(f"The chat template refuses this conversation: {str(error).rstrip('.')}.") from error
 
 
-def _parts(content: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": content}]
+def _parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def _strings(tree: nodes.Template) -> set[str]:
