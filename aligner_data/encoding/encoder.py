@@ -200,7 +200,7 @@ class Encoder:
         frames = Frames(self._renderers.passages, traced.passages)
         if not (self.match_inference and self._rules.can_split):
             return frames.passages
-        return partial(frames.passages, otherwise=Links(self._renderers, frames.passages).passages)
+        return partial(frames.passages, otherwise=Links(self._renderers, frames).passages)
 
     @cached_property
     def _backends(self) -> Backends:

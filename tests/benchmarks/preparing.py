@@ -1,8 +1,10 @@
 """Benchmarks of a cold preparation."""
 
 import json
+import random
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from tests.benchmarks import by_hand, ours
 from tests.benchmarks.bench import same_work
+from tests.benchmarks.chats import tool_chats
 
 _LLAMA_2_TEMPLATE = (
     "{% for message in messages %}{% if message.role == 'assistant' %}"
@@ -76,13 +79,62 @@ def tools(bench):
     _against_hand(bench, f"{rows:,} chats with tools", path, marked, keys, 1.2)
 
 
+def _with_own_arguments(call, key):
+    function = call["function"] | {"arguments": call["function"]["arguments"] | {"request": key}}
+    return call | {"id": key, "function": function}
+
+
+def write_traces(path, chats, rows, length):
+    """Tool conversations of about `length` messages, drawn step by step from real ones, so that no shape recurs."""
+    draw, pairs = random.Random(0), [pair for chat in chats for pair in pairwise(chat["messages"])]
+    calls = [
+        (one["tool_calls"][0], other["content"])
+        for one, other in pairs
+        if other["role"] == "tool" and "tool_calls" in one
+    ]
+    talk = [
+        pair for pair in pairs if pair[1]["role"] == "user" and pair[0]["role"] == "assistant" and len(pair[0]) == 2
+    ]
+    tools = [tool for chat in chats for tool in chat.get("tools", ())]
+    with path.open("w") as file:
+        for _ in range(rows):
+            messages = [draw.choice(talk)[1]]
+            while len(messages) < length - 2:
+                step = {
+                    f"call_{draw.getrandbits(40):x}": draw.choice(calls) for _ in range(draw.choice([0, 1, 1, 2, 3]))
+                }
+                made = [_with_own_arguments(call, key) for key, (call, _) in step.items()]
+                calling = {"role": "assistant", "content": draw.choice(["", "", "Let me look."]), "tool_calls": made}
+                results = [{"role": "tool", "content": text, "tool_call_id": key} for key, (_, text) in step.items()]
+                messages += [calling, *results] if step else draw.choice(talk)
+            row = {"messages": [*messages, draw.choice(talk)[0]], "tools": draw.sample(tools, draw.randint(2, 5))}
+            file.write(json.dumps(row) + "\n")
+    return path
+
+
+def traces(bench):
+    """Long tool conversations, each of another shape, under Qwen2.5's template and with default settings."""
+    chats, keys, costs = tool_chats(bench.tool_file), {"chat_template": trl_template("qwen2_5")}, []
+    for length, rows in ((23, bench.scaled(5000)), (200, bench.scaled(600))):
+        path = write_traces(bench.folder / f"traces-{length}.jsonl", chats, rows, length)
+        our, hand = bench.compare(
+            ours=(ours.prepare, path, keys),
+            by_hand_in_sandbox=(by_hand.prepare, path, trl_template("qwen2_5_training"), by_hand.transformers_jinja),
+        )
+        _about_as_many(our.output, hand.output)
+        label = f"{rows:,} tool chats of {length} messages, against the loop by hand with transformers' renderer"
+        bench.result(label, hand.cpu / our.cpu, at_least=0.5)
+        costs.append(our.cpu / our.output)
+    bench.result("The time for each token at 200 messages, over that at 23", costs[1] / costs[0], at_most=1)
+
+
 def inference(bench):
-    """The same with match_inference: Qwen2.5's template keeps a chat whole, and Qwen3's splits it."""
+    """Chats with tool calls, with and without match_inference. Qwen2.5 keeps a chat whole, and Qwen3 splits it."""
     path = bench.file_with_tools(bench.scaled(10_000))
     for name, label in (("qwen2_5", "Qwen2.5"), ("qwen3", "Qwen3")):
         keys = {"chat_template": trl_template(name)}
         off, on = bench.compare(
-            without=(ours.prepare, path, keys), matched=(ours.prepare, path, keys | {"match_inference": True})
+            without=(ours.prepare, path, keys | {"match_inference": False}), matched=(ours.prepare, path, keys)
         )
         print(f"  {off.output:,} tokens without it, and {on.output:,} with it")
         ratio = (on.output / on.cpu) / (off.output / off.cpu)
@@ -188,4 +240,4 @@ def growth(bench):
     bench.result("Ten times the rows, memory", many.memory / few.memory)
 
 
-BENCHMARKS = [plain, trl, tools, inference, metaspace, small, huge_message, filters, cores, growth]
+BENCHMARKS = [plain, trl, tools, traces, inference, metaspace, small, huge_message, filters, cores, growth]

@@ -23,7 +23,10 @@ def agent_trace(seed, replies, *, reasoning=0.0, untrained=0.0, calls=(0, 0, 1, 
         if not ids:
             messages += [assistant(f"Say {step}", **thought), user(f"Hear {step}")]
             continue
-        made = [{"type": "function", "id": n, "function": {"name": "weather", "arguments": {"city": n}}} for n in ids]
+        made = [
+            {"type": "function", "id": n, "function": {"name": "weather", "arguments": {"city": n, f"day{step}": seed}}}
+            for n in ids
+        ]
         messages.append(assistant("", tool_calls=made, **thought))
         messages += [{"role": "tool", "content": f"Got {n}", "name": "weather", "tool_call_id": n} for n in ids]
     while seed % 4 and messages[-1]["role"] != "assistant":
@@ -40,14 +43,18 @@ def test_links_give_what_the_slow_path_gives(name):
     assert comparable(fast) == comparable(slow)
 
 
-@pytest.mark.parametrize(("name", "reasoning", "calls"), [("qwen2_5", 0, (0, 1, 2)), ("qwen3", 1, (1, 2))])
+@pytest.mark.parametrize(
+    ("name", "reasoning", "calls"), [("qwen2_5", 0, (0, 1, 2)), ("qwen3", 1, (1, 2)), ("qwen3_8", 1, (0, 1))]
+)
 def test_a_conversation_takes_a_few_renders_whatever_its_length_and_shape(name, reasoning, calls):
     encoder = encoder_for(name, fast=True)
     traces = [Example((agent_trace(4 * seed + 1, 40, reasoning=reasoning, calls=calls),)) for seed in range(60)]
     encoder.encode_parts(traces[:50])
     with mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
         assert [len(parts) for parts in encoder.encode_parts(traces[50:])] == [1] * 10
-    assert render.call_count <= 3 * 10
+    assert sum(len(call.args[1]) for call in render.call_args_list) <= 5 * sum(
+        len(each.sides[0].messages) for each in traces[50:]
+    )
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,13 @@ from aligner_data.encoding.masks.conversation import Conversation
 from aligner_data.encoding.masks.targets import Render
 from aligner_data.encoding.passage import Passage
 from aligner_data.encoding.shortcuts.shapes import Cutter, Shape, probe_of
+from aligner_data.encoding.templates.sandbox import as_json
 from aligner_data.encoding.templates.trace import (
     MARKER_START,
     MOST_SLOTS,
     Trace,
     Untraceable,
     current_trace,
-    to_json,
 )
 from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.errors import BadRow, Dropped
@@ -49,7 +49,7 @@ class Frames:
         self._frames: dict[Shape, _Frame | None] = {}
         self._sightings: Counter[int] = Counter()
         self._searches: dict[frozenset[str], list[tuple[str, Any]]] = {}
-        self._opened: set[str] = set()
+        self.opened: set[str] = set()  # the kinds of object that the template looks into
         self._filled = 0
 
     def passages(self, conversation: Conversation, otherwise: Render | None = None) -> list[Passage]:
@@ -64,13 +64,17 @@ class Frames:
         messages = conversation.messages
         if conversation.ranges or conversation.ends_open or not messages or messages[0]["role"] == "assistant":
             return None
-        cutter = Cutter(self._opened)
+        replies = len(conversation.trained)
+        # Cutting a long conversation takes time, and its roles are enough to tell that its shape is rare.
+        if replies > 2 and not self._recurs(tuple([message["role"] for message in messages]), replies):
+            return None
+        cutter = Cutter(self.opened)
         try:
             shape = cutter.shape(conversation)
         except (TypeError, ValueError, AttributeError):
             return None
         if (frame := self._frames.get(shape)) is None:
-            if not self._is_worth_learning(shape, len(conversation.trained)) or len(cutter.slots) > MOST_SLOTS:
+            if shape in self._frames or not self._recurs(shape, replies) or len(cutter.slots) > MOST_SLOTS:
                 return None
             self._frames[shape] = self._learn(shape)
             return self._from_frame(conversation)
@@ -89,13 +93,13 @@ class Frames:
         self._frames[shape] = None
         return None
 
-    def _is_worth_learning(self, shape: Shape, replies: int) -> bool:
-        """Count a shape that has no frame. Learning renders it again for each reply, so a long one must recur more."""
+    def _recurs(self, shape: Shape, replies: int) -> bool:
+        """Count a shape. Learning renders it again for each reply, so a long one must come up more often."""
         if len(self._sightings) >= _MOST_COUNTED_SHAPES or len(self._frames) >= _MOST_FRAMES:
             self._frames.clear()
             self._sightings.clear()
         self._sightings[key := hash(shape)] += 1
-        return self._sightings[key] >= _SIGHTINGS_TO_LEARN * max(1, replies - 1) and shape not in self._frames
+        return self._sightings[key] >= _SIGHTINGS_TO_LEARN * max(1, replies - 1)
 
     def _learn(self, shape: Shape) -> "_Frame | None":
         if MARKER_START in repr(shape):
@@ -111,12 +115,12 @@ class Frames:
             return None
         finally:
             current_trace.reset(token)
-            self._opened |= trace.opened  # From here on, such objects are cut into smaller slots.
+            self.opened |= trace.opened  # From here on, such objects are cut into smaller slots.
 
     def _searches_for(self, needles: frozenset[str]) -> list[tuple[str, Any]]:
         """For each first character, a search for the needles that start with it, as they are or as JSON has them."""
         if needles not in self._searches:
-            spellings = sorted({*needles, *(to_json(needle)[1:-1] for needle in needles)})
+            spellings = sorted({*needles, *(as_json(needle)[1:-1] for needle in needles)})
             self._searches[needles] = [
                 (initial, re.compile("|".join(map(re.escape, group))).search)
                 for initial, group in groupby(spellings, itemgetter(0))

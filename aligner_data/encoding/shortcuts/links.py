@@ -4,24 +4,30 @@ The slow path renders the whole history again for each reply, and a long convers
 But the step from one reply to the next has one of a few shapes. So each step is rendered in a short stand-in:
 
     conversation    system  user  call-1  result-1  call-2  result-2  reply
-    stand-in        system  user                    call-2  result-2  reply
-    link                                                    ^^^^^^^^^^^^^^^
+    stand-in        system  user                    call-2  result-2  any reply
+    link                                            ^^^^^^^^^^^^^^^^^^
 
-If the stand-in gives one sample, the template only appends there, and the link is what it appends. A run of links is
-joined to the sample of its first reply. The result is believed only if the template gives that very text for the whole
-run, and the same prompt for its last reply. Any other conversation takes the slow path.
+If the stand-in gives one sample, the template only appends there, and the link is the text from the start of one reply
+to the start of the next. A run of links is joined to the prompt of its first reply. The result is believed only if the
+template gives that very text for the whole run, and the same prompt for its last reply. Any other conversation takes
+the slow path.
 """
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from random import Random
 
+from aligner_data.encoding.masks.chats import ChatReader
 from aligner_data.encoding.masks.conversation import Conversation
 from aligner_data.encoding.masks.rendering import MAX_PROMPT_MESSAGES
-from aligner_data.encoding.masks.targets import Render, Renderers
+from aligner_data.encoding.masks.targets import Renderers
 from aligner_data.encoding.passage import Passage
+from aligner_data.encoding.shortcuts.frames import Frames
+from aligner_data.encoding.shortcuts.shapes import ANY_REPLY
+from aligner_data.encoding.templates.reasoning import THINK_END
 from aligner_data.encoding.templates.tags import PROBE_TOOLS
+from aligner_data.encoding.templates.template import Message
 from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.errors import BadRow, Dropped
 
@@ -29,7 +35,13 @@ FEWEST_REPLIES = 3  # With fewer, the stand-ins are about as long as the convers
 # Of these runs, one reply in the middle also goes through the slow path.
 _CHECKED_FIRST, _CHECKED_EVERY = 8, 64
 
-Run = list[tuple[int, Passage | None]]  # replies, each with its link from the one before; the first needs none
+
+@dataclass(slots=True)
+class _Run:
+    """Replies between which the template only appends. The first and the last carry loss."""
+
+    replies: list[int]
+    links: list[Passage | None]  # the stand-in of each reply, unless there is only one
 
 
 class _Unconfirmed(Exception):
@@ -41,11 +53,11 @@ class Links:
 
     Args:
         renderers: The slow path.
-        render_short: The same, but faster for short conversations whose shapes recur.
+        frames: The same, but faster for short conversations whose shapes recur.
     """
 
-    def __init__(self, renderers: Renderers, render_short: Render) -> None:
-        self._renderers, self._render_short = renderers, render_short
+    def __init__(self, renderers: Renderers, frames: Frames) -> None:
+        self._renderers, self._frames = renderers, frames
         self._joined, self._draw = 0, Random(0)
 
     def passages(self, conversation: Conversation) -> list[Passage]:
@@ -63,68 +75,90 @@ class Links:
                 return passages
         return self._renderers.passages(conversation)
 
-    def _runs(self, conversation: Conversation) -> list[Run]:
-        """The runs of replies within which the template only appends. Each starts and ends with a trained one."""
+    def _runs(self, conversation: Conversation) -> list[_Run]:
         messages, trained = conversation.messages, set(conversation.trained)
-        roles = [message["role"] for message in messages]
-        replies = [n for n in range(conversation.trained[0], conversation.trained[-1] + 1) if roles[n] == "assistant"]
-        if "user" not in roles[: replies[0]]:
-            raise _Unconfirmed
-        head, tools = messages[: roles.index("user")], PROBE_TOOLS if conversation.tools else None
-        runs: list[Run] = [[(replies[0], None)]]
-        question = len(head)
-        for before, index in pairwise(replies):
-            question = next((n for n in range(before, question, -1) if roles[n] == "user"), question)
-            short = [*head, messages[question], *messages[before : index + 1]]
-            link = self._link(Conversation(short, tools, conversation.variables, (len(head) + 1, len(short) - 1)))
+        contexts = _contexts(messages, conversation.trained[0], conversation.trained[-1])
+        runs = [_Run([conversation.trained[0]], [])]
+        for index, following in pairwise(contexts):
+            later = [*messages[index + 1 : following], _any_like(messages[following])]
+            link = self._stand_in(conversation, contexts[index], [messages[index], *later])
             # A note does not say which of the two replies it is about.
-            if link and runs[-1] and (not link.notes or {before, index} <= trained):
-                runs[-1].append((index, link))
-            else:
-                runs.append([(index, None)] if index in trained else [])
+            if link and runs[-1].replies[-1] == index and (not link.notes or {index, following} <= trained):
+                runs[-1].replies.append(following)
+                runs[-1].links.append(link)
+            elif following in trained:
+                runs.append(_Run([following], []))
         for run in runs:
-            while run and run[-1][0] not in trained:
-                run.pop()
-        return [run for run in runs if run]
+            while run.replies[-1] not in trained:
+                del run.replies[-1], run.links[-1]
+            if run.links:
+                run.links.append(self._stand_in(conversation, contexts[run.replies[-1]], [messages[run.replies[-1]]]))
+        return runs
 
-    def _link(self, stand_in: Conversation) -> Passage | None:
-        with suppress(BadRow):
-            passages = self._render_short(stand_in)
-            if len(passages) == 1 and len(passages[0].spans) == 2:
-                return passages[0]
-        return None
+    def _stand_in(self, conversation: Conversation, context: list[Message], step: list[Message]) -> Passage | None:
+        """The sample in which the first and last messages of `step` carry loss, if one sample holds both."""
+        short, tools = context + step, conversation.tools and PROBE_TOOLS
+        trained = (len(context), len(short) - 1) if len(step) > 1 else (len(context),)
+        stand_in = Conversation(short, tools, conversation.variables, trained)
+        # Where the template walks through a call's arguments, their names and numbers would make each shape rare.
+        has_own_arguments = "tool_calls" in step[0] and "arguments" in self._frames.opened
+        if has_own_arguments:
+            stand_in.messages = [*context, _with_any_arguments(step[0]), *step[1:]]
+        try:
+            passage, *others = self._frames.passages(stand_in)
+            if others or len(passage.spans) != len(trained):
+                return None
+            return self._with_arguments(passage, replace(stand_in, messages=short)) if has_own_arguments else passage
+        except BadRow:
+            return None
 
-    def _joined_run(self, conversation: Conversation, run: Run) -> Passage:
-        first, last = run[0][0], run[-1][0]
-        if first == last:
-            return self._alone(conversation, last)
+    def _with_arguments(self, passage: Passage, stand_in: Conversation) -> Passage | None:
+        """The sample of `stand_in`, given that for other arguments. One render must differ only inside the reply."""
+        (start, end), *following = passage.spans
+        reader, messages = self._reader(stand_in, stand_in.messages[-1]), stand_in.messages
+        if following:
+            text = reader.render(messages[:-1], stand_in.tools, generation_prompt=True)[1]
+        else:
+            text = reader.whole_text(messages, stand_in.tools)
+        after = passage.text[end : following[0][0] if following else None]
+        if not text.startswith(passage.text[:start]) or not text.endswith(after):
+            return None
+        return Passage(text, [(start, len(text) - len(after)), (len(text), len(text))], notes=passage.notes)
+
+    def _reader(self, conversation: Conversation, reply: Message) -> ChatReader:
+        return self._renderers.of(bool(conversation.tools), conversation.variables).matcher_for(reply).reader
+
+    def _joined_run(self, conversation: Conversation, run: _Run) -> Passage:
+        first, last, trained = run.replies[0], run.replies[-1], set(conversation.trained)
         opening = self._alone(conversation, first)
-        ((start, end),) = spans = opening.spans
-        pieces, reply, notes, trailer = [opening.text[:end]], opening.text[start:end], {*opening.notes}, ""
-        for index, link in run[1:]:
-            assert link is not None
-            (before_start, before_end), (own_start, own_end) = link.spans
-            if link.text[before_start:before_end] != reply:
+        if first == last:
+            return opening
+        offset = opening.spans[0][0]
+        pieces, spans, notes = [opening.text[:offset]], [], {*opening.notes}
+        for index, link in zip(run.replies, run.links, strict=True):
+            if link is None:
                 raise _Unconfirmed
-            pieces.append(link.text[before_end:own_end])
-            start, end = end + own_start - before_end, end + own_end - before_end
-            reply, trailer = link.text[own_start:own_end], link.text[own_end:]
+            start, end = link.spans[0]
+            pieces.append(link.text[start : None if index == last else link.spans[1][0]])
+            if index in trained:
+                spans.append((offset, offset + end - start))
+            offset += len(pieces[-1])
             notes.update(link.notes)
-            if index in conversation.trained:
-                spans.append((start, end))
-        joined = Passage("".join(pieces) + trailer, spans, notes=tuple(sorted(notes)))
+        joined = Passage("".join(pieces), spans, notes=tuple(sorted(notes)))
+        if not _holds(opening, joined, 0):
+            raise _Unconfirmed
         if not self._template_gives(conversation, last, joined):
             alone = self._alone(conversation, last)
             if not _holds(alone, joined, -1):
                 raise _Unconfirmed
             joined.text = alone.text
-        self._check_now_and_then(conversation, [index for index, _ in run if index in conversation.trained], joined)
+        self._check_now_and_then(conversation, [index for index in run.replies if index in trained], joined)
         return joined
 
     def _alone(self, conversation: Conversation, index: int) -> Passage:
         """The sample in which only this reply carries loss."""
         messages = conversation.messages if index == conversation.trained[-1] else conversation.messages[: index + 1]
-        render = self._render_short if index == conversation.trained[0] else self._renderers.passages
+        render = self._frames.passages if index == conversation.trained[0] else self._renderers.passages
         (passage,) = render(replace(conversation, messages=messages, trained=(index,), weightless=frozenset()))
         if len(passage.spans) != 1:
             raise _Unconfirmed
@@ -135,7 +169,7 @@ class Links:
         messages, tools = conversation.messages[: last + 1], conversation.tools
         if last == conversation.trained[-1] and last < len(conversation.messages) - 1:
             return False  # The sample may also hold the messages that follow.
-        reader = self._renderers.of(bool(tools), conversation.variables).matcher_for(messages[-1]).reader
+        reader = self._reader(conversation, messages[-1])
         return (
             reader.whole_text(messages, tools) == joined.text
             and reader.render(messages[:-1], tools, generation_prompt=True)[1] == joined.text[: joined.spans[-1][0]]
@@ -149,6 +183,37 @@ class Links:
                 if _holds(self._alone(conversation, trained[number]), joined, number):
                     return
             raise FastMismatch(f"The steps of a conversation do not add up, in the text {joined.text[:200]!r}.")
+
+
+def _contexts(messages: list[Message], first: int, last: int) -> dict[int, list[Message]]:
+    """For each reply from `first` to `last`, the messages before the first question, and the latest question."""
+    contexts: dict[int, list[Message]] = {}
+    context: list[Message] = []
+    for index, message in enumerate(messages[: last + 1]):
+        if message["role"] == "user":
+            context = [*(context[:-1] if context else messages[:index]), message]
+        elif message["role"] == "assistant" and not context:
+            raise _Unconfirmed
+        elif message["role"] == "assistant" and index >= first:
+            contexts[index] = context
+    return contexts
+
+
+def _with_any_arguments(reply: Message) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": {"key": "value"}}}
+        if call["function"]["arguments"]
+        else call
+        for call in reply["tool_calls"]
+    ]
+    return reply | {"tool_calls": calls}
+
+
+def _any_like(reply: Message) -> Message:
+    """A reply that gets the same prompt as this one, and whose shape is one of a few."""
+    if THINK_END in reply["content"]:
+        return reply
+    return ANY_REPLY["tool_calls" in reply, bool(reply.get("reasoning_content", "").strip())]
 
 
 def _holds(alone: Passage, joined: Passage, number: int) -> bool:

@@ -9,11 +9,13 @@ The shape has all that is not in a slot: roles, keys, outer white space, reasoni
 
 import marshal
 import re
-from functools import lru_cache
 from typing import Any
 
 from aligner_data.encoding.masks.conversation import Conversation
-from aligner_data.encoding.templates.trace import Opaque, Trace, marker, to_json
+from aligner_data.encoding.templates.habits import PROBE_CALL
+from aligner_data.encoding.templates.sandbox import as_json
+from aligner_data.encoding.templates.tags import PROBE_TOOLS
+from aligner_data.encoding.templates.trace import Opaque, Trace, marker
 
 Shape = tuple[Any, ...]
 
@@ -21,6 +23,14 @@ _REASONING_TAG = re.compile("(</?think>)")
 _is_identifier = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*").fullmatch
 _TEXT_KEYS = ("content", "reasoning_content")
 _IDENTIFIER_KEYS = ("name", "id", "tool_call_id")
+
+# A reply for stand-ins, by whether it has a call and whether it has reasoning. They need no cutting.
+ANY_REPLY = {
+    (has_call, has_reasoning): reply | ({"reasoning_content": "Hm."} if has_reasoning else {})
+    for has_call, reply in ((True, PROBE_CALL), (False, {"role": "assistant", "content": "Yes."}))
+    for has_reasoning in (False, True)
+}
+_FIXED_SHAPES = {id(each): ("constant", marshal.dumps(each, 2)) for each in (PROBE_TOOLS, *ANY_REPLY.values())}
 
 
 class Cutter:
@@ -54,7 +64,7 @@ class Cutter:
                 turns.append(message["role"])
                 slots.append(content)
             else:
-                turns.append(self._fields(message))
+                turns.append(_FIXED_SHAPES.get(id(message)) or self._fields(message))
         tools = self._tools(chat.tools) if chat.tools else None
         variables = _constant(chat.variables) if chat.variables else None
         return tuple(turns), tools, variables, chat.trained, chat.weightless
@@ -103,17 +113,19 @@ class Cutter:
         if type(arguments) is not dict or not _is_identifier(next(iter(arguments), "").lstrip("_")):
             return _constant(arguments)
         if "arguments" not in self._opened:
-            return self._object("arguments", arguments, to_json(arguments))
+            return self._object("arguments", arguments, as_json(arguments))
         values = (self._text(value) if type(value) is str else _constant(value) for value in arguments.values())
         return ("dict", tuple(arguments), *values)
 
     def _tools(self, tools: list[dict[str, Any]]) -> Shape:
+        if id(tools) in _FIXED_SHAPES:
+            return _FIXED_SHAPES[id(tools)]
         if "tools" in self._opened:
             return _constant(tools)
         shapes: list[Any] = ["list"]
         for tool in tools:
             if len(tool) == 2 and type(function := tool.get("function")) is dict and function:
-                inner = self._object("tools", function, _tool_as_json(marshal.dumps(function, 2)))
+                inner = self._object("tools", function, as_json(function))
                 values = [inner if value is function else _constant(value) for value in tool.values()]
                 shapes.append(("dict", tuple(tool), *values))
             else:
@@ -129,12 +141,6 @@ class Cutter:
 def _constant(value: Any) -> Any:
     # Unlike a tuple of the values, these bytes tell 1 from 1.0 and True. Version 2 gives equal values equal bytes.
     return value if type(value) is str else ("constant", marshal.dumps(value, 2))
-
-
-@lru_cache(maxsize=1024)
-def _tool_as_json(marshalled: bytes) -> str:
-    """Many rows list the same tools, and marshalling one is several times quicker than spelling it."""
-    return to_json(marshal.loads(marshalled))
 
 
 def probe_of(shape: Shape, trace: Trace) -> Conversation:
@@ -158,7 +164,7 @@ def probe_of(shape: Shape, trace: Trace) -> Conversation:
                 return texts[slot] if slot < len(texts) else new_marker()
             case ("object", kind):
                 opaque = Opaque(kind, len(texts))
-                texts.append(to_json(opaque))
+                texts.append(as_json(opaque))
                 return opaque
             case ("constant", marshalled):
                 return marshal.loads(marshalled)

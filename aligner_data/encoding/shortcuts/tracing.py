@@ -15,9 +15,9 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.visitor import NodeTransformer
 from markupsafe import Markup
 
-from aligner_data.encoding.templates.sandbox import Sandbox
+from aligner_data.encoding.templates.sandbox import Sandbox, as_json
 from aligner_data.encoding.templates.template import ChatTemplate
-from aligner_data.encoding.templates.trace import Opaque, Trace, Untraceable, current_trace, to_json
+from aligner_data.encoding.templates.trace import Opaque, Trace, Untraceable, current_trace
 from aligner_data.errors import BadRow
 
 _TYPE_TESTS = {"boolean", "callable", "float", "integer", "iterable", "mapping", "number", "sequence", "string"}
@@ -216,14 +216,14 @@ def _traced_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any
         def apply(value: Any) -> Any:
             return bound(value, *rest, **kwargs)
 
-        if name == "tojson" and (text := _as_json(apply, value)) is not None:
+        if name == "tojson" and (text := _traced_json(apply, value)) is not None:
             return text
         return _trace().guard(apply, value, name=(name, rest, kwargs))
 
     return traced
 
 
-def _as_json(apply: Callable[[Any], str], value: Any) -> str | None:
+def _traced_json(apply: Callable[[Any], str], value: Any) -> str | None:
     """The JSON of a value whose slots are objects and identifiers, or None if it takes a guard."""
     trace = _trace()
     leaves = list(_leaves(value))
@@ -234,7 +234,7 @@ def _as_json(apply: Callable[[Any], str], value: Any) -> str | None:
             return None
         with trace.inside_template(False):
             text, source = apply(value), trace.filler(value)
-            if text == to_json(value) or not any(isinstance(leaf, Opaque) for leaf in leaves):
+            if text == as_json(value) or not any(isinstance(leaf, Opaque) for leaf in leaves):
                 return text
     except Untraceable:
         return None

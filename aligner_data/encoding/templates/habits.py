@@ -14,8 +14,8 @@ RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
 _ASK = {"role": "user", "content": "zqxask"}
 _REPLY = {"role": "assistant", "content": "zqxword"}
 _FUNCTION = {"name": PROBE_TOOLS[0]["function"]["name"], "arguments": {}}
-_CALL = _REPLY | {"content": "", "tool_calls": [{"type": "function", "id": "zqxcall00", "function": _FUNCTION}]}
-_RESULT = {"role": "tool", "content": "zqxresult", "name": _FUNCTION["name"], "tool_call_id": "zqxcall00"}
+PROBE_CALL = _REPLY | {"content": "", "tool_calls": [{"type": "function", "id": "call00000", "function": _FUNCTION}]}
+_RESULT = {"role": "tool", "content": "zqxresult", "name": _FUNCTION["name"], "tool_call_id": "call00000"}
 _THOUGHT = {"reasoning_content": "zqxwhy"}
 
 
@@ -53,19 +53,19 @@ class Habits:
 
     @cached_property
     def _prints_reasoning_of_calls(self) -> bool:
-        return "zqxwhy" in probe(self._thinking, _CALL | _THOUGHT, tools=PROBE_TOOLS)
+        return "zqxwhy" in probe(self._thinking, PROBE_CALL | _THOUGHT, tools=PROBE_TOOLS)
 
     @cached_property
     def wraps_results(self) -> bool:
         """Whether the template puts a tool's result between `<tool_response>` tags."""
-        text = probe(self._template, _CALL, _RESULT, tools=PROBE_TOOLS)
+        text = probe(self._template, PROBE_CALL, _RESULT, tools=PROBE_TOOLS)
         return re.search(rf"{RESULT_START}\s*zqxresult\s*{RESULT_END}", text) is not None
 
     @cached_property
     def own_text(self) -> str:
         """What the template writes: the text in its source, and what it puts together, as in `"<|" + role + "|>"`."""
         texts = [*self._template.strings, probe(self._thinking, _REPLY | _THOUGHT, _ASK, generation_prompt=True)]
-        texts.append(probe(self._template, _CALL, _RESULT, _REPLY, tools=PROBE_TOOLS))
+        texts.append(probe(self._template, PROBE_CALL, _RESULT, _REPLY, tools=PROBE_TOOLS))
         for role in ("system", "developer"):
             with suppress(BadRow):
                 texts.append(self._template.render([_ASK | {"role": role}, _ASK, _REPLY]))

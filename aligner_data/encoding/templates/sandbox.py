@@ -1,8 +1,10 @@
 """Jinja's sandbox, with the names, filters and tags that transformers gives a chat template."""
 
 import json
+import marshal
 from collections.abc import Callable
 from datetime import datetime
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -10,7 +12,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
@@ -18,6 +20,9 @@ from aligner_data.encoding.templates.budget import FILTERS
 
 TODAY = datetime(2025, 1, 1)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
+_LARGEST_REMEMBERED = 8192  # bytes
+_plain_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -26,7 +31,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarkers, loopcontrols])
         self._verdicts: dict[tuple[type, str], bool] = {}
-        self.filters |= {"tojson": _to_json, **FILTERS}
+        self.filters |= {"tojson": as_json, **FILTERS}
         self.globals |= {
             "raise_exception": _raise_exception,
             "strftime_now": lambda form: TODAY.strftime(form),
@@ -36,9 +41,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         }
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role`, without first raising and catching an AttributeError."""
+        """`message.role` and `loop.first`, without the checks that only other attributes need."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -97,8 +104,20 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(
+def as_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    # Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    """The filter `tojson`. Jinja's own escapes HTML and sorts keys, which is not what models were trained on."""
+    if ensure_ascii or indent is not None or separators is not None or sort_keys:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    try:
+        marshalled = marshal.dumps(value, 2) if type(value) is dict else b""
+    except ValueError:
+        marshalled = b""
+    return _remembered_json(marshalled) if 0 < len(marshalled) <= _LARGEST_REMEMBERED else _plain_json(value)
+
+
+@lru_cache(maxsize=2048)
+def _remembered_json(marshalled: bytes) -> str:
+    """Tools and arguments are printed in several renders, and marshalling one is far quicker than spelling it."""
+    return _plain_json(marshal.loads(marshalled))

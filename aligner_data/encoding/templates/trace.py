@@ -11,7 +11,6 @@ So, by induction over the steps, is the result.
 """
 
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +26,6 @@ MOST_SLOTS = 1000
 Filler = Callable[[list[str], dict[int, Any]], Any]
 _Result = TypeVar("_Result")
 
-to_json = json.JSONEncoder(ensure_ascii=False).encode
 current_trace: "ContextVar[Trace | None]" = ContextVar("current_trace", default=None)
 
 
