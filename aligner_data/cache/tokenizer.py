@@ -22,7 +22,13 @@ from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.remember import recall
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.identity import files_identity
-from aligner_data.encoding.tokenizers.loading import BUILTIN, check_tokenizer_kwargs, load_tokenizer
+from aligner_data.encoding.tokenizers.loading import (
+    BUILTIN,
+    BUILTIN_PAD_ID,
+    chatml_template,
+    check_tokenizer_kwargs,
+    load_tokenizer,
+)
 from aligner_data.encoding.tokenizers.model_files import ModelFacts, read_model_facts
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import ConfigError
@@ -68,14 +74,7 @@ class _Metadata:
 class LazyTokenizer:
     """The tokenizer of a config. It can be pickled, and a tokenizer that it loaded by name stays out of the pickle.
 
-    Args:
-        name_or_object: `builtin`, a Hugging Face name, a folder, or a transformers tokenizer.
-        tokenizer_kwargs: Arguments for `from_pretrained`.
-        cache_dir: The folder of the data cache.
-        rules_version: From version 2 on, the template in `chat_template.json` is the tokenizer's own.
-
-    Raises:
-        ConfigError: There are arguments, but nothing is loaded with `from_pretrained`.
+    From rules version 2 on, the template in a model's `chat_template.json` counts as the tokenizer's own.
     """
 
     def __init__(
@@ -100,14 +99,7 @@ class LazyTokenizer:
         return state if self._name is None else state | {"_tokenizer": None}
 
     def load(self) -> Any:
-        """Load the tokenizer, once.
-
-        Returns:
-            The transformers tokenizer.
-
-        Raises:
-            ConfigError: It cannot be loaded, or it is no longer the one that `summary` described.
-        """
+        """The transformers tokenizer. Raises `ConfigError` if it is no longer the one that `summary` described."""
         if self._tokenizer is None:
             tokenizer = load_tokenizer(self._name, self._kwargs)
             is_same = self._metadata is None or (self._identity is not None and self._identity == self._identify())
@@ -129,36 +121,23 @@ class LazyTokenizer:
         return Vocabulary(self.load())
 
     def encoder_arguments(self) -> dict[str, Any]:
-        """Give what an `Encoder` needs of the tokenizer, without importing transformers if the cache has it.
-
-        Returns:
-            The encoder's arguments `tokenizer`, `vocabulary` and `model`.
-        """
+        """What an `Encoder` needs of the tokenizer, without importing transformers if the cache has it."""
         return {"tokenizer": self._as_served(), "vocabulary": self.vocabulary, "model": self._model}
 
     def summary(
         self, chat_template: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> TokenizerSummary:
-        """Describe the tokenizer, and load it only if the cache has not seen its files.
-
-        Args:
-            chat_template: The value of `data.chat_template`, or None for the tokenizer's own.
-            chat_template_kwargs: The template's variables.
-
-        Returns:
-            The two digests that a state records, whether there is a template, and the id to pad with.
-
-        Raises:
-            ConfigError: The tokenizer or the template cannot be read.
-        """
+        """Describe the tokenizer with these values of the config, and load it only if the cache has not seen it."""
         metadata = self._as_served()
         templates = TemplateChoice(metadata, chat_template, chat_template_kwargs)
         written = [token for token in metadata.special_tokens if templates.names(token) or token == metadata.eos_token]
+        # It may come as an object, or from a folder that it was saved to.
+        is_builtin = chat_template is None and (metadata.pad_id, templates.text) == (BUILTIN_PAD_ID, chatml_template())
         return TokenizerSummary(
             tokenizer_digest=metadata.digest,
             template_digest=templates.digest,
             has_template=templates.text is not None,
-            is_chat_model=templates.text is not None and not (self._name == BUILTIN and chat_template is None),
+            is_chat_model=templates.text is not None and not is_builtin,
             takes_parts=templates.takes_parts,
             pad_id=metadata.pad_id,
             max_length=self._model.max_length,
@@ -167,28 +146,14 @@ class LazyTokenizer:
         )
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Turn ids back into text, without importing transformers where that gives the same text.
-
-        Args:
-            ids: Token ids.
-
-        Returns:
-            The text, with its special tokens and its spaces as they are.
-        """
+        """The text with its special tokens and its spaces as they are, if possible without importing transformers."""
         self._recall()
         if self._tokenizer is None and self._decodes_plainly and self._stored_backend is not None:
             return str(self._stored_backend.decode(list(ids), skip_special_tokens=False))
         return str(self.load().decode(list(ids), clean_up_tokenization_spaces=False))
 
     def with_template(self, chat_template: str | None) -> Any:
-        """Give the tokenizer with the template that the data is rendered with.
-
-        Args:
-            chat_template: The value of `data.chat_template`, or None for the tokenizer's own.
-
-        Returns:
-            The loaded tokenizer if it has that template already, and otherwise a copy that has it.
-        """
+        """The tokenizer with the template that the data is rendered with, which is a copy if its own is another."""
         tokenizer = self.load()
         if chat_template is not None:
             text = TemplateChoice(tokenizer, chat_template, None).text

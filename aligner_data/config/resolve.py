@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from aligner_data.compat.rules import VERSION_1_DEFAULTS
 from aligner_data.config.schema import RULES_VERSION, DataConfig
+from aligner_data.encoding.lengths import NO_LIMIT
 from aligner_data.errors import ResumeError
 
-NO_LIMIT = 2**20  # the `max_length` of a model that states none
 RESOLVED_KEYS = ("rules_version", *VERSION_1_DEFAULTS)
 
 

@@ -1,4 +1,4 @@
-"""Put each reply after exactly the text that the model gets at inference, in as few texts as will do.
+"""Put a reply after exactly the text that the model gets at inference.
 
 For each reply the template is asked twice: for the prompt, which is the earlier messages with the generation prompt,
 and for the conversation with that reply as its last turn. The first gives the text before the reply, and the second
@@ -13,7 +13,6 @@ A reply needs no text of its own if a later reply's text starts with all of that
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from operator import contains
 
 from aligner_data.encoding.masks.anchors import (
@@ -29,7 +28,7 @@ from aligner_data.encoding.masks.chats import ChatReader
 from aligner_data.encoding.masks.omissions import Omissions
 from aligner_data.encoding.masks.spans import content_span, marked_spans, shared_space
 from aligner_data.encoding.passage import Span
-from aligner_data.encoding.templates.habits import SWITCH, probe
+from aligner_data.encoding.templates.habits import SWITCH
 from aligner_data.encoding.templates.reasoning import (
     THINK_END,
     THINK_START,
@@ -46,7 +45,7 @@ EMPTY_BLOCK = "the end of an empty reasoning block carries loss, as the prompt h
 
 
 class NoMatchError(BadRow):
-    """A reply that cannot follow its inference prompt, however the conversation is split."""
+    """A reply that cannot follow its inference prompt."""
 
 
 def continues(text: str, prefix: str) -> bool:
@@ -101,33 +100,6 @@ class InferenceMatcher:
 
     def reply(self, messages: list[Message], tools: Tools) -> MatchedReply:
         """The last of `messages`, after its prompt. Raises `NoMatchError`, or another `BadRow`."""
-        if self._acts:
-            return self._reply(messages, tools)
-        # Under rules version 1, inline reasoning moves to the field only where the template cannot take it as it is.
-        with_fields = [_with_reasoning_field(message) for message in messages]
-        if with_fields != messages and self._prints_reasoning and self._mangles_inline_reasoning:
-            messages = with_fields
-        try:
-            return self._reply(messages, tools)
-        except NoMatchError:
-            if with_fields[-1] is messages[-1] or not self._prints_reasoning:
-                raise
-            return self._reply([*messages[:-1], with_fields[-1]], tools)
-
-    @cached_property
-    def _prints_reasoning(self) -> bool:
-        return "zqxwhy" in probe(
-            self.reader.template, {"role": "assistant", "content": "zqxword", "reasoning_content": "zqxwhy"}
-        )
-
-    @cached_property
-    def _mangles_inline_reasoning(self) -> bool:
-        """Whether the template cuts a last reply's own block out, or puts a block of its own before it."""
-        text = probe(self.reader.template, {"role": "assistant", "content": "<think>\nzqxwhy\n</think>\n\nzqxword"})
-        return "zqxwhy" not in text or text.rpartition("zqxask")[2].count(THINK_END) > 1
-
-    def _reply(self, messages: list[Message], tools: Tools) -> MatchedReply:
-        """The last of `messages`, after its prompt."""
         reader, index = self.reader, len(messages) - 1
         if reader.style.doubt and not reader.template.has_markers:
             raise no_mask(reader.style.doubt)
@@ -227,12 +199,6 @@ class InferenceMatcher:
 
 def _lacks_opening_tag(content: str) -> bool:
     return THINK_START not in content and split_inline(content) is not None
-
-
-def _with_reasoning_field(message: Message) -> Message:
-    is_inline = message["role"] == "assistant" and message["content"].lstrip().startswith(THINK_START)
-    inline = split_inline(message["content"]) if is_inline and "reasoning_content" not in message else None
-    return message | {"reasoning_content": inline[0], "content": inline[1]} if inline else message
 
 
 def _last_turn(chat: TaggedChat, found: Anchored) -> _Turn:

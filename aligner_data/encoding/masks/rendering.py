@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import groupby
 
+from aligner_data.compat.inline_reasoning import MatcherOfVersion1
 from aligner_data.encoding.masks.anchors import no_mask
 from aligner_data.encoding.masks.chats import ChatReader
 from aligner_data.encoding.masks.conversation import Conversation, MaskSettings
@@ -34,8 +35,9 @@ class ChatRenderer:
         templates: dict[bool | None, ChatTemplate] = {None: template}
         templates |= {switch: template.with_variables({SWITCH: switch}) for switch in (False, True)}
         acts = settings.acts and settings.rules.has_targets  # An open reply stays as `continue_final_message` has it.
+        matcher = InferenceMatcher if settings.acts else MatcherOfVersion1
         self._matchers = {
-            key: InferenceMatcher(ChatReader(each, tags), acts=acts, is_chosen=key is not None)
+            key: matcher(ChatReader(each, tags), acts=acts, is_chosen=key is not None)
             for key, each in templates.items()
         }
         self.reader = self._matchers[None].reader

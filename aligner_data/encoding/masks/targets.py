@@ -206,10 +206,11 @@ class Targets:
         Other added tokens stay tokens inside a message, since replies are written with `<think>` and `<tool_call>`.
         """
         special = {name for name, token in self._added.items() if token["special"]}
-        if self._keeps_harmless_tokens and self._style:
-            written = "\0".join(self._renderers.of(has_tools).habits.own_text for has_tools in (False, True))
-            steering = self._model_stops | self._vocabulary.named_tokens
-            special = {name for name in special if name in steering or name in written}
+        if self._keeps_harmless_tokens:
+            with suppress(ConfigError):
+                written = "\0".join(self._renderers.of(has_tools).habits.own_text for has_tools in (False, True))
+                steering = self._model_stops | self._vocabulary.named_tokens
+                special = {name for name in special if name in steering or name in written}
         turn_tags = self._added.keys() & (self._style.turn_tags if self._style else ())
         return ControlTokens((special | turn_tags) - self._kept_tokens | (self._added.keys() & self._reserved_tokens))
 

@@ -37,12 +37,7 @@ _RESERVED = frozenset(["zqx", "</think>"])
 
 
 class Frames:
-    """Gives what the slow path gives, sooner for shapes of conversation that recur.
-
-    Args:
-        render: The slow path.
-        render_traced: The same, through templates that report to the current trace.
-    """
+    """Gives what `render` gives, sooner for shapes that recur. `render_traced` is the same, but reports to a trace."""
 
     def __init__(self, render: Render, render_traced: Render) -> None:
         self._render, self._render_traced = render, render_traced

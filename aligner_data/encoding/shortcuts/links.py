@@ -49,12 +49,7 @@ class _Unconfirmed(Exception):
 
 
 class Links:
-    """Gives what the slow path gives under `match_inference`.
-
-    Args:
-        renderers: The slow path.
-        frames: The same, but faster for short conversations whose shapes recur.
-    """
+    """Gives what the slow path of `renderers` gives under `match_inference`."""
 
     def __init__(self, renderers: Renderers, frames: Frames) -> None:
         self._renderers, self._frames = renderers, frames

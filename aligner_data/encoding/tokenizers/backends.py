@@ -16,13 +16,7 @@ _WORD_CACHE_BYTES_PER_TOKEN = 24
 
 
 class Backends:
-    """The reference backend, and the fast one where the tokenizer allows it.
-
-    Args:
-        vocabulary: The tokenizer's definition.
-        control_tokens: The tokens that are spelled as text where a message quotes them.
-        fast: Whether the fast backend may be used.
-    """
+    """The reference backend and, if `fast` allows it, the fast one that suits the tokenizer and the amount of text."""
 
     def __init__(self, vocabulary: Vocabulary, control_tokens: ControlTokens, *, fast: bool) -> None:
         self._vocabulary, self._wants_fast = vocabulary, fast
@@ -50,17 +44,9 @@ class Backends:
         return (self._word_cache if per_token < _WORD_CACHE_BYTES_PER_TOKEN else None) or self._fastokens
 
     def tokenize(self, passages: list[Passage], expected_bytes: int | None = None) -> list[MaskedIds | BadRow]:
-        """Tokenize passages.
+        """For each passage its ids and mask, or why it has none. Raises `FastMismatch`.
 
-        Args:
-            passages: Texts with the spans that carry loss.
-            expected_bytes: About how much text all calls together will bring, if that is known.
-
-        Returns:
-            For each passage its ids and mask, or why it has none.
-
-        Raises:
-            FastMismatch: The fast backend disagreed with the reference.
+        `expected_bytes` is about how much text all calls together will bring, if that is known.
         """
         backend = self._choose(passages, expected_bytes)
         fast = backend.tokenize(passages) if backend else [None] * len(passages)

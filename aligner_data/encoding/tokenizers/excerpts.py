@@ -29,19 +29,12 @@ def excerpt(passage: Passage, start: int, end: int) -> Passage:
 def tokenize_end(
     tokenize: Callable[[Passage], MaskedIds | BadRow], passage: Passage, limit: int, *, last: bool, cuts_words: bool
 ) -> MaskedIds | BadRow:
-    """Tokenize as much of a passage as the length rules need.
+    """Tokenize as much of a passage as the length rules need, which keep its first or `last` tokens up to `limit`.
 
-    Args:
-        tokenize: Tokenizes a whole passage.
-        passage: The passage.
-        limit: The most tokens that will be kept.
-        last: Whether the last tokens are kept, and not the first.
-        cuts_words: Whether the text may be cut inside a word, if no word starts near the cut.
-
-    Returns:
-        All of the passage's tokens, or else more than `limit` of them, of which the first or last `limit` are exact.
-        First tokens are followed by one that stands for the rest: it differs if the rest does, and is a target if the
-        rest has one. So the length rules give the verdict that they would give on all tokens.
+    The result is all of the passage's tokens, or else more than `limit` of them, of which the kept ones are exact.
+    First tokens are followed by one that stands for the rest: it differs if the rest does, and is a target if the rest
+    has one. So the length rules give the verdict that they would give on all tokens. With `cuts_words`, the text may be
+    cut inside a word, if no word starts near the cut.
     """
     text, size = passage.text, shortest_cut_text(limit) // 2
     while 2 * size <= len(text):

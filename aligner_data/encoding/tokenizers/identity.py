@@ -15,16 +15,10 @@ _LARGEST_HASHED_BYTES = 2**26
 
 
 def files_identity(name: str, tokenizer_kwargs: Mapping[str, Any], *, ask_hub: bool) -> Any:
-    """Describe the files that a tokenizer is loaded from.
+    """A JSON value that changes whenever a tokenizer's files do, or None if they cannot be found.
 
-    Args:
-        name: `builtin`, a Hugging Face name or a folder.
-        tokenizer_kwargs: The arguments of `from_pretrained`, some of which say where the files are.
-        ask_hub: Whether to make one request for a hub tokenizer's newest commit. Otherwise, or if the hub does not
-            answer, the commit is the one that was last downloaded.
-
-    Returns:
-        A JSON value that changes whenever the files do, or None if they cannot be found.
+    With `ask_hub`, one request asks for a hub tokenizer's newest commit. Otherwise, or if the hub does not answer, the
+    commit is the one that was last downloaded.
     """
     if name == BUILTIN:
         return chatml_template()

@@ -9,6 +9,7 @@ from typing import Any
 from aligner_data.errors import ConfigError
 
 BUILTIN = "builtin"
+BUILTIN_PAD_ID = 256
 
 
 def chatml_template() -> str:
@@ -17,18 +18,7 @@ def chatml_template() -> str:
 
 
 def load_tokenizer(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] | None = None) -> Any:
-    """Load the tokenizer that `data.tokenizer` names.
-
-    Args:
-        name_or_tokenizer: `builtin`, a Hugging Face name or a folder. A tokenizer object passes through.
-        tokenizer_kwargs: Arguments for `AutoTokenizer.from_pretrained`, such as `revision`.
-
-    Returns:
-        A transformers tokenizer.
-
-    Raises:
-        ConfigError: The tokenizer cannot be loaded, or there are arguments and nothing to pass them to.
-    """
+    """Load `builtin`, a Hugging Face name or a folder. A tokenizer object passes through. Raises `ConfigError`."""
     check_tokenizer_kwargs(name_or_tokenizer, tokenizer_kwargs)
     if not isinstance(name_or_tokenizer, str | Path):
         return name_or_tokenizer
@@ -60,15 +50,7 @@ def load_tokenizer(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] |
 
 
 def check_tokenizer_kwargs(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] | None) -> None:
-    """Refuse arguments that would silently do nothing.
-
-    Args:
-        name_or_tokenizer: The value of `data.tokenizer`.
-        tokenizer_kwargs: The value of `data.tokenizer_kwargs`.
-
-    Raises:
-        ConfigError: There are arguments, but the tokenizer is not loaded with `from_pretrained`.
-    """
+    """Refuse arguments that would silently do nothing."""
     is_name = isinstance(name_or_tokenizer, str | Path)
     if tokenizer_kwargs and (not is_name or name_or_tokenizer == BUILTIN):
         raise ConfigError(

@@ -24,11 +24,9 @@ _SPLIT_AT_BARS = {"type": "Split", "pattern": {"String": BAR}, "behavior": "Merg
 class MetaspaceRewrite:
     """A definition and a change of the text which together give a tokenizer's ids.
 
-    Args:
-        vocabulary: The tokenizer.
-        scheme: Where the extra `▁` goes. "first", "always" and "never" are as in `Metaspace`, which adds none to a
-            piece that starts with one. "regardless" is as in a `Prepend` normalizer, which adds one to every piece.
-        splits: Whether each `▁` starts a new word.
+    `scheme` says where the extra `▁` goes. "first", "always" and "never" are as in `Metaspace`, which adds none to a
+    piece that starts with one. "regardless" is as in a `Prepend` normalizer, which adds one to every piece. With
+    `splits`, each `▁` starts a new word.
     """
 
     def __init__(self, vocabulary: Vocabulary, scheme: str, *, splits: bool) -> None:

@@ -16,11 +16,7 @@ _split_at_spaces = re.compile("(?<=[!-~]) ").split
 
 
 class WordCache:
-    """Gives the ids of a text as those of its words, one after another.
-
-    Args:
-        tokenizer: A `tokenizers.Tokenizer` that `fits`.
-    """
+    """Gives the ids of a text as those of its words, one after another, under a tokenizer that `fits`."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
