@@ -164,14 +164,15 @@ def test_row_numbers_count_the_records_before_filtering():
     assert batch.sample_ids == [("train", 0), ("train", 2)]
 
 
-def test_a_padded_last_step_keeps_ranks_in_step_and_filler_carries_no_loss():
+@pytest.mark.parametrize(("equal", "filler"), [(True, [None, None]), (False, [None])])
+def test_a_padded_last_step_keeps_ranks_in_step_and_filler_carries_no_loss(equal, filler):
     options = {"global_batch_size": 8, "micro_batch_size": 2, "ranks": 4, "last_batch": "pad"}
-    modules = [module(9, rank=rank, **options) for rank in range(4)]
+    modules = [module(9, rank=rank, equal_micro_batches=equal, **options) for rank in range(4)]
     by_rank = [list(data.train_dataloader(data.initial_state())) for data in modules]
     assert [len(batches) for batches in by_rank] == [2] * 4
     assert sorted(each.row for batches in by_rank for batch in batches for each in batch.sample_ids) == list(range(9))
     empty = [batches[1] for batches in by_rank if not batches[1].sample_ids]
-    assert [batch.micro_batch_ids for batch in empty] == [[[None, None]]] * 3
+    assert [batch.micro_batch_ids for batch in empty] == [[filler]] * 3
     assert (empty[0].micro_batches[0]["labels"] == -100).all()
     assert empty[0].micro_batches[0]["attention_mask"].any(dim=1).all()
 
@@ -243,13 +244,7 @@ def test_micro_batches_come_in_the_multiple_that_a_pipeline_needs():
 @pytest.mark.parametrize(("key", "off"), [("labels", -100), ("loss_mask", 0)])
 def test_the_filler_of_a_torch_dataset_carries_no_loss_in_training_or_validation(key, off):
     items = [{key: torch.tensor([row + 1])} for row in range(5)]
-    data = module(
-        train={"dataset": items},
-        validation={"dataset": items},
-        equal_micro_batches=True,
-        micro_batch_size=2,
-        last_batch="pad",
-    )
+    data = module(train={"dataset": items}, validation={"dataset": items}, micro_batch_size=2, last_batch="pad")
     state = data.initial_state()
     for loader in (data.train_dataloader(state), *data.validation_dataloaders(state).values()):
         values = [value for batch in loader for each in batch.micro_batches for value in each[key][:, 0].tolist()]

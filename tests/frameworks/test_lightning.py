@@ -140,6 +140,8 @@ RUNS = {
     "reloading": (SMALL, {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}, 12),
     "pad": ({"train": records(14), "last_batch": "pad"}, {"max_epochs": 2}, 8),
     "carry": ({"train": records(14), "last_batch": "carry"}, {"max_steps": 11}, 11),
+    "carry by epochs": ({"train": records(13), "last_batch": "carry"}, {"max_epochs": 5}, 17),
+    "a schedule by epochs": (SMALL | {"batch_size_schedule": [[0, 8], [16, 4]]}, {"max_epochs": 2}, 6),
     "a schedule": (SMALL | {"batch_size_schedule": [[0, 2], [8, 4]]}, {"max_steps": 14}, 14),
 }
 
@@ -247,8 +249,28 @@ def test_a_resume_with_another_batch_size_goes_on_from_the_same_sample(tmp_path)
     path, config = tmp_path / "7-batch.ckpt", CONFIG | {"global_batch_size": 8}
     saved = torch.load(path, weights_only=True)["LightningData"]
     assert fit(config, path, max_steps=15).trained == plain_loop(config, 15, saved)
-    with pytest.raises(ConfigError, match=r"Use Trainer\(max_steps=13\)"):
-        fit(config, path, max_epochs=2)
+    assert fit(config, path, max_epochs=2).trained == plain_loop(config, 14, saved)
+
+
+def test_lightnings_epochs_are_the_datas_and_each_ends_in_a_validation():
+    model = fit(CONFIG | {"train": records(13), "last_batch": "carry"}, max_epochs=5)
+    assert list(model.validated) == [4, 7, 10, 13, 17]
+    for epochs, steps in [(1, 1), (4, 2), (6, 2), (7, 3)]:
+        tiny = {"train": records(3), "last_batch": "carry", "global_batch_size": 10}
+        assert len(fit(CONFIG | tiny, max_epochs=epochs).trained) == steps
+
+
+def test_a_model_that_asks_for_the_length_of_the_run_resumes_from_any_checkpoint(tmp_path, monkeypatch):
+    def configure_optimizers(model):
+        assert model.trainer.estimated_stepping_batches >= 6
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+
+    monkeypatch.setattr(Recorder, "configure_optimizers", configure_optimizers)
+    config = CONFIG | {"train": records(9), "last_batch": "carry"}
+    unbroken = fit(config, max_epochs=5)
+    fit(config, save_in=tmp_path, max_steps=10)
+    for path in tmp_path.iterdir():
+        assert_goes_on(fit(config, path, max_epochs=5), unbroken, int(path.name.split("-")[0]))
 
 
 def test_validate_sees_every_set_whole_in_a_new_order_and_leaves_training_alone(tmp_path):
@@ -279,9 +301,6 @@ def test_a_checkpoint_saved_after_a_resumed_fit_and_a_validate_is_at_the_end_of_
     [
         ({}, {"accumulate_grad_batches": 2}, "already a whole optimizer step"),
         ({}, {"overfit_batches": 2}, "the same batches in each epoch"),
-        ({"train": records(14), "last_batch": "carry"}, {}, r"Use Trainer\(max_steps=7\)"),
-        ({"batch_size_schedule": [[0, 2], [8, 4]]}, {}, r"Use Trainer\(max_steps=22\)"),
-        ({"batch_size_schedule": [[0, 2], [8, 4]]}, {"max_steps": 1000}, r"Use Trainer\(max_steps=22\)"),
     ],
 )
 def test_a_trainer_setting_that_cannot_be_right_is_refused_before_the_first_step(changes, arguments, message):
