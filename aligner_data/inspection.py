@@ -11,11 +11,13 @@ from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.filters import filter_rows
 from aligner_data.dataset.holdout import hold_outs_of
 from aligner_data.dataset.identities import Identities
+from aligner_data.dataset.lengths import SampleLengths
 from aligner_data.dataset.opened import Indices
-from aligner_data.dataset.selection import Samples
+from aligner_data.dataset.selection import Samples, Selection
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.order.state import DataState
 from aligner_data.order.timeline import Timeline
+from aligner_data.order.token_steps import timeline_of
 from aligner_data.run import Run
 
 _CONTEXT_TOKENS = 8  # more than the bytes of a character
@@ -29,7 +31,7 @@ def check_unchanged(run: Run, state: DataState) -> None:
 
 def describe_step(run: Run, state: DataState) -> list[dict[str, Any]]:
     """The samples of the state's next step, in stream order, each with its rank."""
-    step = next(Timeline(state).steps())
+    step = next(run.timeline(state).steps())
     samples = run.split_of(state).training.describe(step.indices)
     ranks = run.planner.ranks_of(step, samples)
     return [{**describe_sample(run, samples, place), "rank": rank} for place, rank in enumerate(ranks)]
@@ -61,6 +63,8 @@ def describe_sample(run: Run, samples: Samples, place: int) -> dict[str, Any]:
 def deciding_sources(state: DataState, name: str) -> list[str]:
     """The sources that decide the fate of a row of source `name`. The others may have changed or gone."""
     timeline = Timeline(state)
+    if timeline.schedule.budget:
+        return timeline.drawn_sources  # every sample's length moves the steps' ends
     return [
         each
         for each in timeline.drawn_sources
@@ -77,12 +81,14 @@ def find_row(
     """
     state = courses[0][0]
     timeline, names = Timeline(state), list(corpus.sources)
-    source, trained = corpus.sources[name], filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)[name]
-    kept = Identities(corpus, name, trained).kept
-    recorded = {**timeline.sources[name], "kept": timeline.kept(name)}
-    if any(recorded.get(key, value) != value for key, value in {**source.fingerprint, "kept": kept}.items()):
-        raise _changed_since(f"source {name} is not what it was at step {state.step + 1}")
+    rows = filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)
+    for each in names if timeline.schedule.budget else [name]:
+        found = {**corpus.sources[each].fingerprint, "kept": Identities(corpus, each, rows[each]).kept}
+        recorded = {**timeline.sources[each], "kept": timeline.kept(each)}
+        if any(recorded.get(key, value) != value for key, value in found.items()):
+            raise _changed_since(f"source {each} is not what it was at step {state.step + 1}")
 
+    source, trained = corpus.sources[name], rows[name]
     if not (indices := source.samples_of(row) if row >= 0 else range(0)):
         if dropped := source.why_dropped(row):
             return f"{dropped[1]} was dropped before training: {dropped[0]}."
@@ -95,8 +101,11 @@ def find_row(
                 return f"{source.where(indices[0])} was dropped before training: {reason}."
         return f"Row {row} of source {name} is held out for validation."
     parts = source.describe(np.array(indices)).parts.tolist()
+    lengths = SampleLengths(
+        Selection(corpus.sources, {each: rows[each].samples for each in sorted(names)}), corpus.remember
+    )
     return {
-        part: [step for state, last in courses for step in Timeline(state).steps_holding(name, index, last)]
+        part: [step for state, last in courses for step in timeline_of(state, lengths).steps_holding(name, index, last)]
         for index, part in enumerate(parts, first)
     }
 

@@ -21,7 +21,6 @@ from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.loaders.steps import LoaderSteps, Position, TrainingSteps, ValidationSteps, known_state
 from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
-from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 from aligner_data.sampling.megatron import whole_number
 from aligner_data.topology import Topology
@@ -161,10 +160,12 @@ class DataModule:
                 f"A bare count of {n} samples does not say which rules it was counted under. Set data.rules_version=2 "
                 "for a run that began with aligner-data 0.2, or data.rules_version=1 for an older one."
             )
-        return Timeline(self._run.start).at_consumed(n)
+        return self._run.timeline(self._run.start).at_consumed(n)
 
     def skip(self, state: DataState, steps: int = 1) -> DataState:
         """Pass over steps without loading them. It takes the same time for any number.
+
+        Under `global_batch_tokens` it reads the lengths of each epoch that it enters, unless the cache has its index.
 
         Args:
             state: Where to start.
@@ -176,7 +177,8 @@ class DataModule:
         Raises:
             ResumeError: The state belongs to another configuration.
         """
-        return Timeline(self._run_of(state).own(state)).skip(whole_number("steps", steps))
+        run = self._run_of(state)
+        return run.timeline(run.own(state)).skip(whole_number("steps", steps))
 
     def exclude(self, state: DataState, sample_ids: Iterable[Sequence[Any] | None]) -> DataState:
         """Take rows out of the run for good, with all their parts. They stay out when the files change later.

@@ -24,10 +24,12 @@ from aligner_data.dataset.split import TrainValidationSplit
 from aligner_data.errors import ConfigError, DataError, NoStepFitsError, ResumeError, show, suggest
 from aligner_data.loaders.planner import Planner
 from aligner_data.loaders.pool import Pool
+from aligner_data.order.budget import TokenBudget
 from aligner_data.order.differences import differences
 from aligner_data.order.resume import exclude, resume
 from aligner_data.order.state import DataState
 from aligner_data.order.timeline import Timeline
+from aligner_data.order.token_steps import timeline_of
 from aligner_data.sampling.megatron import check_divisible, whole_number
 from aligner_data.topology import Topology
 
@@ -83,6 +85,7 @@ class Run:
             cp_size=topology.cp_size,
         )
         self._check_that_samples_fit_a_pack()
+        self.budget = self._token_budget()
         self.pool = Pool(self.corpus, self.layout, collate_fn)
         self.planner = Planner(
             layout=self.layout,
@@ -125,11 +128,16 @@ class Run:
             hold_outs = hold_outs_of(self.corpus, sources)
             own_cutoffs = tuple(each.cutoff for each in hold_outs.values())
             if own_cutoffs not in self._splits:
-                split = TrainValidationSplit(self.corpus, hold_outs)
+                split = TrainValidationSplit(self.corpus, hold_outs, self.budget)
                 _check_that_a_step_fits(Timeline(split.start))
                 self._splits[own_cutoffs] = split
             self._splits[cutoffs] = self._splits[own_cutoffs]
         return self._splits[cutoffs]
+
+    def timeline(self, state: DataState) -> Timeline:
+        """The steps of a state of this data."""
+        split = self.split_of(state)
+        return timeline_of(state, split.lengths_of(split.training))
 
     def under_rules_of(self, state: DataState) -> "Run":
         """This run if the state has its rules, and otherwise the same config, opened again under the state's."""
@@ -182,8 +190,8 @@ class Run:
     def total_steps(self, epochs: int, state: DataState | None = None) -> int:
         """The steps of a whole run of `epochs` epochs, following the changes that `state` has recorded."""
         if state is None or self.own(state) == self.start:
-            return self.steps_read.setdefault(epochs, Timeline(self.start).total_steps(epochs))
-        return Timeline(state).total_steps(epochs)
+            return self.steps_read.setdefault(epochs, self.timeline(self.start).total_steps(epochs))
+        return self.timeline(state).total_steps(epochs)
 
     def report(self) -> dict[str, dict[str, Any]]:
         """What became of each source's rows in a new run."""
@@ -219,6 +227,25 @@ class Run:
         if hold_out(config) or not isinstance(config.validation, int | float | None) or config.validation_sets:
             key, micro_key = "data.validation_global_batch_size", "validation_micro_batch_size"
             check_divisible(key, self.validation_batch_size, micro_key, validation_micro_batch_size, ranks)
+
+    def _token_budget(self) -> TokenBudget | None:
+        config, layout, ranks = self.config, self.layout, self.topology.dp_size
+        if not (config.global_batch_tokens and layout.pack_to and layout.capacity):
+            return None
+        packs, unit = config.global_batch_tokens // layout.pack_to, ranks * config.micro_batches_multiple_of
+        if packs % unit:
+            choices = [each * layout.pack_to for each in (packs // unit * unit, round_up(packs, unit)) if each]
+            groups = f", in multiples of {config.micro_batches_multiple_of}" if unit > ranks else ""
+            raise ConfigError(
+                f"data.global_batch_tokens={config.global_batch_tokens} makes {packs} packs, which cannot be shared "
+                f"equally among {ranks} ranks{groups}. Use {' or '.join(map(str, choices))}, or another data.pack_to."
+            )
+        if config.weight_schedule and config.last_batch == "drop":
+            raise ConfigError(
+                "With data.global_batch_tokens and last_batch=drop, only reading the whole run would tell where a "
+                "phase of data.weight_schedule starts. Set data.last_batch=pad or carry."
+            )
+        return TokenBudget(packs, layout.capacity, layout.shift, layout.sequence_multiple)
 
     def _check_that_samples_fit_a_pack(self) -> None:
         """The packer never cuts."""

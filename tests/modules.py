@@ -7,7 +7,6 @@ from itertools import islice
 import torch
 
 from aligner_data import DataModule, Topology
-from aligner_data.order.timeline import Timeline
 
 
 def chat(number, length=0):
@@ -90,7 +89,7 @@ def check_resume_at_every_step(build, steps):
     for step, state in enumerate(states[:-1]):
         restored = resumed.restore(saved(state))
         assert restored == state == data.skip(states[0], step)
-        assert restored == Timeline(states[0]).at_consumed(state.consumed_samples)
+        assert restored == data._run.timeline(states[0]).at_consumed(state.consumed_samples)
         rest = list(islice(walk(resumed, restored), steps - step))
         assert [plain(batch) for batch, _ in rest] == [plain(batch) for batch, _ in unbroken[step:]]
         assert rest[-1][1] == states[-1]

@@ -63,7 +63,7 @@ DATA_KEYS = """{
     micro_batch_size: 4, batch_size_schedule: null, last_batch: drop, on_change: error,
     validation_global_batch_size: null, validation_micro_batch_size: null, validation_shuffle: fresh,
     limit_val_batches: 1.0, layout: huggingface, pack_to: null, pack_fixed_shape: false, balance: true,
-    equal_micro_batches: null,
+    equal_micro_batches: null, global_batch_tokens: null,
     pad_to_multiple_of: null, num_workers: 0, pin_memory: false, cache_dir: null, prepare_processes: null,
     match_inference: false, keep_special_tokens: null, tokenizer_kwargs: null, hold_out_by: row, deduplicate: null,
     validation_by_source: false, decontaminate: null, weight_by: samples, weight_schedule: null,

@@ -39,8 +39,9 @@ def deal_unequally(widths: np.ndarray, *, count: int, ranks: int) -> list[list[M
     order = _longest_first(widths)
     places, falling = order.tolist(), widths[order].tolist()
     runs = sorted(_cut_by_cost(falling, count))
-    micro_batches = [places[start:stop] for _, start, stop in runs]
-    return _deal_whole(micro_batches, [-cost for cost, _, _ in runs], count=count, ranks=ranks, filler=len(places))
+    missing = count - len(runs)
+    micro_batches = [places[start:stop] for _, start, stop in runs] + [[len(places)]] * missing
+    return _deal_whole(micro_batches, [-cost for cost, _, _ in runs] + [0] * missing, ranks)
 
 
 def deal_packed(
@@ -54,22 +55,33 @@ def deal_packed(
         rank_samples[rank].append(place)
     packs = [_best_fit(places, costs, capacity) for places in rank_samples]
     most = -(-max(map(len, packs)) // multiple_of) * multiple_of
-    for own in packs:
-        while len(own) < most:
-            fullest = max(own, key=len, default=[])
-            own.append([fullest.pop()] if len(fullest) > 1 else [len(costs)])
+    return [_spread(own, most, filler=len(costs)) for own in packs]
+
+
+def deal_packs(lengths: np.ndarray, *, count: int, ranks: int, capacity: int, balance: bool) -> list[list[MicroBatch]]:
+    """`count` packs, as many for each rank. What a pack holds does not depend on the ranks."""
+    costs = [*lengths.tolist(), 0]
+    packs = _spread(_best_fit(_longest_first(lengths).tolist(), costs, capacity), count, filler=len(lengths))
+    if not balance:
+        return [packs[rank::ranks] for rank in range(ranks)]
+    return _deal_whole(packs, [sum(map(costs.__getitem__, pack)) for pack in packs], ranks)
+
+
+def _spread(packs: list[MicroBatch], count: int, *, filler: int) -> list[MicroBatch]:
+    """Make up `count` packs, with a sample from the one that has most or, when none has two, with filler."""
+    while len(packs) < count:
+        fullest = max(packs, key=len, default=[])
+        packs.append([fullest.pop()] if len(fullest) > 1 else [filler])
     return packs
 
 
-def _deal_whole(
-    micro_batches: list[MicroBatch], costs: list[int], *, count: int, ranks: int, filler: int
-) -> list[list[MicroBatch]]:
-    """Deal micro-batches, which come costliest first, and as many of filler as make up `count`."""
-    missing = count - len(micro_batches)
-    owners = _share_out(np.array(costs + [0] * missing), ranks, most=count // ranks)
+def _deal_whole(micro_batches: list[MicroBatch], costs: list[int], ranks: int) -> list[list[MicroBatch]]:
+    if ranks == 1:
+        return [micro_batches]
+    order = _longest_first(loads := np.array(costs))
     hands: list[list[MicroBatch]] = [[] for _ in range(ranks)]
-    for rank, micro_batch in zip(owners.tolist(), micro_batches + [[filler]] * missing, strict=True):
-        hands[rank].append(micro_batch)
+    for number, rank in zip(order, _share_out(loads[order], ranks, most=len(costs) // ranks), strict=True):
+        hands[rank].append(micro_batches[number])
     return hands
 
 

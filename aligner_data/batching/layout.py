@@ -1,5 +1,6 @@
 """What the tensor layouts share: the rules of a micro-batch's shape."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,9 +38,19 @@ class Layout(ABC):
             )
 
     @property
+    def shift(self) -> int:
+        """How many fewer slots than tokens a sequence takes."""
+        return 0
+
+    @property
+    def sequence_multiple(self) -> int:
+        """What the room of each sequence is a multiple of."""
+        return 1
+
+    @property
     def multiple(self) -> int:
         """What a micro-batch's length is a multiple of."""
-        return self.pad_to_multiple_of
+        return math.lcm(self.pad_to_multiple_of, self.sequence_multiple)
 
     @property
     def capacity(self) -> int | None:
@@ -52,7 +63,7 @@ class Layout(ABC):
 
     def packed_length(self, length: Any) -> Any:
         """The room that a sequence of `length` tokens takes in a pack. It works on arrays too."""
-        return length
+        return round_up(length - self.shift, self.sequence_multiple)
 
     @abstractmethod
     def micro_batches(self, sequences: Sequences, counts: Sequence[int]) -> list[dict[str, Any]]:
@@ -77,16 +88,11 @@ class Layout(ABC):
             widths = widths if self.multiple == 1 else round_up(widths, self.multiple)
             shapes = list(zip(counts, widths.tolist(), strict=True))
             return Grid(lengths, widths.repeat(counts), shapes, pad_left=pad_left)
-        slots = round_up(lengths, self._sequence_multiple)
+        slots = round_up(lengths, self.sequence_multiple)
         used = np.add.reduceat(slots, firsts)
         widths = np.full(len(counts), self.pack_to) if self.pack_fixed_shape else round_up(used, self.multiple)
         slots[np.cumsum(counts) - 1] += widths - used
         return Grid(lengths, slots, [(1, width) for width in widths.tolist()])
-
-    @property
-    def _sequence_multiple(self) -> int:
-        """What the room of each sequence in a pack is a multiple of."""
-        return 1
 
 
 def round_up(value: Any, multiple: int) -> Any:

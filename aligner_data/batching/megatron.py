@@ -1,6 +1,5 @@
 """The `megatron` layout: each sample shifted by one, then sliced for context parallelism."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from aligner_data.batching.grid import positions
-from aligner_data.batching.layout import Layout, round_up, split_by
+from aligner_data.batching.layout import Layout, split_by
 from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences
 from aligner_data.errors import ConfigError
 
@@ -19,11 +18,12 @@ class MegatronLayout(Layout):
     """Labels are always valid ids, because Megatron's cross-entropy does not ignore -100."""
 
     @property
-    def multiple(self) -> int:
-        return math.lcm(self.pad_to_multiple_of, self._sequence_multiple)
+    def shift(self) -> int:
+        return int(self.use == "predict")
 
-    def packed_length(self, length: Any) -> Any:
-        return round_up(length - (self.use == "predict"), self._sequence_multiple)
+    @property
+    def sequence_multiple(self) -> int:
+        return 2 * self.cp_size if self.cp_size > 1 and self.use != "generate" else 1
 
     def micro_batches(self, sequences: Sequences, counts: Sequence[int]) -> list[dict[str, Any]]:
         from torch import from_numpy
@@ -44,7 +44,7 @@ class MegatronLayout(Layout):
         slots_of_each, lengths_of_each = split_by(grid.slots, counts), split_by(lengths, counts)
         for micro_batch, slots, own_lengths in zip(micro_batches, slots_of_each, lengths_of_each, strict=True):
             offsets = np.cumsum([0, *slots], dtype=np.int32) if self.pack_to else (0, slots[0])
-            if self._sequence_multiple > 1:
+            if self.sequence_multiple > 1:
                 micro_batch |= self._sliced(micro_batch, dict.fromkeys(cells, 1), offsets)
             if self.use != "predict":  # no mask says where these sequences end
                 micro_batch["lengths"] = from_numpy(own_lengths.astype(np.int64))
@@ -72,10 +72,6 @@ class MegatronLayout(Layout):
     def import_dependencies(self) -> None:
         if self.pack_to:
             _packed_seq_params_class()  # the import takes seconds: pay once, not in each epoch's new workers
-
-    @property
-    def _sequence_multiple(self) -> int:
-        return 2 * self.cp_size if self.cp_size > 1 and self.use != "generate" else 1
 
     def _columns(self, sequences: Sequences) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The columns under Megatron's names, and their lengths. To predict, n tokens give n - 1 inputs."""

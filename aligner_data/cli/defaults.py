@@ -59,7 +59,7 @@ def describe_settings(config: DataConfig) -> str:
     """The keys for which the commands have other defaults than a `DataModule`, and which decide what a step holds."""
     is_hold_out = isinstance(config.validation, int | float | None)
     values = {"validation": config.validation or "null"} if is_hold_out and not config.validation_sets else {}
-    size = "global_batch_tokens" if getattr(config, "global_batch_tokens", None) else "global_batch_size"
+    size = "global_batch_tokens" if config.global_batch_tokens else "global_batch_size"
     values |= {key: getattr(config, key) for key in (size, "micro_batch_size", "seed")}
     return "Settings: " + " ".join(f"data.{key}={value}" for key, value in values.items())
 

@@ -80,7 +80,7 @@ class Stretch:
         for step, sample_ids in self.exclusions:
             if step < last_step:
                 yield state, step
-                state = run.exclude(Timeline(state).skip(step - state.step), sample_ids)
+                state = run.exclude(run.timeline(state).skip(step - state.step), sample_ids)
         yield state, last_step
 
     def open(self, only: Sequence[str] | None = None) -> Corpus:

@@ -27,7 +27,6 @@ def _show(config: DictConfig) -> None:
     # `--cfg job` and a misspelt key should not wait for these.
     from aligner_data.cli.launches import steps_so_far, stretches_of
     from aligner_data.inspection import describe_step
-    from aligner_data.order.timeline import Timeline
 
     app.required(config, "step", "1")
     step, stretches = config.step, stretches_of(config)
@@ -41,7 +40,7 @@ def _show(config: DictConfig) -> None:
     stretch = [each for each in stretches if each.state.step < step][-1]
     run = stretch.run()
     *_, (state, _) = stretch.courses(run, step)
-    state = Timeline(state).skip(step - 1 - state.step)
+    state = run.timeline(state).skip(step - 1 - state.step)
     samples, trained = describe_step(run, state), steps_so_far(config)
 
     status = "planned" if trained is None else "trained" if step <= trained else "to_come"

@@ -1,6 +1,7 @@
 """What `prepare` tells of the prepared data. Unlike a start of training, it reads every row's length and hash."""
 
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from rich.table import Table
 from aligner_data.cli.terminal import legend, print_sample, printable
 from aligner_data.dataset.opened import described_in_blocks
 from aligner_data.inspection import describe_sample
-from aligner_data.order.timeline import Timeline
 from aligner_data.run import Run
 
 _BAR_WIDTH = 40
+_SAMPLES_FOR_FILL = 10_000
 _COUNTED = {
     "equal_rows": "rows repeat an earlier one",
     "held_out_unused": "held-out rows are not validated on, because another row trains on their prompt or text",
@@ -50,6 +51,10 @@ def describe_preparation(run: Run) -> Iterator[str]:
     for name, source in corpus.tokenized.items():
         if source.added_samples:
             yield f"{name}: splitting adds {source.added_samples:,} samples and {source.added_tokens:,} tokens."
+    if corpus.trains_on_text:
+        steps = takewhile(lambda step: step.first_sample < _SAMPLES_FOR_FILL, run.timeline(run.start).steps())
+        fill = run.planner.fill(own := list(steps), run.split_of(None).training)
+        yield f"The fill is {fill:.1%}: that share of the slots holds real tokens in the first {len(own):,} steps."
     if corpus.banned_prompts:
         matched = sum(len(rows.dropped.get("contaminated", ())) for rows in run.split_of(None).trained.values())
         prompts = len(corpus.banned_prompts.hashes)
@@ -107,10 +112,12 @@ def _details(report: Mapping[str, Any]) -> Iterator[str]:
 
 def _planned_mix(run: Run, steps: int) -> Iterator[tuple[str, Table]]:
     """For each phase, a heading and what each source gives. Tokens are expected values, from its mean lengths."""
-    timeline, totals = Timeline(run.start), {name: rows.totals for name, rows in run.split_of(None).trained.items()}
+    timeline, totals = run.timeline(run.start), {name: rows.totals for name, rows in run.split_of(None).trained.items()}
     end, epoch = timeline.skip(steps).consumed_samples, timeline.schedule.samples_per_epoch
     phases = timeline.phases
-    edges = [min(timeline.reaching(start).consumed_samples, end) for start, _ in phases] + [end]
+    edges = [min(start if run.budget else timeline.reaching(start).consumed_samples, end) for start, _ in phases] + [
+        end
+    ]
     for number, (start, shares) in enumerate(phases, 1):
         draws = edges[number] - edges[number - 1]
         heading = f"The mix in {steps:,} steps, with {epoch:,} samples an epoch"

@@ -9,10 +9,13 @@ from aligner_data.encoding.lengths import check_room_for_prompt
 from aligner_data.errors import ConfigError, suggest
 from aligner_data.tasks import TASKS
 
+_MOST_TOKENS = 2**28
+
 
 def check_combinations(config: DataConfig) -> None:
     """Refuse keys of the `data` node that cannot hold together."""
     _check_task(config)
+    _check_token_budget(config)
     if config.pack_fixed_shape and not config.pack_to:
         raise ConfigError("data.pack_fixed_shape=true pads to data.pack_to, which is not set. Set data.pack_to.")
     if config.micro_batches_multiple_of != 1 and not config.pack_to:
@@ -73,6 +76,27 @@ def _check_task(config: DataConfig) -> None:
         raise ConfigError(
             f"data.weight_by=loss_tokens does not apply to task={task.name}, in which no token carries loss. Use "
             "tokens or samples."
+        )
+
+
+def _check_token_budget(config: DataConfig) -> None:
+    if not (tokens := config.global_batch_tokens):
+        return
+    if why := TASKS[config.task].why_not_packed:
+        raise ConfigError(f"data.global_batch_tokens needs packing, which task={config.task} lacks: {why}. Remove it.")
+    if not (pack_to := config.pack_to):
+        raise ConfigError("data.global_batch_tokens counts packs of data.pack_to tokens, which is not set. Set it.")
+    if tokens % pack_to:
+        nearest = max(1, round(tokens / pack_to)) * pack_to
+        raise ConfigError(
+            f"data.global_batch_tokens={tokens} is not a multiple of data.pack_to={pack_to}. Use {nearest}."
+        )
+    if tokens > _MOST_TOKENS:
+        raise ConfigError(f"data.global_batch_tokens={tokens} is too large. Use {_MOST_TOKENS} or less.")
+    if config.batch_size_schedule:
+        raise ConfigError(
+            "data.batch_size_schedule counts samples, and data.global_batch_tokens counts tokens. Remove one of the "
+            "two. To ramp up a budget, resume with a larger one."
         )
 
 

@@ -66,6 +66,7 @@ class DataConfig:
     split_seed: int = 0
     shuffle: bool = True
     global_batch_size: int = 32
+    global_batch_tokens: int | None = None
     micro_batch_size: int = 4
     batch_size_schedule: Any = None
     last_batch: str | None = None

@@ -30,6 +30,7 @@ _LEAST = {
     "samples_per_epoch": 1,
     "max_length": 2,
     "global_batch_size": 1,
+    "global_batch_tokens": 2,
     "micro_batch_size": 1,
     "validation_global_batch_size": 1,
     "validation_micro_batch_size": 1,

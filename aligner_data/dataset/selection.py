@@ -1,6 +1,8 @@
 """Some samples of some sources, counted one after another: what a training mix or a validation set draws from."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import repeat
 from typing import NamedTuple
 
@@ -49,6 +51,14 @@ class Selection:
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
+
+    @cached_property
+    def key(self) -> list[str]:
+        """Names these very samples and their tokens, for the cache."""
+        return [
+            f"{source.key} {len(own) if isinstance(own, range) else hashlib.sha256(own.tobytes()).hexdigest()}"
+            for _, source, own in self._sources
+        ]
 
     def describe(self, indices: np.ndarray) -> Samples:
         """One or more samples of the selection. The work in Python goes by source, not by sample."""

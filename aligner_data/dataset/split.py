@@ -15,11 +15,13 @@ from aligner_data.dataset.filters import filter_rows
 from aligner_data.dataset.holdout import HoldOut, hold_outs_of
 from aligner_data.dataset.identities import Identities
 from aligner_data.dataset.leaks import shared_with_training, validated_samples
+from aligner_data.dataset.lengths import SampleLengths
 from aligner_data.dataset.opened import Indices, first_sample
 from aligner_data.dataset.selection import Selection
 from aligner_data.dataset.settings import run_settings, source_settings
 from aligner_data.dataset.weights import drawn_sources, sample_weights, samples_per_epoch, sizing_of
 from aligner_data.errors import DataError, NothingHeldOutError
+from aligner_data.order.budget import TokenBudget
 from aligner_data.order.resume import Data
 from aligner_data.order.timeline import TrainingSource, first_state
 
@@ -42,7 +44,8 @@ class TrainValidationSplit:
         data: All that a resume needs of this.
     """
 
-    def __init__(self, corpus: Corpus, hold_outs: dict[str, HoldOut]) -> None:
+    def __init__(self, corpus: Corpus, hold_outs: dict[str, HoldOut], budget: TokenBudget | None = None) -> None:
+        self._lengths: dict[Selection, SampleLengths] = {}
         self._corpus, self.hold_outs = corpus, hold_outs
         config, sources = corpus.config, corpus.sources
         self._drawn = drawn_sources(config, corpus.training)
@@ -75,10 +78,17 @@ class TrainValidationSplit:
             sources=entries,
             weights=sample_weights(config, corpus.training, totals),
             batch_sizes=schedule_of(config),
+            budget=budget,
             last_batch=config.last_batch,
             samples_per_epoch=samples_per_epoch(config, corpus.training, totals),
         )
         self.data = Data(self.start, sizing_of(config, corpus.training, self._drawn), self.identities)
+
+    def lengths_of(self, selection: Selection) -> SampleLengths:
+        """The lengths of `training` or of a validation set, for steps that are counted in tokens."""
+        if selection not in self._lengths:
+            self._lengths[selection] = SampleLengths(selection, self._corpus.remember)
+        return self._lengths[selection]
 
     def report(self) -> dict[str, dict[str, Any]]:
         """What became of each source's rows."""

@@ -7,8 +7,16 @@ from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 
-from aligner_data.batching.deal import MicroBatch, deal_by_length, deal_in_order, deal_packed, deal_unequally
-from aligner_data.batching.layout import Layout
+from aligner_data.batching.deal import (
+    MicroBatch,
+    deal_by_length,
+    deal_in_order,
+    deal_packed,
+    deal_packs,
+    deal_unequally,
+)
+from aligner_data.batching.layout import Layout, round_up
+from aligner_data.batching.sequences import FILLER_LENGTH
 from aligner_data.dataset.selection import Samples, Selection
 from aligner_data.order.steps import Step
 
@@ -65,6 +73,24 @@ class Planner:
                 ranks[place] = (number - step.rotation) % self.ranks
         return ranks[: len(samples.rows)]
 
+    def fill(self, steps: Iterable[Step], selection: Selection) -> float:
+        """The share of these steps' slots that hold real tokens. Under a token budget, every pack counts as full."""
+        layout, tokens, slots = self.layout, 0, 0
+        for step in steps:
+            samples = selection.describe(step.indices)
+            tokens += int((samples.lengths - layout.shift).sum())
+            # Filler's place is past the real ones.
+            lengths = np.vstack([samples.lengths, np.full(samples.lengths.shape[1], FILLER_LENGTH)])
+            for places in chain.from_iterable(self._deal(step, samples)):
+                own = lengths.take(places, axis=0, mode="clip")
+                if not layout.pack_to:
+                    slots += own.size * layout.padded_length(int(own.max()))
+                elif step.packs or layout.pack_fixed_shape:
+                    slots += layout.pack_to
+                else:
+                    slots += round_up(int(layout.packed_length(own).sum()), layout.multiple)
+        return tokens / slots
+
     def plan_samples(self, samples: Samples, places: list[int], groups: int | np.ndarray) -> Plan:
         """Exactly the samples at `places`, in order, on this rank."""
         capacity = self.layout.capacity
@@ -81,6 +107,8 @@ class Planner:
     def _deal(self, step: Step, samples: Samples) -> np.ndarray | list[list[MicroBatch]]:
         if capacity := self.layout.capacity:
             lengths, multiple = self._packed_lengths(samples), self.micro_batches_multiple_of
+            if step.packs:
+                return deal_packs(lengths, count=step.packs, ranks=self.ranks, capacity=capacity, balance=self.balance)
             return deal_packed(lengths, ranks=self.ranks, capacity=capacity, balance=self.balance, multiple_of=multiple)
         sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
         if self.balance and step.size > self.micro_batch_size and samples.lengths.size:

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aligner_data.errors import ResumeError
 from aligner_data.loaders.planner import Plan, Planner
 from aligner_data.order.state import DataState
-from aligner_data.order.steps import validation_steps
+from aligner_data.order.steps import Step, validation_steps
 from aligner_data.order.timeline import Timeline
+from aligner_data.order.token_steps import TokenValidation
 
 if TYPE_CHECKING:
     from aligner_data.run import Run
@@ -26,7 +27,7 @@ class LoaderSteps(ABC):
     planner: Planner
     count: int
     total_samples: int
-    global_batch_size: int
+    global_batch_size: int | None  # None if steps are counted in tokens
     last_batch: str
 
     def __init__(self, run: "Run", position: Position) -> None:
@@ -62,13 +63,13 @@ class TrainingSteps(LoaderSteps):
     @cached_property
     def count(self) -> int:  # type: ignore[override]
         state = known_state(self.run, self._position)
-        return Timeline(state).steps_left_in_epoch if state.step else self.run.total_steps(1, state)
+        return self.run.timeline(state).steps_left_in_epoch if state.step else self.run.total_steps(1, state)
 
     def consumed_samples(self) -> int:
         return self.state().consumed_samples
 
     def plans(self, state: DataState) -> Iterator[Plan]:
-        return self.planner.plans(Timeline(state).steps(), self.run.split_of(state).training)
+        return self.planner.plans(self.run.timeline(state).steps(), self.run.split_of(state).training)
 
 
 class ValidationSteps(LoaderSteps):
@@ -78,32 +79,41 @@ class ValidationSteps(LoaderSteps):
 
     def __init__(self, run: "Run", position: Position, name: str, total_samples: int) -> None:
         super().__init__(run, position)
-        self.planner, self.global_batch_size = run.validation_planner, run.validation_batch_size
-        self._name, self.total_samples, self.count = name, total_samples, self._steps_for(total_samples)
+        self._budget = None if run.config.validation_global_batch_size else run.budget
+        self.planner, self.global_batch_size = (
+            run.validation_planner,
+            None if self._budget else run.validation_batch_size,
+        )
+        self._name, self.total_samples = name, total_samples
+        self.count, _ = self._steps(known_state(run, position))
 
     def plans(self, state: DataState) -> Iterator[Plan]:
         chosen = self.run.split_of(state).validation.get(self._name)
-        if (count := self._steps_for(len(chosen)) if chosen else 0) != self.count:
+        count, steps = self._steps(state) if chosen else (0, iter(()))
+        if count != self.count:
             warnings.warn(
                 f"This run began on an earlier version of the data, so it validates in {count} steps, and this "
                 f"loader's len says {self.count}. For a true len, build the loader from the state, not a function.",
                 stacklevel=2,
             )
-        if not chosen:
-            return iter(())
-        steps = validation_steps(
-            name=self._name,
-            rows=len(chosen),
-            rows_per_run=min(len(chosen), count * self.global_batch_size),
-            batch_size=self.global_batch_size,
-            mode=self.run.config.validation_shuffle,
-            seed=state.seed,
-            run=state.validation_runs,
-        )
-        return self.planner.plans(steps, chosen)
+        return self.planner.plans(steps, chosen) if chosen else iter(())
 
-    def _steps_for(self, samples: int) -> int:
-        steps, limit = -(-samples // self.global_batch_size), self.run.config.limit_val_batches
+    def _steps(self, state: DataState) -> tuple[int, Iterator[Step]]:
+        """How many steps the state's next run has, and those steps."""
+        split, size = self.run.split_of(state), self.run.validation_batch_size
+        chosen = split.validation[self._name]
+        order: dict[str, Any] = {"name": self._name, "rows": len(chosen), "seed": state.seed}
+        order["mode"] = self.run.config.validation_shuffle
+        if self._budget:
+            cut = TokenValidation(**order, budget=self._budget, lengths=split.lengths_of(chosen))
+            count = self._limited(len(cut))
+            return count, cut.steps(count, state.validation_runs)
+        count = self._limited(-(-len(chosen) // size))
+        rows = min(len(chosen), count * size)
+        return count, validation_steps(**order, rows_per_run=rows, batch_size=size, run=state.validation_runs)
+
+    def _limited(self, steps: int) -> int:
+        limit = self.run.config.limit_val_batches
         return min(steps, limit if isinstance(limit, int) else max(1, int(steps * Fraction(str(limit)))))
 
 

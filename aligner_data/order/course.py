@@ -59,7 +59,7 @@ class Course:
         """Tells apart the batches of runs that have other rows or shares."""
         parts = [f"{source.kept} {source.drawn} {zlib.crc32(source.excluded)}" for source in self.mix.sources.values()]
         parts += [f"{phase.start} {name} {share}" for phase in self.phases for name, share in phase.shares.items()]
-        return zlib.crc32(f"{self.at.step} {' '.join(parts)}".encode())
+        return zlib.crc32(f"{self.at.step} {self.schedule.budget} {' '.join(parts)}".encode())
 
     @cached_property
     def drawn_sources(self) -> dict[str, SourceState]:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from aligner_data.order.record import WHEN_ABSENT, Record
+from aligner_data.order.schedule import StepSchedule
 from aligner_data.order.state import DataState
 
 # The values of these keys mean nothing to a reader.
@@ -43,8 +44,7 @@ def differences(saved: DataState, current: DataState) -> list[Difference]:
         found.append(Difference(Rule.IF_MEANT, _changed("last_batch", was, is_now)))
     if (was := before.plan.samples_per_epoch) != (is_now := now.plan.samples_per_epoch):
         found.append(Difference(Rule.IF_MEANT, _changed("samples_per_epoch", was, is_now), follows_sizes=True))
-    if (was := before.schedule.batch_sizes) != (is_now := now.schedule.batch_sizes):
-        was, is_now = (sizes[0][1] if len(sizes) == 1 else [*map(list, sizes)] for sizes in (was, is_now))
+    if (was := _step_size(before.schedule)) != (is_now := _step_size(now.schedule)):
         found.append(Difference(Rule.ALWAYS, _changed("the global batch size", was, is_now)))
     return found
 
@@ -55,6 +55,11 @@ def changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, 
         return {}  # every new loader asks, and this is the usual answer
     pairs = {key: (old.get(key, WHEN_ABSENT.get(key)), new.get(key, WHEN_ABSENT.get(key))) for key in {**new, **old}}
     return {key: (was, is_now) for key, (was, is_now) in pairs.items() if was != is_now}
+
+
+def _step_size(schedule: StepSchedule) -> object:
+    sizes = schedule.batch_sizes
+    return schedule.budget or (sizes[0][1] if len(sizes) == 1 else [*map(list, sizes)])
 
 
 def _changed(label: str, old: Any, new: Any, key: str = "") -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aligner_data.order.budget import TokenBudget
 from aligner_data.order.course import Course, Detour, Mix, Phase, Plan, Shares
 from aligner_data.order.passes import Revision
 from aligner_data.order.schedule import Progress, StepSchedule
@@ -46,6 +47,7 @@ class Record:
     course: Course
     past: tuple[PastCourse, ...] = field(default=(), hash=False)
     changes: tuple[tuple[int, str], ...] = field(default=(), hash=False)  # the step, and what changed after it
+    epoch_starts: tuple[Progress, ...] = ()  # under a token budget, where no arithmetic finds them again
 
     def turned_to(self, course: Course) -> "Record":
         """The record with a new course. The old one leaves a trace only if an epoch ended in it."""
@@ -62,6 +64,7 @@ class Record:
             "sources": self.entries,
             "changes": self.changes,
             "past": [[each.at, _schedule_json(each.schedule), each.until] for each in self.past],
+            "epoch_starts": self.epoch_starts,
             "at": course.at,
             "schedule": _schedule_json(course.schedule),
             "plan": course.plan,
@@ -88,7 +91,8 @@ class Record:
         )
         past = tuple(PastCourse(Progress(*at), _schedule(**own), Progress(*until)) for at, own, until in stored["past"])
         changes = tuple((step, what) for step, what in stored["changes"])
-        return cls(stored["settings"], stored["sources"], course, past, changes)
+        epoch_starts = tuple(Progress(*at) for at in stored["epoch_starts"])
+        return cls(stored["settings"], stored["sources"], course, past, changes, epoch_starts)
 
 
 def as_recorded(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,11 +102,12 @@ def as_recorded(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _schedule_json(schedule: StepSchedule) -> dict[str, Any]:
-    return {key: getattr(schedule, key) for key in ("batch_sizes", "last_batch", "samples_per_epoch")}
+    return {key: getattr(schedule, key) for key in ("batch_sizes", "last_batch", "samples_per_epoch", "budget")}
 
 
-def _schedule(batch_sizes: list[list[int]], last_batch: str, samples_per_epoch: int) -> StepSchedule:
-    return StepSchedule(tuple((start, size) for start, size in batch_sizes), last_batch, samples_per_epoch)
+def _schedule(batch_sizes: list[list[int]], last_batch: str, samples_per_epoch: int, budget: Any) -> StepSchedule:
+    sizes = tuple((start, size) for start, size in batch_sizes)
+    return StepSchedule(sizes, last_batch, samples_per_epoch, budget and TokenBudget(*budget))
 
 
 def _source_json(source: SourceState) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from aligner_data.errors import ConfigError
+from aligner_data.order.budget import TokenBudget
 
 
 class Progress(NamedTuple):
@@ -19,11 +20,15 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StepSchedule:
-    """`batch_sizes` holds (consumed samples, global batch size), ascending from 0. Under `drop` each size must fit."""
+    """`batch_sizes` holds (consumed samples, global batch size), ascending from 0. Under `drop` each size must fit.
+
+    With a `budget` the one size is 1, so that the methods count single draws, and `TokenTimeline` counts the steps.
+    """
 
     batch_sizes: tuple[tuple[int, int], ...]
     last_batch: str
     samples_per_epoch: int
+    budget: TokenBudget | None = None
 
     def batch_size(self, at: Progress) -> int:
         """The global batch size of the step that starts at `at`, filler included."""

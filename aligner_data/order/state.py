@@ -91,16 +91,18 @@ class DataState:
             raise ResumeError(
                 "This batch is not a training step. After a validation run, call state.advance_validation() instead."
             )
-        at = self._progress
-        if batch.span != self._span_at(at):
-            step = StepSpan(*batch.span).step
+        at, schedule = self._progress, self._record.course.schedule
+        # Under a token budget, only the batch knows how far its step goes.
+        known = len(StepSpan._fields) - bool(schedule.budget)
+        if batch.span[:known] != self._span_at(at)[:known]:
+            step = batch.span[StepSpan._fields.index("step")]
             found = f"step {step + 1}" if step != self.step else "a step of another run"
             raise ResumeError(
                 f"The state's next step is {self.step + 1}, but this batch is {found}. Write `state = "
                 "state.advance(batch)` once for each batch, before any exclude(), and build a new loader after "
                 "skip(), exclude() or restore(). A Cursor advances its state by itself."
             )
-        return self._at(self._record.course.schedule.after_one(at))
+        return self._after_tokens(1, *batch.span[known:]) if schedule.budget else self._at(schedule.after_one(at))
 
     def advance_validation(self) -> "DataState":
         """Count one validation run as done. The training steps do not depend on it.
@@ -142,6 +144,15 @@ class DataState:
             _offset=at.offset,
             _record=self._record,
         )
+
+    def _after_tokens(self, steps: int, samples: int, passed_over: int) -> "DataState":
+        """The state after some steps of one epoch under a token budget, and the draws that `drop` then passes over."""
+        record, offset = self._record, self._offset + samples + passed_over
+        at = Progress(self.step + steps, self.consumed_samples + samples, self.epoch, offset)
+        state = self._at(at := record.course.schedule.settle(at))
+        if at.epoch == self.epoch:
+            return state
+        return replace(state, _record=replace(record, epoch_starts=(*record.epoch_starts, at)))
 
     def _span_at(self, at: Progress) -> StepSpan:
         course, changes = self._record.course, len(self._record.changes)

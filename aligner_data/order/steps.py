@@ -7,6 +7,7 @@ import numpy as np
 
 from aligner_data.order.blend import MOST_DRAWS
 from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, hashes_at, permute, stream_key
+from aligner_data.order.schedule import StepSchedule
 from aligner_data.order.state import DataState
 from aligner_data.order.stream import Stream
 
@@ -19,12 +20,12 @@ class Step(NamedTuple):
     first_sample: int  # the real samples before it
     rotation: int  # a hash that shifts the ranks, so that none is tied to a source or to the longest sample
     span: tuple[int, ...] | None = None  # what `DataState.advance` checks
+    packs: int | None = None  # if it is counted in tokens
 
 
-def training_steps(state: DataState, stream: Stream) -> Iterator[Step]:
+def training_steps(state: DataState, schedule: StepSchedule, stream: Stream) -> Iterator[Step]:
     """The steps from `state` to the end of its epoch."""
-    course, at = state._record.course, state._progress
-    schedule, rotation_key, block = course.schedule, stream_key("ranks", state.seed), 0
+    at, rotation_key, block = state._progress, stream_key("ranks", state.seed), 0
     while at.epoch == state.epoch:
         seed, changes, checksum, step, draw, samples = state._span_at(at)
         size, consumed = schedule.batch_size(at), at.consumed_samples

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from aligner_data.errors import ConfigError
+from aligner_data.order.budget import TokenBudget
 from aligner_data.order.course import Course, Mix, Phase, Plan, shares_of
 from aligner_data.order.record import Record, as_recorded
 from aligner_data.order.schedule import Progress, StepSchedule
@@ -32,16 +33,19 @@ def first_state(
     batch_sizes: Sequence[tuple[int, int]],
     last_batch: str,
     samples_per_epoch: int | None = None,
+    budget: TokenBudget | None = None,
 ) -> DataState:
     """The state before a run's first step.
 
     `settings` is what a resume compares beside the sources, which include those that are never drawn. `weights` and
     `batch_sizes` start at 0 consumed samples. By default an epoch is all samples of the sources that any phase draws.
+    A `budget` takes the place of `batch_sizes`.
     """
     phases = tuple(Phase(start, shares_of(by_name)) for start, by_name in weights)
     drawn = {name for phase in phases for name in phase.shares}
     samples_per_epoch = samples_per_epoch or sum(sources[name].size for name in drawn)
-    schedule = StepSchedule(tuple((start, size) for start, size in batch_sizes), last_batch, samples_per_epoch)
+    sizes = ((0, 1),) if budget else tuple((start, size) for start, size in batch_sizes)
+    schedule = StepSchedule(sizes, last_batch, samples_per_epoch, budget)
     mix = Mix({name: SourceState(sources[name].size, sources[name].kept) for name in sorted(sources)}, phases[0].shares)
     course = Course(Progress(), schedule, mix, phases, Plan(phases, samples_per_epoch))
     entries = {name: as_recorded(sources[name].entry) for name in sorted(sources)}
@@ -50,6 +54,8 @@ def first_state(
 
 class Timeline:
     """What a state has recorded, and what its run does next. Every answer is arithmetic, with no replay of steps.
+
+    Steps that are counted in tokens need the samples' lengths, so ask about those through `Run.timeline`.
 
     Attributes:
         settings: The settings that a resume compares. A key that is None or says nothing is left out.
@@ -71,14 +77,14 @@ class Timeline:
         return {**self.settings, "rules_version": self._state.rules_version, "last_batch": self.schedule.last_batch}
 
     @property
-    def batch_size(self) -> int:
-        """The global batch size of the next step."""
-        return self.schedule.batch_size(self._at)
+    def batch_size(self) -> int | None:
+        """The global batch size of the next step, or None under a token budget."""
+        return None if self.schedule.budget else self.schedule.batch_size(self._at)
 
     @property
     def steps_left_in_epoch(self) -> int:
         """The steps to the end of the state's epoch: at least one."""
-        return self.schedule.steps_left_in_epoch(self._at)
+        return self._in_samples.steps_left_in_epoch(self._at)
 
     @property
     def drawn_sources(self) -> list[str]:
@@ -97,36 +103,41 @@ class Timeline:
 
     def steps(self) -> Iterator[Step]:
         """The steps from the state to the end of its epoch."""
-        return training_steps(self._state, self._stream())
+        return training_steps(self._state, self._in_samples, self._stream())
 
     def skip(self, steps: int) -> DataState:
         """The state `steps` steps later. Raises a `ConfigError` beyond the end of the order."""
-        at = self.schedule.after(self._at, steps)
+        at = self._in_samples.after(self._at, steps)
         if self._course.draw_at(at) >= 2**62:
             raise ConfigError(f"Step {at.step + 1} lies past the order's last sample, number 2^62. Use an earlier one.")
         return self._state._at(at)
 
     def at_consumed(self, consumed_samples: int) -> DataState:
         """The state of a run without changes after this many samples. Raises a `ConfigError` if no step ends there."""
-        return self.skip(self.schedule.at_consumed(consumed_samples).step - self._at.step)
+        return self.skip(self._in_samples.at_consumed(consumed_samples).step - self._at.step)
 
     def reaching(self, consumed_samples: int) -> DataState:
         """The first state from this one on with at least so many samples, which is where a phase really starts."""
-        return self._state._at(self.schedule.reaching(self._at, consumed_samples))
+        return self._state._at(self._in_samples.reaching(self._at, consumed_samples))
 
     def total_steps(self, epochs: int) -> int:
         """The steps of a whole run of `epochs` epochs, following the recorded changes."""
-        for at, schedule, until in self._state._record.past:
+        if not epochs:
+            return 0
+        record = self._state._record
+        ends = [at.step for at in record.epoch_starts if at.epoch >= epochs][:1]
+        for at, schedule, until in record.past:
             if epochs <= until.epoch:
-                return min(schedule.start_of_epoch(at, epochs).step, until.step) if epochs else 0
-        return self.schedule.start_of_epoch(self._course.at, epochs).step if epochs else 0
+                counted = until if schedule.budget else schedule.start_of_epoch(at, epochs)
+                return min(*ends, counted.step, until.step)
+        return ends[0] if ends else self._start_of_epoch(epochs)
 
     def steps_holding(self, name: str, index: int, last_step: int) -> list[int]:
         """The steps, from the next one to `last_step` and counted from 1, that hold a source's training sample.
 
         A step that holds it twice is listed twice.
         """
-        course, schedule, found = self._course, self.schedule, []
+        course, schedule, found = self._course, self._in_samples, []
         ahead = range(max(0, last_step - self._at.step) + 1)
 
         def draws_before(steps: int) -> int:
@@ -152,10 +163,20 @@ class Timeline:
                 [start, {name: str(share) for name, share in shares.items()}] for start, shares in plan.phases[1:]
             ],
             "data.global_batch_size": self.schedule.batch_sizes[0][1],
+            "data.global_batch_tokens": str(self.schedule.budget),
             "data.batch_size_schedule": [list(stage) for stage in self.schedule.batch_sizes[1:]],
             "data.last_batch": self.schedule.last_batch,
             "data.samples_per_epoch": plan.samples_per_epoch,
         }
+
+    @property
+    def _in_samples(self) -> StepSchedule:
+        if self.schedule.budget:
+            raise RuntimeError("These steps are counted in tokens, so their timeline must come from Run.timeline.")
+        return self.schedule
+
+    def _start_of_epoch(self, epoch: int) -> int:
+        return self._in_samples.start_of_epoch(self._course.at, epoch).step
 
     def _stream(self) -> Stream:
         return stream_of(self._course, self._state.seed, self.settings["shuffle"])

@@ -142,6 +142,7 @@ RUNS = {
     "carry": ({"train": records(14), "last_batch": "carry"}, {"max_steps": 11}, 11),
     "carry by epochs": ({"train": records(13), "last_batch": "carry"}, {"max_epochs": 5}, 17),
     "a schedule by epochs": (SMALL | {"batch_size_schedule": [[0, 8], [16, 4]]}, {"max_epochs": 2}, 6),
+    "a token budget": ({"train": records(23), "pack_to": 50, "global_batch_tokens": 100}, {"max_epochs": 2}, 6),
     "a schedule": (SMALL | {"batch_size_schedule": [[0, 2], [8, 4]]}, {"max_steps": 14}, 14),
 }
 

@@ -62,3 +62,27 @@ def test_validation_covers_the_whole_hold_out_of_a_state_resumed_on_more_rows(tm
     held_out = sorted(row for batch in loader for row in rows(batch.global_sample_ids))
     assert len(held_out) > 8
     assert sorted(fit(grown, path, max_steps=4, val_check_interval=4).validated[4]) == held_out
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
+def test_rows_that_are_excluded_during_or_after_a_step_never_come_again(tmp_path, hook):
+    def exclude(model, *_):
+        if model.trainer.fit_loop.epoch_loop.total_batch_idx == 1:
+            model.trainer.datamodule.exclude(("train", row) for row in gone)
+
+    gone = [row for step in (3, 4) for row in fit(FIVE_STEPS, max_epochs=1).trained[step]]
+    model = type("Excluding", (Recorder,), {hook: exclude})()
+    trainer_with(save_in=tmp_path, max_epochs=2).fit(model, datamodule=LightningData(FIVE_STEPS))
+    for steps in ((1, 2, 3), (4, 5, 6)):
+        assert sorted(gone + [row for step in steps for row in model.trained[step]]) == list(range(20))
+    assert (len(model.trained), list(model.validated)) == (6, [3, 6])
+    assert_is_the_rest(fit(FIVE_STEPS, tmp_path / "3-epoch.ckpt", max_epochs=2), model, 3)
+
+
+def test_rows_that_are_excluded_before_a_resume_are_left_out_of_it(tmp_path):
+    unbroken = fit(FIVE_STEPS, save_in=tmp_path, max_epochs=1)
+    model, data = Recorder(), LightningData(FIVE_STEPS)
+    data.exclude([("train", row) for row in unbroken.trained[3]])
+    trainer_with(max_epochs=1).fit(model, datamodule=data, ckpt_path=tmp_path / "2-batch.ckpt")
+    assert sorted(model.trained[3] + model.trained[4]) == sorted(unbroken.trained[4] + unbroken.trained[5])
+    assert list(model.validated) == [4]

@@ -26,7 +26,7 @@ def held_out(data, state=None):
 
 
 def test_a_set_smaller_than_a_step_is_one_step():
-    data = validating(5, validation_global_batch_size=16, validation_micro_batch_size=8)
+    data = validating(5, validation_global_batch_size=16, validation_micro_batch_size=8, equal_micro_batches=True)
     (batch,) = data.validation_dataloaders(data.initial_state())["validation"]
     assert sorted(batch.sample_ids) == [("validation", row) for row in range(5)]
     assert [len(ids) for ids in batch.micro_batch_ids] == [8, 8]
