@@ -6,7 +6,7 @@ BIN := .venv/bin
 # With uv, because pip spends many minutes looking for a boto3 that suits both moto and s3fs.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: install demo test test-quick lint bench
+.PHONY: install demo test test-quick test-oldest test-deepspeed lint bench
 
 install: .venv/has-package
 
@@ -21,6 +21,17 @@ test-quick: .venv/has-test
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not download' \
 		--ignore tests/frameworks --ignore tests/huggingface --ignore tests/training \
 		--ignore tests/test_docstrings.py --ignore tests/test_public_interface.py
+
+# The trainers' tests on the oldest transformers and TRL that pyproject.toml admits, which get a folder of their own.
+test-oldest: .venv/has-test
+	$(INSTALL) --target .venv/oldest 'transformers==5.15.*'
+	$(INSTALL) --target .venv/oldest --no-deps 'trl==1.10.*'
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/huggingface
+
+# Without DeepSpeed these tests skip. It is kept out of .venv's own packages, since accelerate imports it if it can.
+test-deepspeed: .venv/has-test
+	$(INSTALL) --target .venv/deepspeed --no-deps 'deepspeed==0.20.*' einops hjson msgpack ninja py-cpuinfo
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/pytest tests/huggingface/test_sharding.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -1,126 +1,167 @@
 """`GRPOTrainer`: each step generates from the prompts of one `Batch`, and trains on the completions once."""
 
-import copy
-import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
+from transformers.utils import get_json_schema
 
-from aligner_data import Batch, ConfigError
+from aligner_data import Batch, ConfigError, Topology
 from aligner_data.huggingface.hooks import replaced, require
 from aligner_data.huggingface.micro_batches import MicroBatch
-from aligner_data.huggingface.prompts import PromptRows
+from aligner_data.huggingface.opening import Rows
+from aligner_data.huggingface.prompts import Prompt, PromptRows, rendered_prompt
+from aligner_data.huggingface.rows import Row, column_names
+from aligner_data.huggingface.settings import Keys
 from aligner_data.huggingface.trl_adapters import TrlAdapter
 
 _MEANS_OVER_COMPLETIONS = ("grpo", "sapo", "dr_grpo", "luspo")  # the other losses divide by the step's real tokens
+_PROMPTS_AT_A_TIME = 1024
 
 
 class GrpoAdapter(TrlAdapter):
-    """A `GRPOTrainer` that takes `data=`, the data config, in place of `train_dataset` and `eval_dataset`."""
+    """A `GRPOTrainer` whose prompts come from a `DataModule`. It also takes `data=`, the data config."""
 
+    task = "ppo"
     arguments_class = "GRPOConfig"
-    data_needed = "data.task=ppo"
-    required_attributes = (*TrlAdapter.required_attributes, "_step", "_buffered_inputs", "_pending_extra_logs")
+    required_attributes = (*TrlAdapter.required_attributes, "_logs", "_step", "_buffered_inputs", "_pending_extra_logs")
     required_methods = (
         *TrlAdapter.required_methods,
-        "_calculate_rewards",
-        "_generate",
-        "_generate_and_score_completions",
-        "_tokenize_prompts",
+        *("_calculate_rewards", "_generate", "_generate_and_score_completions", "_tokenize_prompts", "_tool_call_loop"),
     )
-
-    def training_step(self, model: Any, inputs: list[MicroBatch], num_items_in_batch: None = None) -> torch.Tensor:
-        """Run a step. TRL generates for all the rows in its first pass, and then trains on a part of them in each."""
-        passes = len(inputs)
-        model.train()
-        self._step, self._buffered_inputs, self.current_gradient_accumulation_steps = 0, None, passes
-        with replaced(
-            self.args,
-            steps_per_generation=passes,
-            gradient_accumulation_steps=passes,
-            per_device_train_batch_size=len(inputs[0].inputs) // passes,
-        ):
-            return super().training_step(model, inputs)
+    _topology = Topology()  # every rank loads the whole step, since a prompt's generations may lie on several
 
     def compute_loss(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> torch.Tensor:
         """TRL's loss, with filler taken out of its denominator."""
         loss = super().compute_loss(model, inputs, *others, **keywords)
         return loss / self._prompt_rows.real_share if self.loss_type in _MEANS_OVER_COMPLETIONS else loss
 
-    def _check_data(self, args: Any) -> None:
-        super()._check_data(args)
+    def _refusals(self, args: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
         require(self._library_module, ["gather"])
-        config = self.data.config
-        if config.samples_per_prompt < 2 or config.max_new_tokens < 1:
-            raise ConfigError(
-                f"GRPO compares the completions of each prompt, but data.samples_per_prompt={config.samples_per_prompt}"
-                f" and data.max_new_tokens={config.max_new_tokens}. Use at least 2 completions, of at least 1 token."
+        yield from super()._refusals(args, keywords)
+        given, self._tool_functions = self._given, keywords.get("tools")
+        generations = given.get("samples_per_prompt", args.num_generations)
+        says_the_step = args.generation_batch_size == given.get("global_batch_size", 0) * generations
+        if args.steps_per_generation != args.gradient_accumulation_steps and not says_the_step:
+            yield (
+                f"steps_per_generation={args.steps_per_generation}: One batch of prompts is one optimizer step. Leave "
+                "it and generation_batch_size out, and set gradient_accumulation_steps."
             )
+        if generations < 2 or given.get("max_new_tokens", 1) < 1:
+            yield "data.samples_per_prompt, data.max_new_tokens: GRPO needs at least 2 completions of 1 token."
 
-    def _can_train_on(self, keys: set[str]) -> bool:
-        return keys == {"input_ids", "attention_mask"}
+    def _keys(self, given: Keys) -> Keys:
+        keys = super()._keys(given)
+        if self._is_port and "last_batch" not in given:
+            keys["last_batch"] = "drop"
+        if self._tool_functions and not self._trl_tokenizes:
+            tools = [get_json_schema(function) for function in self._tool_functions]
+            keys |= {key: _with_tools(keys[key], tools) for key in ("train", "validation") if key in keys}
+            for key in {"blend", "validation_sets"} & keys.keys():
+                keys[key] = {name: _with_tools(node, tools) for name, node in keys[key].items()}
+        return keys
 
-    def _settings_from_data(self, args: Any) -> dict[str, int]:
-        """The data config in TRL's terms, which count completions where it counts prompts."""
-        config, generations = self.data.config, self.data.config.samples_per_prompt
-        return {
-            "num_generations": generations,
-            "num_generations_eval": generations,
-            "max_completion_length": config.max_new_tokens,
-            "per_device_train_batch_size": config.micro_batch_size * generations,
-            "per_device_eval_batch_size": (config.validation_micro_batch_size or config.micro_batch_size) * generations,
-            "generation_batch_size": config.global_batch_size * generations,
-            "steps_per_generation": config.global_batch_size // (config.micro_batch_size * args.world_size),
-        }
+    def _rows_of(self, dataset: Any, size: int = 0) -> Rows:
+        rows = super()._rows_of(dataset, size)
+        if "dataset" in rows.source:  # each rank fetches the rows itself, once for each prompt
+            return rows._replace(source={"dataset": [{}] * len(dataset)})
+        if self._tool_functions and not self._trl_tokenizes:
+            return Rows(_with_tools(rows.source, [get_json_schema(function) for function in self._tool_functions]))
+        return rows
 
-    def _agreeing_arguments(self, args: Any) -> dict[str, tuple[Any, ...]]:
-        agreeing = super()._agreeing_arguments(args)
-        for name, value in self._settings_from_data(args).items():
-            agreeing[name] = (value, *agreeing.get(name, ()))
-        # GRPOConfig works each of these two out from the other, and both from its defaults if neither is set.
-        is_unset = args.steps_per_generation == args.gradient_accumulation_steps
-        if is_unset or args.generation_batch_size in agreeing["generation_batch_size"]:
-            agreeing |= {name: (getattr(args, name),) for name in ("steps_per_generation", "generation_batch_size")}
-        return {**agreeing, "pad_to_multiple_of": (args.pad_to_multiple_of,)}  # TRL pads the completions itself
+    def _sample_reader(self, dataset: Any) -> Callable[[Row, int], Keys] | None:
+        names = column_names(dataset)
+        if "prompt" not in names or {"image", "images"} & set(names):
+            return None
+        ids: list[np.ndarray] = []
+        for start in range(0, len(dataset), _PROMPTS_AT_A_TIME):
+            some = dataset[start : start + _PROMPTS_AT_A_TIME]
+            prompts = [row["prompt"] for row in some] if isinstance(some, list) else list(some["prompt"])
+            ids += [np.array(each, np.int32) for each in self._tokenize_prompts(prompts)[0]]
+        return partial(_prompt_sample, ids)
 
-    def _arguments_for_trainer(self, args: Any) -> Any:
-        args = copy.copy(args)
-        vars(args).update(self._settings_from_data(args))
-        return args
+    def _arguments_to_build(self, args: Any, keys: Keys) -> dict[str, Any]:
+        """TRL sizes its generation, its tables and vLLM by these."""
+        generations = keys.get("samples_per_prompt", args.num_generations)
+        fields = {"num_generations": generations, "pad_to_multiple_of": args.pad_to_multiple_of}
+        fields["max_completion_length"] = keys.get("max_new_tokens") or args.max_completion_length
+        if "global_batch_size" in keys:
+            fields["generation_batch_size"] = keys["global_batch_size"] * generations
+            per_pass = args.per_device_train_batch_size * args.world_size
+            fields["steps_per_generation"] = -(-fields["generation_batch_size"] // per_pass)
+        return fields
 
-    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
-        rows = self._rows_of(batch, slice(None))
-        fewest = -(-len(rows) // self.args.per_device_train_batch_size)
-        passes = next(number for number in count(fewest) if len(rows) % number == 0)
-        return [MicroBatch(inputs=rows, count=len(rows) / passes, weight=1.0) for _ in range(passes)]
+    def _start(self) -> None:
+        super()._start()
+        config = self.data.config
+        if config.samples_per_prompt != self.num_generations:
+            raise ConfigError(f"Set data.samples_per_prompt={self.num_generations}, or build the trainer again.")
+        if (length := config.max_new_tokens) not in (0, self.max_completion_length):  # that of a saved run
+            self.max_completion_length = length
+            if self.use_vllm:
+                self.vllm_generation.max_completion_length = length
+            else:
+                self.generation_config.max_new_tokens = self.generation_kwargs["max_new_tokens"] = length
+        self._columns = {name for source in self.data.report().values() for name in source["unused_columns"]}
 
-    def _validation_micro_batches(self, batch: Batch) -> list[MicroBatch]:
-        micro_batches, size = [], self.args.per_device_eval_batch_size
-        for start in range(0, size * len(batch.micro_batches), size):
-            rows = self._rows_of(batch, slice(start, start + size))
-            if rows:
-                # TRL's metrics are those of all ranks, so each rank stands for an equal part of the real rows.
-                micro_batches.append(MicroBatch(inputs=rows, count=len(rows) * rows.real_share, weight=1.0))
+    _columns: set[str] = set()  # noqa: RUF012 (those of every source, so that each step's rewards get the same arguments)
+
+    def _step_of(self, batch: Batch) -> list[MicroBatch]:
+        rows = PromptRows(self._prompts_of(batch, self._rows), self.num_generations, self.args, self._columns)
+        most = self._given.get("micro_batch_size", 0) * self.num_generations or self.args.per_device_train_batch_size
+        passes = next(number for number in count(-(-len(rows) // most)) if len(rows) % number == 0)
+        return [MicroBatch(inputs=rows, count=len(rows) / passes, passes=passes) for _ in range(passes)]
+
+    def _run_step(self, model: Any, micro_batches: list[MicroBatch]) -> torch.Tensor:
+        """TRL generates for all the rows in its first pass, and then trains on a part of them in each."""
+        passes = len(micro_batches)
+        model.train()
+        self._step, self._buffered_inputs = 0, None
+        with replaced(
+            self.args,
+            steps_per_generation=passes,
+            gradient_accumulation_steps=passes,
+            per_device_train_batch_size=len(micro_batches[0].inputs) // passes,
+        ):
+            return super()._run_step(model, micro_batches)
+
+    def _validation_passes(self, batch: Batch, *, by_row: bool) -> list[MicroBatch]:
+        prompts, config, micro_batches = self._prompts_of(batch, self._validation_rows), self.data.config, []
+        size = (config.validation_micro_batch_size or config.micro_batch_size) * self.args.world_size
+        for start in range(0, len(prompts), size):
+            rows = PromptRows(prompts[start : start + size], self.num_generations_eval, self.args, self._columns)
+            # TRL's metrics are those of all ranks, so each rank stands for an equal part of the real rows.
+            micro_batches.append(MicroBatch(inputs=rows, count=len(rows) * rows.real_share))
         return micro_batches
 
-    def _rows_of(self, batch: Batch, part: slice) -> PromptRows:
+    def _prompts_of(self, batch: Batch, rows: Mapping[str, Rows]) -> list[Prompt]:
+        """Each draw of a step once, in an order whose consecutive slices cost about the same."""
+        draws = list({group: place for place, group in enumerate(batch.group_ids)}.values())
+        if self.data.config.balance:  # they come longest first
+            draws = [place for rank in range(self.args.world_size) for place in draws[rank :: self.args.world_size]]
+        source = batch.sample_ids[0].source
+        if source in rows and (fetch := rows[source].collate):
+            return [Prompt(row) for row in fetch([(batch.sample_ids[place].row, 0) for place in draws])]
         assert batch.prompts is not None
-        return PromptRows(batch.prompts[part], batch.extras[part], self._columns)
+        return [rendered_prompt(batch.prompts[place], batch.extras[place]) for place in draws]
 
-    @functools.cached_property
-    def _columns(self) -> set[str]:
-        """The columns of every source, so that a reward function gets the same arguments at each step."""
-        return {name for source in self.data.report().values() for name in source["unused_columns"]}
+    @property
+    def _keeps_micro_batches(self) -> bool:
+        return self._is_port
 
     def _running(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
         self._prompt_rows: PromptRows = micro_batch.inputs
         # In training, TRL measures a whole step's completions at once.
         return nullcontext() if self.model.training else self._weighing_metrics(micro_batch)
 
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return self._prompt_rows.input_ids, None, {}
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[Any, Any, dict[str, Any]]:
+        rows = self._generating
+        return (rows.input_ids, None, {}) if rows and rows.input_ids[0] else super()._tokenize_prompts(prompts)
 
     def _generate(self, prompts: list[Any]) -> Any:
         """Generate for filler too, since ranks may have to generate together, but leave it out of the lengths."""
@@ -128,10 +169,19 @@ class GrpoAdapter(TrlAdapter):
 
         def gather_real(values: torch.Tensor) -> torch.Tensor:
             gathered = gather(values)
-            return gathered[is_real.to(gathered.device)] if gathered.shape == is_real.shape else gathered
+            return (
+                gathered[is_real.to(gathered.device)] if values.ndim and gathered.shape == is_real.shape else gathered
+            )
 
-        with replaced(self.accelerator, gather=gather_real):
+        with replaced(self.accelerator, gather=gather_real), replaced(self, _generating=self._prompt_rows):
             return super()._generate(prompts)
+
+    _generating: PromptRows | None = None
+
+    def _tool_call_loop(self, prompts: Any, prompt_ids: Any, ids: Any, completions: Any, *others: Any) -> Any:
+        for completion in completions[self._prompt_rows.real :]:
+            completion[0].pop("tool_calls", None)  # a tool may have effects, so filler calls none
+        return super()._tool_call_loop(prompts, prompt_ids, ids, completions, *others)
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> torch.Tensor:
         """Score only the real rows. Filler gets NaN, which TRL gives no advantage and leaves out of its means."""
@@ -146,9 +196,28 @@ class GrpoAdapter(TrlAdapter):
         return self.accelerator.gather(rewards)
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        scored, rows = super()._generate_and_score_completions(inputs), self._prompt_rows
+        # TRL sizes some columns of its table of completions as it is built, and the others here.
+        with replaced(self.args, generation_batch_size=self._logs["prompt"].maxlen):
+            scored, rows = super()._generate_and_score_completions(inputs), self._prompt_rows
         if rows.has_filler:
             scored["completion_mask"][rows.real :] = 0
-            scored["num_items_in_batch"] = self.accelerator.gather(scored["completion_mask"].sum()).sum()
+            targets = scored["completion_mask"] * scored.get("tool_mask", 1)
+            scored["num_items_in_batch"] = self.accelerator.gather(targets.sum()).sum()
             self._metrics["train" if self.model.training else "eval"]["frac_reward_zero_std"][-1] /= rows.real_share
         return scored
+
+
+def _prompt_sample(ids: list[np.ndarray], row: Row, index: int) -> Keys:
+    return {"input_ids": [ids[index].tolist()], "extras": {name: row[name] for name in row if name != "prompt"}}
+
+
+def _with_tools(node: Any, tools: list[dict[str, Any]]) -> Any:
+    """A source of the data config, with the trainer's tools for the chats that have none."""
+    if node is None or isinstance(node, int | float):
+        return node
+    if isinstance(node, Mapping) and {"path", "records"} & node.keys():
+        return {"tools": tools, **{key: node[key] for key in node if node[key] is not None}}
+    is_path = isinstance(node, str | os.PathLike) or (
+        hasattr(node, "append") and isinstance(next(iter(node), None), str | os.PathLike)
+    )
+    return {"path" if is_path else "records": node, "tools": tools}

@@ -1,5 +1,6 @@
 """What the adapters rely on in transformers and TRL, much of which is private there."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -7,36 +8,25 @@ from typing import Any
 
 from aligner_data import ConfigError
 
-# The adapters replace these without calling them, or never reach them.
-_BYPASSED_METHODS = (
-    "get_train_dataloader",
-    "get_eval_dataloader",
-    "get_resumed_dataloader",
-    "get_batch_samples",
-    "set_initial_training_values",
-    "prediction_step",
-    "_get_dataloader",
-    "_get_train_sampler",
-    "_get_eval_sampler",
-    "_prepare_dataset",
-    "_tokenize_prompts",
-)
-
 
 def library_class(cls: type) -> type | None:
     """The nearest class that transformers or TRL defines among `cls` and its parents."""
     return next((each for each in cls.__mro__ if _package(each) in ("transformers", "trl")), None)
 
 
-def check_hooks(trainer_class: type, required_methods: Iterable[str]) -> None:
-    """Refuse a library that lacks a method, and a user's subclass whose own method would never be called."""
-    library = library_class(trainer_class)
-    require(library, required_methods)
-    for name in _BYPASSED_METHODS:
-        if getattr(trainer_class, name, None) is not getattr(library, name, None):
+def overrides(cls: type, name: str) -> bool:
+    """Whether the user's own code defines this method of a trainer."""
+    owners = (each for each in cls.__mro__ if name in vars(each))
+    return any(_package(each) not in ("transformers", "trl", "aligner_data") for each in owners)
+
+
+def refuse_overrides(cls: type, names: Iterable[str]) -> None:
+    """Refuse a user's subclass whose own method would never be called."""
+    for name in names:
+        if overrides(cls, name):
             raise ConfigError(
-                f"{trainer_class.__name__} overrides {name}, which would never be called: the data module makes the "
-                "batches. Remove it, and use the data config for the samples and compute_loss for the loss."
+                f"{cls.__name__} overrides {name}, which would never be called: the data module makes the batches. "
+                "Remove it, and use the data config for the samples and compute_loss for the loss."
             )
 
 
@@ -46,9 +36,19 @@ def require(owner: Any, names: Iterable[str]) -> None:
         label = getattr(owner, "__name__", type(owner).__name__)
         raise ConfigError(
             f"{label} has no {', '.join(missing)}, which with_data_module relies on. This is transformers "
-            f"{version('transformers')}. Install the versions of transformers, TRL and accelerate that it is tested "
-            "on: pip install 'aligner-data[huggingface]'."
+            f"{version('transformers')}. It needs transformers 5.15 or a later 5, and TRL 1.10 or a later 1: "
+            "pip install 'aligner-data[huggingface]'. The newest that it was tested on are 5.27 and 1.20."
         )
+
+
+def changed_fields(settings: Any) -> set[str]:
+    """The fields that differ from the library's defaults. A user's subclass may set one by changing its default."""
+    changed = set()
+    for field in dataclasses.fields(library_class(type(settings)) or settings):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if getattr(settings, field.name, default) != default:
+            changed.add(field.name)
+    return changed
 
 
 @contextmanager

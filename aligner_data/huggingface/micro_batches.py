@@ -5,26 +5,50 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 
+IGNORED = -100
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(kw_only=True)
 class MicroBatch:
-    """One forward pass. The trainer's own `compute_loss` gives its mean loss, and these numbers say what that is worth.
+    """One forward pass. The trainer's own `compute_loss` gives its loss, and these numbers say what that is worth.
 
     Attributes:
         inputs: What the trainer's own `training_step` takes.
-        count: The targets, pairs or completions that the mean is over. It is 0 if all is filler.
-        weight: The factor for the mean loss with which DDP's average over the ranks is the whole step's mean.
+        count: The targets, pairs or completions that its mean loss is over. It is 0 if all is filler.
+        samples: The source, row and part of each real sample.
         tokens: Its tokens, without padding and filler.
         metric_counts: For each metric that is a mean over something else than the loss is, the number of those.
+        weight: The factor for its loss with which the average over the ranks is the whole step's loss.
+        items: The `num_items_in_batch` for `compute_loss`.
+        passes: The number of passes by which the trainer divides a loss that `items` has not divided.
+        real_ranks: For each rank, whether it has a real sample in this pass.
     """
 
     inputs: Any
     count: float
-    weight: float
+    samples: list[tuple[str, int, int]] = field(default_factory=list)
     tokens: int = 0
     metric_counts: dict[str, int] = field(default_factory=dict)
+    weight: float = 1.0
+    items: torch.Tensor | None = None
+    passes: float = 1
+    real_ranks: torch.Tensor | None = None
+
+
+def rows_of(tensors: dict[str, Any], rows: list[int]) -> dict[str, Any]:
+    """Some rows of a padded micro-batch. What is not shaped like its ids, such as pixels, is passed on whole."""
+    shape = tensors["input_ids"].shape
+    return {name: value[rows] if getattr(value, "shape", None) == shape else value for name, value in tensors.items()}
+
+
+def real_tokens(inputs: Any) -> int:
+    """The tokens of a micro-batch, without its padding if a mask shows that."""
+    if "attention_mask" in inputs and inputs["attention_mask"].ndim == 2:
+        return int(inputs["attention_mask"].sum())
+    return inputs["input_ids"].numel() if "input_ids" in inputs else 0
 
 
 class Means:

@@ -1,12 +1,15 @@
-"""Finds out whether a model keeps the samples of a pack apart. Some ignore the boundaries without a word."""
+"""Packs in other shapes, and whether a model keeps their samples apart. Some ignore the boundaries without a word."""
 
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from aligner_data import ConfigError
+from aligner_data.huggingface.micro_batches import IGNORED
 
+_PER_TOKEN = ("input_ids", "labels", "position_ids")
 _SECOND_SAMPLE = [7, 8, 9, 10]
 # Rounding can move the logits too. So a leak is measured as a share of the effect of having no boundary at all.
 _ROUNDING_IN_FLOAT32, _ROUNDING_IN_LOW_PRECISION = 1e-4, 0.1
@@ -54,3 +57,38 @@ def check_packs_stay_apart(model: Any, args: Any) -> None:
             "The model lets packed samples attend to each other, so it would learn from its neighbours' text. "
             "Set data.pack_to=null."
         )
+
+
+def unpacked(pack: dict[str, Any], samples: int) -> dict[str, Any]:
+    """The first `samples` sequences of a pack, as padded rows."""
+    lengths = pack["cu_seq_lens_q"].diff().tolist()
+    ids, labels = (pack[name][0].split(lengths)[:samples] for name in ("input_ids", "labels"))
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True),
+        "attention_mask": pad_sequence([torch.ones_like(each) for each in ids], batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
+    }
+
+
+def folded(pack: dict[str, Any], samples: int, most: int) -> dict[str, Any]:
+    """The first `samples` sequences of a pack, as a few packed rows of at most `most` tokens."""
+    if pack["position_ids"].ndim > 2 or pack["input_ids"].shape[1] <= most:
+        return pack
+    lengths = pack["cu_seq_lens_q"].diff().tolist()
+    rows: list[list[int]] = []
+    used: list[int] = []
+    for sample in sorted(range(samples), key=lambda sample: -lengths[sample]):
+        row = next((row for row, tokens in enumerate(used) if tokens + lengths[sample] <= most), len(rows))
+        if row == len(rows):
+            rows, used = [*rows, []], [*used, 0]
+        rows[row].append(sample)
+        used[row] += lengths[sample]
+
+    def arranged(name: str, padding: int) -> torch.Tensor:
+        sequences = pack[name][0].split(lengths)
+        joined = [torch.cat([sequences[sample] for sample in row]) for row in rows]
+        return pad_sequence(joined, batch_first=True, padding_value=padding)
+
+    # Each padding token is a sequence of its own, since its position is 0.
+    tensors = {name: arranged(name, IGNORED if name == "labels" else 0) for name in _PER_TOKEN}
+    return {**tensors, "use_cache": False}

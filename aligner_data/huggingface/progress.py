@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +19,26 @@ class DataProgress(TrainerCallback):
     It is no `ExportableState`, which the trainer saves but hands back only by building a new callback.
     """
 
-    def __init__(self, data: DataModule) -> None:
-        self.data = data
-        self.state = data.initial_state()
-        self.first_step = 0  # where the latest call of train() began
-        self.batch: Batch | None = None  # the one that is being trained on
+    def __init__(self, data: DataModule, after_step: Callable[[], None]) -> None:
+        self._after_step = after_step
+        self.start(data, data.initial_state())
 
-    def start(self, checkpoint: str | None) -> None:
-        """Go to where `checkpoint` stood, or to the beginning."""
-        self.state = self.data.initial_state() if checkpoint is None else self._restored(Path(checkpoint))
-        self.first_step = self.state.step
+    def start(self, data: DataModule, state: DataState) -> None:
+        """Go to where a call of `train()` begins."""
+        self.data, self.state, self.first_step = data, state, state.step
+        self.batch: Batch | None = None  # the one that is being trained on
 
     def save(self, checkpoint: Path) -> None:
         """Write the state into a checkpoint's folder."""
         checkpoint.mkdir(parents=True, exist_ok=True)
         (checkpoint / STATE_FILE).write_text(json.dumps(self.state.to_dict()), encoding="utf-8")
 
-    def steps_of(self, epochs: float) -> int:
-        """The steps of a whole run of `epochs` epochs, which may differ in length."""
-        start, end = self._bounds(int(epochs), self.state)
-        return start + math.ceil(epochs % 1 * (end - start))
+    def last_step(self, args: Any) -> int:
+        """The steps of the whole run, whose epochs may differ in length."""
+        if args.max_steps > 0:
+            return args.max_steps
+        start, end = self._bounds(int(args.num_train_epochs), self.state)
+        return start + math.ceil(args.num_train_epochs % 1 * (end - start))
 
     def epochs_at(self, state: DataState) -> float:
         """The epochs that lie before `state`, with the fraction of its own."""
@@ -51,24 +52,26 @@ class DataProgress(TrainerCallback):
         state.epoch = self.epochs_at(self.state)
         if self.state.epoch != before.epoch:
             control.should_epoch_stop = True
+        self._after_step()
 
     def _bounds(self, epoch: int, state: DataState) -> tuple[int, int]:
         return self.data.total_steps(epoch, state), self.data.total_steps(epoch + 1, state)
 
-    def _restored(self, checkpoint: Path) -> DataState:
-        trainer_state = _read(checkpoint / "trainer_state.json", "Resume from a checkpoint that was saved to its end.")
-        saved = _read(
-            checkpoint / STATE_FILE,
-            "Without it, where the run stood in its data is unknown. If a trainer without data= saved this "
-            "checkpoint, start a new run from its weights: pass the folder as the model.",
+
+def saved_state(checkpoint: Path) -> dict[str, Any]:
+    """The data state in a checkpoint's folder, as it was saved."""
+    trainer_state = _read(checkpoint / "trainer_state.json", "Resume from a checkpoint that was saved to its end.")
+    saved = _read(
+        checkpoint / STATE_FILE,
+        "Without it, where the run stood in its data is unknown. If a trainer without with_data_module saved this "
+        "checkpoint, start a new run from its weights: pass the folder as the model.",
+    )
+    if isinstance(saved, dict) and saved.get("step", trainer_state["global_step"]) != trainer_state["global_step"]:
+        raise ResumeError(
+            f"{checkpoint} holds the data state of step {saved['step']} and the trainer's state of step "
+            f"{trainer_state['global_step']}. Resume from a checkpoint as the trainer saved it."
         )
-        state = self.data.restore(saved)
-        if state.step != trainer_state["global_step"]:
-            raise ResumeError(
-                f"{checkpoint} holds the data state of step {state.step} and the trainer's state of step "
-                f"{trainer_state['global_step']}. Resume from a checkpoint as the trainer saved it."
-            )
-        return state
+    return saved
 
 
 def _read(path: Path, fix: str) -> Any:

@@ -1,22 +1,30 @@
-"""A batch's prompts as the rows that `GRPOTrainer` generates from, equally many on every rank."""
+"""A step's prompts as the rows that `GRPOTrainer` generates from, equally many on every rank."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import gather_object
 
 from aligner_data import ConfigError
 
 
-class PromptRows(list[dict[str, Any]]):
-    """A row for each generation on this rank: its `prompt` and its other columns. Filler comes last.
+class Prompt(NamedTuple):
+    """One draw: its `prompt` and its other columns, and its tokens unless the trainer makes those."""
 
-    Every process must build one at the same time.
+    row: dict[str, Any]
+    input_ids: list[int] | None = None
+
+
+class PromptRows(list[dict[str, Any]]):
+    """This rank's slice of the rows of all ranks, among which each prompt stands once for each of its generations.
+
+    As in TRL, a prompt's generations may lie on several ranks. Filler, in whole groups at the end, evens the slices.
 
     Args:
-        prompts: This rank's part of `Batch.prompts`.
-        extras: The same part of `Batch.extras`.
+        prompts: The prompts of all ranks.
+        generations: The completions of each.
+        args: The trainer's arguments, which have the rank and the number of ranks.
         columns: Columns that every row gets, as None if it has no value.
 
     Attributes:
@@ -25,28 +33,22 @@ class PromptRows(list[dict[str, Any]]):
         is_real: The same as a flag for each row of all ranks, in the order in which TRL gathers them.
     """
 
-    def __init__(
-        self, prompts: Sequence[dict[str, Any]], extras: Sequence[dict[str, Any]], columns: Iterable[str]
-    ) -> None:
-        rows = [_row(prompt, extra) for prompt, extra in zip(prompts, extras, strict=True)]
-        self.input_ids = [[int(token) for token in prompt["input_ids"]] for prompt in prompts]
-        self.real = len(rows)
-        names, kinds = {name for row in rows for name in row}, {type(row["prompt"]) is str for row in rows}
-        first = (rows[0], self.input_ids[0]) if rows else None
-        counts, all_names, all_kinds, firsts = zip(*gather_object([(self.real, names, kinds, first)]), strict=True)
-        if len(set().union(*all_kinds)) > 1:
+    def __init__(self, prompts: Sequence[Prompt], generations: int, args: Any, columns: Iterable[str]) -> None:
+        if len({type(each.row["prompt"]) is str for each in prompts}) > 1:
             raise ConfigError(
                 "This step has both conversations and plain texts as prompts, and GRPOTrainer decodes all of a step's "
                 "completions as one kind. Set data.string_prompts=chat."
             )
-        self.is_real = torch.arange(max(counts)).lt(torch.tensor(counts)[:, None]).flatten()
-        for _ in range(max(counts) - self.real):
-            row, input_ids = next(filter(None, firsts))
-            rows.append(row)
-            self.input_ids.append(input_ids)
+        groups = next(number for number in count(len(prompts)) if number * generations % args.world_size == 0)
+        self.is_real = torch.arange(groups * generations) < len(prompts) * generations
+        size = len(self.is_real) // args.world_size
+        places = range(args.process_index * size, (args.process_index + 1) * size)
+        own = [prompts[min(place // generations, len(prompts) - 1)] for place in places]
+        self.real = int(self.is_real[places.start : places.stop].sum())
+        self.input_ids = [each.input_ids for each in own]
         # TRL takes the names of the columns from the first row, and the sources of a blend may have different ones.
-        empty = dict.fromkeys(sorted(set(columns).union(*all_names)))
-        super().__init__({**empty, **row} for row in rows)
+        empty = dict.fromkeys(sorted(set(columns).union(*(each.row for each in prompts))))
+        super().__init__({**empty, **each.row} for each in own)
 
     @property
     def has_filler(self) -> bool:
@@ -59,6 +61,8 @@ class PromptRows(list[dict[str, Any]]):
         return int(self.is_real.sum()) / len(self.is_real)
 
 
-def _row(prompt: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
+def rendered_prompt(prompt: dict[str, Any], extras: dict[str, Any]) -> Prompt:
+    """One of `Batch.prompts`, with its `Batch.extras`."""
     tools = {"tools": prompt["tools"]} if prompt.get("tools") else {}
-    return {**extras, **tools, "prompt": prompt["messages"] if "messages" in prompt else prompt["text"]}
+    row = {**extras, **tools, "prompt": prompt["messages"] if "messages" in prompt else prompt["text"]}
+    return Prompt(row, [int(token) for token in prompt["input_ids"]])

@@ -7,37 +7,68 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from aligner_data import ConfigError, DataConfig, DataModule
+from aligner_data import ConfigError, DataModule
 
 
-def data_and_tokenizer(config: Mapping[str, Any] | DataConfig, processing_class: Any) -> tuple[DataModule, Any]:
-    """The data module, and the tokenizer for the trainer to save, which has the template that is trained with."""
-    if not isinstance(processing_class, PreTrainedTokenizerBase | None):
+def tokenizer_keys(given: Mapping[str, Any], keywords: Mapping[str, Any], args: Any) -> dict[str, Any]:
+    """The keys that name the tokenizer of a trainer without a dataset: the config's, the trainer's or the model's."""
+    theirs = keywords.get("processing_class")
+    if not isinstance(theirs, PreTrainedTokenizerBase | None):
         raise ConfigError(
-            f"processing_class is a {type(processing_class).__name__}, but the data module reads only text. Pass a "
-            "tokenizer, such as processor.tokenizer."
+            f"processing_class is a {type(theirs).__name__}, but the data module reads only text. Pass a tokenizer, "
+            "such as processor.tokenizer."
         )
-    named = config.get("tokenizer") if isinstance(config, Mapping) else getattr(config, "tokenizer", None)
-    data = DataModule.from_config(config, tokenizer=processing_class if named is None else None)
+    if "tokenizer" in given:
+        keys = {key: given[key] for key in ("tokenizer", "tokenizer_kwargs") if key in given}
+    elif theirs is not None:
+        keys = {"tokenizer": theirs, "tokenizer_kwargs": None}
+    else:
+        keys = _of_the_model(keywords.get("model"), args, given.get("tokenizer_kwargs", {}))
+    if eos_token := getattr(args, "eos_token", None):
+        tokenizer = copy.deepcopy(loaded({**given, **keys}))
+        if eos_token in tokenizer.get_vocab():  # otherwise the trainer refuses it
+            tokenizer.eos_token = eos_token
+        keys = {"tokenizer": tokenizer, "tokenizer_kwargs": None}
+    return keys
+
+
+def loaded(keys: Mapping[str, Any]) -> Any:
+    """The tokenizer that these keys name, before any rows are at hand."""
+    names = ("tokenizer", "tokenizer_kwargs", "cache_dir")
+    return DataModule.from_config({"train": {"dataset": [0]}, **{key: keys.get(key) for key in names}}).tokenizer
+
+
+def for_the_trainer(data: DataModule, theirs: Any, args: Any) -> Any:
+    """The tokenizer for the trainer to save, which has the template that the data was rendered with."""
     tokenizer = data.tokenizer
-    if processing_class is not None and named is not None:
-        _check_equal(processing_class, data)
-        if processing_class.chat_template == tokenizer.chat_template:
-            tokenizer = processing_class
-    if tokenizer is not None and tokenizer.pad_token is None:
-        tokenizer = copy.deepcopy(tokenizer)  # TRL sets a pad token, and the data's tokenizer must stay as it was
-    return data, tokenizer
+    if theirs is not None and (theirs.chat_template, theirs.eos_token) == (
+        tokenizer.chat_template,
+        tokenizer.eos_token,
+    ):
+        tokenizer = theirs
+    if tokenizer is not None and (tokenizer.pad_token is None or getattr(args, "pad_token", None)):
+        tokenizer = copy.deepcopy(tokenizer)  # TRL sets the pad token, and the data's tokenizer must stay as it was
+    return tokenizer
 
 
-def _check_equal(processing_class: Any, data: DataModule) -> None:
-    theirs, ours = _description(processing_class), _description(data.tokenizer)
-    if data.config.chat_template is not None:
+def check_equal(processing_class: Any, given: Mapping[str, Any]) -> None:
+    """Refuse a `processing_class` that tokenizes differently from `data.tokenizer`."""
+    theirs, ours = _description(processing_class), _description(loaded(given))
+    if "chat_template" in given:
         del ours["chat template"]  # the config's replaces that of either
     if different := [name for name in ours if ours[name] != theirs[name]]:
         raise ConfigError(
             f"processing_class and data.tokenizer are two different tokenizers: they differ in their "
             f"{' and '.join(different)}. Give only one of them."
         )
+
+
+def _of_the_model(model: Any, args: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    name = model if isinstance(model, str) else getattr(getattr(model, "config", None), "name_or_path", None)
+    loading = {"trust_remote_code": getattr(args, "trust_remote_code", False)}
+    loading |= getattr(args, "model_init_kwargs", None) or {}
+    shared = {key: loading[key] for key in ("revision", "trust_remote_code") if loading.get(key)}
+    return {"tokenizer": name or None, "tokenizer_kwargs": {**shared, **options} or None}
 
 
 def _description(tokenizer: Any) -> dict[str, Any]:

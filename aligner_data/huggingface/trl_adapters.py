@@ -1,7 +1,8 @@
-"""What the adapters of TRL's trainers share: a placeholder for the dataset, and metrics without filler."""
+"""What the adapters of TRL's trainers share: its preparation of the rows, and metrics without filler."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -10,6 +11,8 @@ import torch
 from aligner_data.huggingface.adapter import Adapter
 from aligner_data.huggingface.hooks import replaced
 from aligner_data.huggingface.micro_batches import Means, MicroBatch
+from aligner_data.huggingface.rows import ROW, column_names, numbered
+from aligner_data.huggingface.settings import Keys
 
 
 class TrlAdapter(Adapter):
@@ -17,11 +20,11 @@ class TrlAdapter(Adapter):
 
     required_attributes: ClassVar[tuple[str, ...]] = ("_metrics",)
 
-    def _placeholder_dataset(self, tokenizer: Any) -> Any:
+    def _placeholder_dataset(self, processing_class: Any) -> Any:
         from datasets import Dataset
 
         # From a conversation TRL learns to add the template's end of a turn to the tokens that stop generation.
-        prompt = [{"role": "user", "content": ""}] if tokenizer.chat_template else ""
+        prompt = [{"role": "user", "content": ""}] if processing_class.chat_template else ""
         return Dataset.from_list([{"prompt": prompt}])
 
     @contextmanager
@@ -35,34 +38,59 @@ class TrlAdapter(Adapter):
 
 
 class SupervisedAdapter(TrlAdapter):
-    """An adapter for a trainer of TRL that takes tokenized samples."""
+    """An adapter for a trainer of TRL that tokenizes its rows before it trains."""
 
     required_methods = (*Adapter.required_methods, "_prepare_dataset")
     required_attributes = (*TrlAdapter.required_attributes, "_total_train_tokens")
-    metric_gather: ClassVar[str]  # the method of the accelerator through which this trainer gathers all its metrics
+    metric_gather: ClassVar[str] = "gather"  # the accelerator's method through which the trainer gathers its metrics
+    _prepare_again: Callable[[Any], Any] | None = None
 
-    def training_step(self, model: Any, inputs: list[MicroBatch], num_items_in_batch: None = None) -> torch.Tensor:
-        """Run a step, and record each metric once, as its mean over the whole step."""
+    def _run_step(self, model: Any, micro_batches: list[MicroBatch]) -> torch.Tensor:
+        """Record each metric once, as its mean over the whole step."""
         self._means = Means()
         with replaced(self, _total_train_tokens=0):
-            loss = super().training_step(model, inputs)
+            loss = super()._run_step(model, micro_batches)
         for name, mean in self._means.over_ranks().result().items():
             self._metrics["train"][name].append(mean)
-        self._total_train_tokens += self._sum_over_ranks(sum(micro_batch.tokens for micro_batch in inputs))
+        self._total_train_tokens += self._sum_over_ranks(sum(micro_batch.tokens for micro_batch in micro_batches))
         self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
         return loss
 
-    def _prepare_dataset(self, dataset: Any, *others: Any, **keywords: Any) -> Any:
-        return dataset
+    def _arguments_to_build(self, args: Any, keys: Keys) -> dict[str, Any]:
+        if self._trl_tokenizes:
+            return {
+                key: keys[key] for key in ("max_length", "pad_to_multiple_of") if key in keys and hasattr(args, key)
+            }
+        # For "auto" TRL would put a number there, which a second trainer would take for the user's.
+        return {} if self._is_port else {"pad_to_multiple_of": None}
 
-    def _arguments_for_trainer(self, args: Any) -> Any:
-        if getattr(args, "pad_to_multiple_of", None) == "auto":
-            args.pad_to_multiple_of = None  # TRL would put a number there, which a second trainer takes for the user's
-        return args
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *others: Any) -> Any:
+        if not self._trl_tokenizes:
+            return dataset
+        self._prepare_again = lambda rows: self._prepare_dataset(rows, processing_class, args, *others[:-1], "eval")
+        args = copy.copy(args)
+        args.max_length = self._given.get("max_length", args.max_length)
+        return self._tokenized(numbered(dataset), processing_class, args, *others)
+
+    def _tokenized(self, dataset: Any, processing_class: Any, args: Any, *others: Any) -> Any:
+        """TRL's own preparation. `args` is a copy."""
+        return super()._prepare_dataset(dataset, processing_class, args, *others)
+
+    def _prepared(self, dataset: Any) -> Any:
+        is_done = dataset is self.train_dataset or {ROW, "seq_lengths"} & set(column_names(dataset))
+        return dataset if is_done or self._prepare_again is None else self._prepare_again(_as_table(dataset))
 
     @contextmanager
     def _running(self, micro_batch: MicroBatch) -> Iterator[None]:
-        # Each rank measures its own rows. TRL's gathers would count filler, and crash where ranks have unequal rows.
-        alone = replaced(self.accelerator, **{self.metric_gather: lambda value, **_: value})
-        with super()._running(micro_batch), self._weighing_metrics(micro_batch), alone:
+        with super()._running(micro_batch), self._weighing_metrics(micro_batch), self._gathering(micro_batch):
             yield
+
+    def _gathering(self, micro_batch: MicroBatch) -> Any:
+        # Each rank measures its own rows. TRL's gathers would count filler, and crash where ranks have unequal rows.
+        return replaced(self.accelerator, **{self.metric_gather: lambda value, **_: value})
+
+
+def _as_table(rows: Any) -> Any:
+    from datasets import Dataset
+
+    return rows if isinstance(rows, Dataset) else Dataset.from_list(list(rows))

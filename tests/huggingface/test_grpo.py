@@ -30,7 +30,7 @@ def test_reward_functions_see_exactly_the_streams_prompts_across_a_stop_and_a_re
     trainer("grpo", two_ranks.folder / "dapo", reward_funcs=reward).train(resume_from_checkpoint=True)
     seen = [row for results in two_ranks.results for row in results["dapo"]["trained"]] + reward.seen
     steps, _ = train(alone(data_config("grpo")), 7)
-    expected = Counter((step, str(row)) for step, ids in enumerate(steps) for _, row in ids * 2)
+    expected = Counter((step, str(row)) for step, ids in enumerate(steps) for _, row in ids * 3)
     assert Counter((step, answer) for step, _, answer, _ in seen) == expected
     for _, prompt, answer, _ in seen:
         assert prompt == [{"role": "user", "content": ROWS[int(answer)]["prompt"]}]
@@ -40,14 +40,15 @@ def test_reward_functions_see_exactly_the_streams_prompts_across_a_stop_and_a_re
 def test_two_processes_with_filler_take_the_policy_gradient_of_the_datas_own_tokens(loss_type, two_ranks):
     data, model = alone(data_config("grpo")), tiny_model()
     seen = [row for results in two_ranks.results for row in results[loss_type]["trained"]]
-    advantage = 0.5 / (0.5**0.5 + 1e-4)  # of rewards 0 and 1
     for step in range(STOP):
         scores, lengths = [], []
-        for place, (_, _, answer, completion) in enumerate(row for row in seen if row[0] == step):
+        rows = [row[2:] for row in seen if row[0] == step]
+        for answer, completion in rows:
+            group = torch.tensor([sum(ids) % 5 for other, ids in rows if other == answer], dtype=torch.float)
             prompt = data.batch_of([("train", int(answer))]).micro_batches[0]["input_ids"][0].tolist()
             ids, labels = torch.tensor([prompt + completion]), torch.tensor([[-100] * len(prompt) + completion])
             score = log_probabilities(model, {"input_ids": ids, "attention_mask": None, "labels": labels})
-            scores.append(score * (advantage if place % 2 else -advantage))
+            scores.append(score * (sum(completion) % 5 - group.mean()) / (group.std() + 1e-4))
             lengths.append(len(completion))
         scores, lengths = torch.cat(scores), torch.tensor(lengths)
         model.zero_grad()
@@ -60,10 +61,10 @@ def test_two_processes_with_filler_take_the_policy_gradient_of_the_datas_own_tok
 
 def test_evaluation_scores_each_prompt_once_and_no_filler(two_ranks):
     seen = [row for results in two_ranks.results for row in results["dapo"]["validated"]]
-    assert Counter(answer for _, _, answer, _ in seen) == {str(row): 2 for row in range(11)}
+    assert Counter(answer for _, _, answer, _ in seen) == {str(row): 3 for row in range(11)}
     metrics = two_ranks.results[0]["dapo"]["metrics"]
-    assert metrics["eval_reward"] == pytest.approx(sum(range(11)) / 11 + 0.5)
-    assert metrics["eval_completions/mean_length"] == pytest.approx(sum(len(ids) for *_, ids in seen) / 22)
+    assert metrics["eval_reward"] == pytest.approx(sum(sum(ids) % 5 + int(answer) for *_, answer, ids in seen) / 33)
+    assert metrics["eval_completions/mean_length"] == pytest.approx(sum(len(ids) for *_, ids in seen) / 33)
 
 
 def test_a_resume_on_the_same_ranks_samples_the_same_completions_under_a_ramp(tmp_path):
@@ -90,7 +91,7 @@ def test_every_step_of_a_blend_has_the_columns_of_all_its_sources(tmp_path):
     keys = {"train": None, "blend": blend, "validation": None, "string_prompts": "plain"}
     sizes = {"global_batch_size": 1, "micro_batch_size": 1}
     trainer("grpo", tmp_path, keys=keys | sizes, fields={"max_steps": 2}, reward_funcs=reward).train()
-    assert sorted(seen) == [("c", None, [1])] * 2 + [("m", 2, None)] * 2
+    assert sorted(seen) == [("c", None, [1])] * 3 + [("m", 2, None)] * 3
 
 
 def test_conversations_and_plain_texts_in_one_step_are_refused(tmp_path):
@@ -98,3 +99,10 @@ def test_conversations_and_plain_texts_in_one_step_are_refused(tmp_path):
     keys = {"train": None, "blend": {name: {"records": rows} for name, rows in blend.items()}}
     with pytest.raises(ConfigError, match="both conversations and plain texts"):
         trainer("grpo", tmp_path, keys=keys | {"string_prompts": "plain"}).train()
+
+
+@pytest.mark.parametrize("rows", ["train_dataset", "data"])
+def test_tools_are_in_the_prompts_and_run_for_each_real_generation(rows, two_ranks):
+    prompts, calls = ([each for results in two_ranks.results for each in results["tools"][rows][at]] for at in (0, 1))
+    assert {'"name": "double"' in prompt for prompt in prompts} == {True}
+    assert calls == [21] * (6 + 3)  # a step of two prompts, and an evaluation of one, beside as much filler

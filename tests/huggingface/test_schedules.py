@@ -7,7 +7,9 @@ import pytest
 import transformers
 
 from aligner_data import ResumeError
-from tests.huggingface.trainers import StopAfter, distance, logged, trainer
+from tests.huggingface.trainers import StopAfter, distance, logged, ported, trainer
+from tests.modules import rows_for
+from tests.training.launching import command
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +95,71 @@ def test_a_checkpoint_without_its_own_data_state_is_refused(tmp_path):
     second.unlink()
     with pytest.raises(ResumeError, match=r"data_state\.json cannot be read.*start a new run from its weights"):
         run.train(resume_from_checkpoint=True)
+
+
+def watched(folder, callback=None, **fields):
+    """A port on 12 rows in order, 2 to a step, and the rows of each step that it trains."""
+    steps = []
+
+    class Watch(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **others):
+            steps.append([row for _, row in run._data_progress.batch.global_sample_ids])
+
+    sizes = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 2,
+        "train_sampling_strategy": "sequential",
+    }
+    run = ported("sft", folder, rows_for("sft", 12), sizes | fields, callbacks=[Watch()])
+    if callback:
+        event, step, rows = callback
+
+        def exclude(self, args, state, control, **others):
+            if state.global_step == step:
+                run.exclude([("train", row) for row in rows])
+
+        run.add_callback(type("Exclude", (transformers.TrainerCallback,), {event: exclude}))
+    return run, steps
+
+
+@pytest.mark.parametrize(("event", "step"), [("on_step_end", 2), ("on_log", 2), ("on_step_begin", 1)])
+def test_rows_that_a_callback_excludes_never_come_and_a_resume_ends_alike(event, step, tmp_path):
+    fields = {"save_strategy": "steps", "save_steps": 3, "dataloader_num_workers": int(event == "on_log")}
+    fields["dataloader_persistent_workers"] = event == "on_log"
+    run, steps = watched(tmp_path, (event, step, [0, 5, 6, 7]), **fields)
+    run.train()
+    assert steps == [[0, 1], [2, 3], [4, 8], [9, 10], [11], [1, 2], [3, 4], [8, 9], [10, 11]]
+    assert (run.state.global_step, run.state.max_steps, run.state.epoch, checkpoints(tmp_path)) == (9, 9, 2, [3, 6, 9])
+    resumed, _ = watched(tmp_path / "resumed")
+    resumed.train(str(tmp_path / "checkpoint-3"))
+    assert distance(resumed.model, run.model) == 0
+
+
+def test_excluding_the_rest_of_the_last_epoch_ends_the_run_with_a_checkpoint(tmp_path):
+    run, steps = watched(tmp_path, ("on_step_end", 2, range(4, 12)), num_train_epochs=1, save_strategy="steps")
+    run.train()
+    assert (steps, checkpoints(tmp_path)) == ([[0, 1], [2, 3]], [2])
+
+
+def test_rows_are_excluded_before_a_resume_and_max_steps_stays(tmp_path):
+    watched(tmp_path, max_steps=2, save_strategy="steps")[0].train()
+    run, steps = watched(tmp_path, max_steps=7)
+    run.exclude([("train", row) for row in range(4, 10)])
+    run.train(resume_from_checkpoint=True)
+    assert steps == [[10, 11], [0, 1], [2, 3], [10, 11], [0, 1]]
+
+
+def test_show_and_find_open_the_output_dir_of_a_port_whose_rows_were_in_memory(tmp_path, capsys):
+    run, steps = watched(tmp_path, ("on_step_end", 2, [5, 6]))
+    run.train()
+    assert steps[2] == [4, 7]
+
+    def ask(*words):
+        capsys.readouterr()
+        command(*words, f"run={tmp_path}", "format=json")
+        return json.loads(capsys.readouterr().out)
+
+    shown = ask("show", "step=3")
+    assert [(sample["source"], sample["row"]) for sample in shown] == [("train", 4), ("train", 7)]
+    assert "q7" in json.dumps(shown[1])
+    assert ask("find", "row=7") == {"steps": [step for step, rows in enumerate(steps, 1) if 7 in rows]}

@@ -117,6 +117,34 @@ def test_processes_that_would_not_average_their_gradients_are_refused(two_ranks)
     assert all("use_cpu=True" in results["without use_cpu"] for results in two_ranks.results)
 
 
+def test_kto_takes_its_reference_point_from_the_real_rows_of_both_processes(two_ranks):
+    model, reference, data = tiny_model(), tiny_model(), alone(data_config("kto"))
+    for step, batch in enumerate(data.train_dataloader(data.initial_state())):
+        samples = real_micro_batches([batch])  # each has its row, and then a mismatched one
+        ratios = torch.stack([log_probabilities(model, each) - log_probabilities(reference, each) for each in samples])
+        signs = torch.tensor([1 if each["desirable"] else -1 for each in samples])
+        model.zero_grad()
+        (1 - torch.sigmoid(0.1 * signs * (ratios[:, 0] - ratios[:, 1].mean().detach().clamp(min=0)))).mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1 * (1 - step / 3)).step()
+    torch.testing.assert_close(two_ranks.results[1]["kto"], model.state_dict(), atol=1e-5, rtol=0)
+    assert distance(model, reference) > 1e-3
+
+
+def test_a_reward_model_on_a_data_config_takes_the_mean_over_the_pairs_with_their_margins(tmp_path):
+    rows = [{**row, "margin": number / 4} for number, row in enumerate(rows_for("dpo", 5))]
+    run = trainer("reward", tmp_path, keys={"train": {"records": rows}}, fields={"max_steps": 1})
+    model, losses = tiny_model(classes=1), []
+    for number, row in enumerate(rows):
+        pair = run.data.batch_of([("train", number)]).micro_batches[0]
+        sides = [ids[real.bool()][None] for ids, real in zip(pair["input_ids"], pair["attention_mask"], strict=True)]
+        chosen, rejected = (model(input_ids=ids).logits for ids in sides)
+        losses.append(-torch.nn.functional.logsigmoid(chosen - rejected - row["margin"]))
+    torch.stack(losses).mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    run.train()
+    assert distance(run.model, model) < 1e-5 < 1e-3 < distance(model, tiny_model(classes=1))
+
+
 class NoLossKeywords(torch.nn.Module):
     """A model that takes the mean over its own micro-batch, and knows no num_items_in_batch."""
 

@@ -1,8 +1,10 @@
 """Tiny trainers, and the plain loop that they are compared with."""
 
 import copy
+import functools
 from itertools import islice
 
+import datasets
 import peft
 import torch
 import transformers
@@ -17,16 +19,42 @@ TRAINERS = {
     "plain": (transformers.Trainer, transformers.TrainingArguments, "sft"),
     "sft": (trl.SFTTrainer, trl.SFTConfig, "sft"),
     "dpo": (trl.DPOTrainer, trl.DPOConfig, "dpo"),
+    "reward": (trl.RewardTrainer, trl.RewardConfig, "dpo"),
+    "kto": (trl.KTOTrainer, trl.KTOConfig, "kto"),
     "grpo": (trl.GRPOTrainer, trl.GRPOConfig, "ppo"),
+    "classifier": (transformers.Trainer, transformers.TrainingArguments, "sft"),
 }
 LEARNING_RATE = 0.1
+# transformers 5.23 renamed it.
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(transformers.TrainingArguments, name)
+)
+datasets.disable_progress_bars()
 
 
-def tiny_model(lora=False):
+def tiny_model(lora=False, classes=None):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=259, initializer_range=0.2, **sizes))
+    config = transformers.LlamaConfig(vocab_size=259, initializer_range=0.2, **sizes)
+    if classes:
+        config.num_labels, config.pad_token_id = classes, tokenizer().pad_token_id
+    model = (transformers.LlamaForSequenceClassification if classes else transformers.LlamaForCausalLM)(config)
     return peft.get_peft_model(model, lora_config()) if lora else model
+
+
+@functools.cache
+def _builtin():
+    return DataModule.from_config({"train": {"dataset": [0]}, "tokenizer": "builtin"}, topology=Topology()).tokenizer
+
+
+def tokenizer():
+    return copy.deepcopy(_builtin())
+
+
+def table(rows):
+    return datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows
 
 
 def lora_config():
@@ -44,31 +72,43 @@ def data_config(kind, **keys):
         "global_batch_size": 8,
         "micro_batch_size": 2,
         "last_batch": "pad",
+        "seed": 42,
     }
-    generation = {"samples_per_prompt": 2, "max_new_tokens": 3, "string_prompts": "chat"} if task == "ppo" else {}
+    generation = {"samples_per_prompt": 3, "max_new_tokens": 3, "string_prompts": "chat"} if task == "ppo" else {}
     return {**config, **generation, **keys}
 
 
 def arguments(kind, folder, **fields):
     # Adam and clipping would hide a gradient that is wrong by a factor.
     defaults = {"optim": "sgd", "learning_rate": LEARNING_RATE, "max_grad_norm": 0, "max_steps": 7, "logging_steps": 1}
-    quiet = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
+    quiet = {"use_cpu": True, "bf16": False, CHECKPOINTING: False, "disable_tqdm": True}
     return TRAINERS[kind][1](**{"output_dir": str(folder), "save_strategy": "no", **defaults, **quiet, **fields})
 
 
 def trainer(kind, folder, *, keys=(), fields=(), base=None, **keywords):
     """`keys` go to the data config, `fields` to the trainer's arguments, and `keywords` to its constructor."""
-    defaults = {"model": tiny_model(), "args": arguments(kind, folder, **dict(fields))}
-    if kind == "dpo" and "peft_config" not in keywords:
-        defaults["ref_model"] = tiny_model()
-    if kind == "grpo":
-        defaults["reward_funcs"] = Reward()
-    adapted = with_data_module(base or TRAINERS[kind][0])
-    return adapted(**{**defaults, "data": data_config(kind, **dict(keys)), **keywords})
+    defaults = {"args": arguments(kind, folder, **dict(fields)), "data": data_config(kind, **dict(keys))}
+    return with_data_module(base or TRAINERS[kind][0])(**{**_models(kind, keywords), **defaults, **keywords})
+
+
+def ported(kind, folder, rows, fields=(), *, adapt=True, base=None, template=None, **keywords):
+    """A trainer as a TRL script builds it, for two epochs. With `adapt`, it has the one line more."""
+    base, processing_class = base or TRAINERS[kind][0], tokenizer()
+    processing_class.chat_template = template or processing_class.chat_template
+    args = arguments(kind, folder, **{"max_steps": -1, "num_train_epochs": 2, **dict(fields)})
+    defaults = {"args": args, "train_dataset": table(rows), "processing_class": processing_class}
+    return (with_data_module(base) if adapt else base)(**{**_models(kind, keywords), **defaults, **keywords})
+
+
+def _models(kind, keywords):
+    models = {"model": tiny_model(classes={"reward": 1, "classifier": 2}.get(kind))}
+    if kind in ("dpo", "kto") and "peft_config" not in keywords:
+        models["ref_model"] = tiny_model()
+    return models | ({"reward_funcs": Reward()} if kind == "grpo" else {})
 
 
 class Reward:
-    """Remembers what it was asked. A completion's reward is its place among those of its prompt, plus the answer."""
+    """Remembers what it was asked. A completion's reward follows from its tokens and the answer."""
 
     __name__ = "reward"
 
@@ -78,7 +118,7 @@ class Reward:
     def __call__(self, prompts, completion_ids, answer, trainer_state, log_extra, **others):
         log_extra("answer", answer)
         self.seen += [(trainer_state.global_step, *row) for row in zip(prompts, answer, completion_ids, strict=True)]
-        return [place % 2 + float(number) for place, number in enumerate(answer)]
+        return [sum(ids) % 5 + float(number) for ids, number in zip(completion_ids, answer, strict=True)]
 
 
 class StopAfter(transformers.TrainerCallback):
@@ -88,6 +128,13 @@ class StopAfter(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **others):
         if state.global_step == self.step:
             control.should_save = control.should_training_stop = True
+
+
+class Reseed(transformers.TrainerCallback):
+    """torch's own loader draws a random number as it starts, and ours does not."""
+
+    def on_step_begin(self, args, state, control, **others):
+        torch.manual_seed(2 * state.global_step + args.process_index)
 
 
 def alone(config):

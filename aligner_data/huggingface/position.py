@@ -1,0 +1,169 @@
+"""Where a trainer stands in its data: the start, the length of the run, checkpoints and excluded rows."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from aligner_data import Batch, DataState
+from aligner_data.history import record_exclusion, record_launch, record_progress
+from aligner_data.huggingface.hooks import replaced
+from aligner_data.huggingface.opening import Opening
+from aligner_data.huggingface.progress import DataProgress, saved_state
+from aligner_data.order.stored import read_state
+
+
+class Position(Opening):
+    """The trainer is told that each of its epochs is longer than the whole run, and `DataProgress` ends them.
+
+    So the trainer never works out a position in the data, which it would get wrong where epochs differ in length.
+    """
+
+    def __init__(self, *positional: Any, **keywords: Any) -> None:
+        super().__init__(*positional, **keywords)
+        # The trainer sets this only as it trains, but TRL also reads it when it evaluates a mixture of experts.
+        self.current_gradient_accumulation_steps: float = 1
+        self._data_progress = DataProgress(self.data, self._after_step)
+        self._to_exclude: list[Any] = []  # by the next call of train(), or at the end of the step
+        self._batches: Iterator[Batch] | None = None  # in place of the loop's iterator, once rows were excluded
+        # First of all, so that a callback which saves or logs at a step's end finds the state after that step.
+        self.callback_handler.callbacks.insert(0, self._data_progress)
+
+    @property
+    def data_state(self) -> DataState:
+        """The state after the optimizer steps that have finished."""
+        return self._data_progress.state
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *others: Any, **keywords: Any) -> Any:
+        """Train from the start of the data, or from where a checkpoint stood. Every process must call it.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest one in `output_dir`.
+            *others: As for `Trainer.train`.
+            **keywords: As for `Trainer.train`.
+
+        Returns:
+            The trainer's `TrainOutput`.
+
+        Raises:
+            ResumeError: If the checkpoint holds no data state, or one that belongs to other data.
+            ConfigError: If the processes disagree on the data or on the position.
+        """
+        checkpoint = resume_from_checkpoint or None
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        self._checkpoint = None if checkpoint is None else Path(checkpoint)
+        self._start()
+        # If there is no checkpoint to be found, the trainer says so.
+        return super().train(checkpoint or resume_from_checkpoint, *others, **keywords)
+
+    def exclude(self, sample_ids: Iterable[Sequence[Any] | None]) -> None:
+        """Take rows out of the run for good. Every process must call it, with the same ids.
+
+        Call it before `train`, or from a callback. During a step, it acts at the step's end. Epochs get shorter, and so
+        does a run whose length is `num_train_epochs`.
+
+        Args:
+            sample_ids: (source, row) pairs, as `aligner-data show` prints them. A `train_dataset` is named `train`.
+
+        Raises:
+            DataError: If an id names no row of a source to train on.
+            ConfigError: If too few rows would be left for a step, or the processes pass different ids.
+        """
+        ids, progress = list(sample_ids), self._data_progress
+        if progress.batch is not None:
+            self._to_exclude += ids
+            return
+        before, progress.state = progress.state, self.data.exclude(progress.state, ids)
+        if not self.is_in_train:
+            self._to_exclude += ids
+            return
+        self.data.check_ranks(self.data_state)
+        if self.is_world_process_zero():
+            record_exclusion(self.args.output_dir, before.step, ids)
+        self._batches = iter(self.get_train_dataloader())
+        self.control.should_epoch_stop |= before.epoch != progress.state.epoch
+        self.state.epoch = progress.epochs_at(progress.state)
+        if (steps := progress.last_step(self.args)) != self.state.max_steps:
+            self._shorten_to(steps)
+
+    def get_train_dataloader(self) -> Any:
+        """A loader that starts at the current state each time. It is this rank's share already."""
+        loader, args = self.data.train_dataloader(lambda: self.data_state), self.args
+        if loader.num_workers:
+            loader.multiprocessing_context = getattr(args, "dataloader_multiprocessing_context", None)
+            loader.prefetch_factor = args.dataloader_prefetch_factor or loader.prefetch_factor
+            vars(loader)["persistent_workers"] = args.dataloader_persistent_workers  # which torch will not set later
+        return loader
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
+        """The length of the run, which follows the changes that a restored state has recorded."""
+        state, steps = self.data_state, self._data_progress.last_step(args)
+        end = self.data.skip(state, max(steps - state.step, 0))
+        self._epochs = math.ceil(self._data_progress.epochs_at(end))
+        # The run ends at its last step, however many epochs that takes. A finished run must not take a step more.
+        epochs, endless = sys.maxsize if state.step < steps else 0, end.step + 1
+        samples_per_epoch = dataloader.batch_sampler.total_samples
+        batch_size = self.data.skip(state).consumed_samples - state.consumed_samples
+        items = endless * args.gradient_accumulation_steps
+        return epochs, endless, samples_per_epoch, end.consumed_samples, batch_size, items, steps
+
+    def _start(self) -> None:
+        saved = None if self._checkpoint is None else saved_state(self._checkpoint)
+        # Under rules version 1 a run has its own batch sizes and seed, whatever the trainer's arguments say.
+        is_old = saved is not None and not self._is_port and read_state(saved).rules_version == 1
+        self._open({"rules_version": 1, **self._given} if is_old else self._given)
+        state = self.data.initial_state() if saved is None else self.data.restore(saved)
+        ids, self._to_exclude, self._batches = self._to_exclude, [], None
+        self._data_progress.start(self.data, self.data.exclude(state, ids) if ids else state)
+        self.data.check_ranks(self.data_state)
+
+    def _after_step(self) -> None:
+        if self.is_world_process_zero():
+            record_progress(self.args.output_dir, self.data_state.step)
+        if ids := self._to_exclude:
+            self._to_exclude = []
+            self.exclude(ids)
+
+    def _shorten_to(self, steps: int) -> None:
+        """End the run and its learning rate's schedule at `steps`, as a resume from here would."""
+        self.state.max_steps = steps
+        if self.state.global_step >= steps:
+            self.control.should_training_stop = True
+            self.control.should_save |= self.args.save_strategy == "steps"
+        if self._created_lr_scheduler and hasattr(scheduler := self.lr_scheduler, "lr_lambdas"):
+            rates = [group["lr"] for group in self.optimizer.param_groups]
+            with replaced(self, lr_scheduler=None):
+                scheduler.lr_lambdas = self.create_scheduler(steps, scheduler.optimizer).lr_lambdas
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate  # a new scheduler sets those of step 0
+
+    def _run_epoch(self, *others: Any, **keywords: Any) -> None:
+        self._batches = None  # the loop makes an iterator from the current state
+        super()._run_epoch(*others, **keywords)
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        super()._hp_search_setup(trial)
+        if trial is not None:  # it may have changed a batch size or the seed
+            self._start()
+
+    def _init_training_state(self, steps: int, per_epoch: int, epochs: int, *others: Any) -> tuple[int, int]:
+        super()._init_training_state(steps, per_epoch, self._epochs, *others)
+        if self.is_world_process_zero():  # for `aligner-data show` and `find`
+            earlier = self._checkpoint.parent if self._checkpoint else None
+            record_launch(self.args.output_dir, self.data, self.data_state, last_step=steps, continues=earlier)
+        return 0, 0  # the epochs and the batches to skip: the restored state has moved the loader already
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # Before the trainer's own files, so that every checkpoint that it finished has a data state.
+        if self.args.should_save:
+            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+            self._data_progress.save(folder)
+        super()._save_checkpoint(model, trial)
+
+    def _next_batch(self, epoch_iterator: Iterator[Batch]) -> Batch:
+        self._data_progress.batch = next(self._batches or epoch_iterator)
+        return self._data_progress.batch
