@@ -1,9 +1,9 @@
 """The bundled configs' data, tokenizer and hold-out suit a first try. Here they give way to what the user names."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -14,6 +14,7 @@ from aligner_data.cli.app import BUNDLED_CONFIGS, model_name
 from aligner_data.compat.rules import VERSION_1_COMMAND_MAX_LENGTH
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config
+from aligner_data.config.resolve import Facts, resolve
 from aligner_data.config.stored import Key, value_at, with_value
 from aligner_data.config.training import TINY_MODEL
 from aligner_data.errors import FOR_SAVED_RUNS, ConfigError, NothingHeldOutError
@@ -34,11 +35,14 @@ def open_data(data: DataConfig, opener: Callable[[DataConfig], Opened]) -> Opene
     return opener(replace(data, validation=None))
 
 
-def data_config(config: DictConfig, *, trains: bool = False, rules_version: int | None = None) -> DataConfig:
-    """The checked `data` node of a command that `trains` a model or only looks. `rules_version` is a saved run's."""
+def data_config(config: DictConfig, *, trains: bool = False, saved: Mapping[str, Any] | None = None) -> DataConfig:
+    """The checked `data` node of a command that `trains` or only looks. `saved` are a resumed run's settings."""
     data, model = check_config(config.data), config.model.name
-    if (data.rules_version or rules_version) == 1:
-        return replace(data, rules_version=1, max_length=data.max_length or VERSION_1_COMMAND_MAX_LENGTH)
+    if saved and saved["rules_version"] == 1:
+        logger.info("This run began under rules version 1, and keeps that version's defaults and row rules.")
+        return resolve(data, Facts(), saved)
+    if data.rules_version == 1:
+        return replace(data, max_length=data.max_length or VERSION_1_COMMAND_MAX_LENGTH)
     is_bundled = not data.blend and isinstance(data.train, str) and data.train.startswith("builtin:")
     if model != TINY_MODEL and is_bundled and not _is_set(("data", "train")):
         raise ConfigError(

@@ -37,7 +37,7 @@ def _train(config: DictConfig) -> None:
     if trainer.resume_from is not None:
         trainer.resume_from = app.local_path("trainer.resume_from", trainer.resume_from)
     model.name = app.model_name(model.name)
-    given = data_config(config, trains=True, rules_version=checkpoints.saved_rules_version(trainer))
+    given = data_config(config, trains=True, saved=checkpoints.saved_settings(trainer))
 
     ranks.join()
     data = open_data(given, aligner_data.DataModule.from_config)

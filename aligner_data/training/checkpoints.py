@@ -14,6 +14,7 @@ import torch
 from aligner_data.config.training import TrainerConfig
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.order.stored import read_state
+from aligner_data.order.timeline import Timeline
 from aligner_data.training.writing import writing
 
 _FORMAT = 1
@@ -63,12 +64,13 @@ def newest_whole_checkpoint(output_dir: Path) -> Path | None:
     return None
 
 
-def saved_rules_version(trainer: TrainerConfig) -> int | None:
-    """The rules of the run that a launch will go on with, which decide how its data is opened. No weight is read."""
+def saved_settings(trainer: TrainerConfig) -> dict[str, Any] | None:
+    """The data settings of the run that a launch will go on with, which decide how to open it. No weight is read."""
     given = [Path(trainer.resume_from)] if trainer.resume_from else []
     for path in (*reversed(list_checkpoints(Path(trainer.output_dir))), *given):
         with suppress(Exception):  # A damaged file can raise anything. The resume checks each, and reports it.
-            return read_state(torch.load(path, "cpu", weights_only=True, mmap=True)["data"]).rules_version
+            state = read_state(torch.load(path, "cpu", weights_only=True, mmap=True)["data"])
+            return Timeline(state).settings_in_force
     return None
 
 

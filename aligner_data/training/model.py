@@ -7,7 +7,7 @@ import transformers
 
 from aligner_data import DataModule
 from aligner_data.config.training import TINY_MODEL
-from aligner_data.errors import ConfigError
+from aligner_data.errors import ConfigError, setting
 from aligner_data.training.sampling import samples_as_it_scores
 from aligner_data.training.scoring import score_targets
 
@@ -70,7 +70,7 @@ def _tiny_model(tokenizer: Any, max_length: int) -> Any:
 def _check_tokenizer(model: Any, name: str, data: DataModule) -> None:
     ours = data.tokenizer.get_vocab()
     mismatch = f"data.tokenizer={data.config.tokenizer} does not fit model.name={name}"
-    fix = f"Set data.tokenizer to the model's own, as in data.tokenizer={name}."
+    fix = f"Set data.tokenizer to the model's own, as in {setting('data.tokenizer', name)}."
     embeddings = model.get_input_embeddings().num_embeddings
     if max(ours.values()) >= embeddings:
         raise ConfigError(f"{mismatch}: it has ids up to {max(ours.values())}, for {embeddings} embeddings. {fix}")

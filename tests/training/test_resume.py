@@ -123,7 +123,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(run, capsys
 
 
 def test_a_checkpoint_from_a_newer_release_is_refused(run, capsys):
-    torch.save({"format": 2}, checkpoints(run)[-1])
+    torch.save({"format": 3}, checkpoints(run)[-1])
     assert "has format 2, and this release reads 1. Upgrade" in refusal(run, capsys)
 
 
@@ -177,7 +177,7 @@ def test_a_missing_broken_or_newer_history_is_reported(tmp_path):
     (tmp_path / "history.json").write_text("[")
     with pytest.raises(DataError, match="not a run's history"):
         read_history(tmp_path)
-    (tmp_path / "history.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "history.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(ResumeError, match="Upgrade"):
         read_history(tmp_path)
 
