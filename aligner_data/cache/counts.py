@@ -20,6 +20,7 @@ class Counts:
         dropped: The dropped rows by reason.
         dropped_parts: The dropped parts by reason, of rows that have several.
         notes: The kept rows by note.
+        votes: What the kept rows say of their unread columns, summed.
         warnings: For each warning of the file reader, the file and line of the first few places.
         locations: For each reason, and for "cut", the file, line and detail of the first few rows.
         unused_columns: The columns of kept rows that the schema did not read.
@@ -32,6 +33,7 @@ class Counts:
     dropped: Counter[str] = field(default_factory=Counter)
     dropped_parts: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    votes: Counter[str] = field(default_factory=Counter)
     locations: dict[str, list[Any]] = field(default_factory=dict)
     warnings: dict[str, list[Any]] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
@@ -55,7 +57,7 @@ class Counts:
 
     def add(self, unit: "Counts", file: int, lines_before: int) -> None:
         """Add the counts of a source's next unit, which knows neither its file nor the lines before its piece."""
-        for name in ("totals", "dropped", "dropped_parts", "notes"):
+        for name in ("totals", "dropped", "dropped_parts", "notes", "votes"):
             getattr(self, name).update(getattr(unit, name))
         for reason, places in unit.locations.items():
             for _, line, detail in places:

@@ -7,11 +7,12 @@ from itertools import chain, islice
 from typing import Any
 
 from aligner_data.cache.counts import Counts
+from aligner_data.compat.rows import retry_untranslated
 from aligner_data.encoding.encoder import Encoded, Encoder, Overlong, TooLong
-from aligner_data.errors import BadRow, DataError, Dropped
+from aligner_data.errors import FOR_SAVED_RUNS, BadRow, DataError, Dropped
 from aligner_data.reading.files.record import Record
 from aligner_data.reading.records.example import Example
-from aligner_data.reading.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
+from aligner_data.reading.records.hashes import group_hash, prompt_hash, turns_hash
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import Task
@@ -20,7 +21,6 @@ from aligner_data.tasks.task import Task
 _ROWS_AT_A_TIME = 2048
 _PARTICULARS = re.compile(r"\d+|\"[^\"]*\"|\B'[^']*'")  # what differs between rows with one fault
 _HASHES: dict[str, Callable[[Any], int]] = {
-    "content": content_hash,
     "prompt": prompt_hash,
     "turns": turns_hash,
     "group": group_hash,
@@ -64,7 +64,9 @@ class RowEncoder:
 
     def encode(self, records: Sequence[Record], lines_before: int) -> EncodedRows:
         """Encode a run of records."""
-        rows = EncodedRows(hashes={kind: [] for kind in _HASHES if kind in ("content", "prompt", *self.hash_kinds)})
+        rows = EncodedRows(
+            hashes={kind: [] for kind in ("content", *_HASHES) if kind in ("content", "prompt", *self.hash_kinds)}
+        )
         for first in range(0, len(records), _ROWS_AT_A_TIME):
             self._add_batch(rows, records[first : first + _ROWS_AT_A_TIME], first, lines_before)
             if rows.refused:
@@ -76,7 +78,10 @@ class RowEncoder:
 
     def _add_batch(self, rows: EncodedRows, records: Sequence[Record], first: int, lines_before: int) -> None:
         read, examples = self._read(records)
-        results = iter(self.encoder.encode_parts(examples))
+        encoded_parts = self.encoder.encode_parts(examples)
+        if self.source.rules_version == 1:
+            retry_untranslated(self.encoder, examples, encoded_parts)
+        results = iter(encoded_parts)
         samples, origins, sample_of = rows.samples, rows.origins, self.task.sample
         kept, kept_numbers = [], []
         for row, (record, parts) in enumerate(zip(records, read, strict=True), first):
@@ -103,8 +108,10 @@ class RowEncoder:
                 kept.append(parts)
                 kept_numbers.append(row)
         self._add_hashes(rows, kept, kept_numbers)
-        unused = {part.unused_columns: None for parts in kept for part in parts if type(part) is Example}
-        rows.counts.list_unused(list(chain.from_iterable(unused)))
+        examples = [part for parts in kept for part in parts if isinstance(part, Example)]
+        rows.counts.list_unused(list(chain.from_iterable({example.unused_columns: None for example in examples})))
+        for votes in filter(None, (example.votes for example in examples)):
+            rows.counts.votes.update(votes)
 
     def _read(self, records: Sequence[Record]) -> tuple[list[Any], list[Example]]:
         """For each record its parts or the reason that it has none, and all examples among those parts."""
@@ -117,7 +124,7 @@ class RowEncoder:
                 all_parts += parts
             except (BadRow, Dropped) as verdict:
                 read.append(verdict.with_traceback(None))  # A traceback would keep this frame's records alive.
-        return read, [part for part in all_parts if type(part) is Example]
+        return read, [part for part in all_parts if isinstance(part, Example)]
 
     def _add_parts(self, rows: EncodedRows, parts: list[tuple[Any, Any]], row: int, record: Record, line: int) -> bool:
         """Add a row from the example and the outcome of each part, and say whether it is kept."""
@@ -165,18 +172,20 @@ class RowEncoder:
             advice = f" {alike} of {rows} rows that were read together have this fault."
         else:
             advice = " Fix the row or set data.bad_rows=skip."
-        error = DataError(f"{self.source.where(record.file, record.line)}: {verdict}{advice}")
+        problem, ending, _ = str(verdict).partition(f" {FOR_SAVED_RUNS}")
+        advice = "" if ending and rows == 1 else advice  # a rule has named the key that settles it
+        error = DataError(f"{self.source.where(record.file, record.line)}: {problem}{advice}{ending}")
         error.__cause__ = verdict.__cause__
         return error
 
     def _add_hashes(self, rows: EncodedRows, kept: list[Any], numbers: list[int]) -> None:
         first = len(rows.hashes["prompt"])
         for kind, hashes in rows.hashes.items():
-            hashes += map(_HASHES[kind], kept)
+            hashes += map(_HASHES.get(kind, self.source.content_hash), kept)
         if not self.source.transform:
             return  # The file's digest stands for the details, and a row has one example.
         for place, (row, parts) in enumerate(zip(numbers, kept, strict=True), first):
-            details = details_hash(parts)
+            details = self.source.details_hash(parts)
             rows.details[0] += details
             rows.details[1] += details * (row + 1)
             prompts = {prompt_hash([part]) for part in parts[1:] if isinstance(part, Example)}

@@ -14,10 +14,11 @@ from aligner_data.cache.array_file import Arrays
 from aligner_data.cache.fingerprints import digest, digest_of_each
 from aligner_data.cache.lock import PATIENCE_SECONDS
 from aligner_data.cache.remember import remembered_at, remembered_path
-from aligner_data.errors import DataError
+from aligner_data.errors import FOR_SAVED_RUNS, DataError, setting, show
 from aligner_data.reading.files.pieces import CutFile, short_digest
 from aligner_data.reading.files.record import Record
 from aligner_data.reading.records.hashes import listed_or_text, to_json
+from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.reading import Reading
 from aligner_data.reading.records.source import Source
 
@@ -152,7 +153,6 @@ class MemoryContent:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._ranges: list[tuple[int, int, int, str]] = []  # each piece's start, stop, size and digest
-        unsteady: dict[str, None] = {}
         total, piece, start, stop, size = sha256(), sha256(), 0, 0, 0
         for stop, record in enumerate(source.read(), 1):
             try:
@@ -161,10 +161,11 @@ class MemoryContent:
                 raise DataError(
                     f"{source.where(0, stop)}: the record is not like JSON: {error}. Convert it first."
                 ) from error
-            if " at 0x" in text and (column := _column_with_address(record.value)):
-                unsteady[column] = None
-            line = text.encode() + b"\n"
-            total.update(line)
+            line = steady = text.encode() + b"\n"
+            if " at 0x" in text and source.rules_version > 1 and _has_ignored_objects(record, source):
+                steady = _ADDRESS.sub("", text).encode() + b"\n"
+                line = line if source.transform else steady  # A transform may read them, so no cache is shared.
+            total.update(steady)
             piece.update(line)
             size += len(line)
             if size >= PIECE_BYTES:
@@ -173,12 +174,8 @@ class MemoryContent:
         if size or not self._ranges:
             self._ranges.append((start, stop, size, piece.hexdigest()))
         self.digest = short_digest(total)
-        self.key = digest("records", self.digest, PIECE_BYTES)
-        self.warnings = [
-            f"the column {column!r} holds objects that are known only by their address in memory, so another process "
-            "will see other data and refuse to resume. Convert that column to text, numbers or lists, or remove it."
-            for column in unsteady
-        ]
+        self.key = digest("records", [each[3] for each in self._ranges], PIECE_BYTES)
+        self.warnings: list[str] = []
 
     def pieces(self, reading: Reading, options: object) -> list[SourcePiece]:
         """All pieces in order. Detection is not remembered, so it needs no `options`."""
@@ -196,11 +193,18 @@ class MemoryContent:
         ]
 
 
-def _column_with_address(record: Any) -> str | None:
-    """The first column of a record that holds an object whose text has its address, and so differs in each process."""
+def _has_ignored_objects(record: Record, source: Source) -> bool:
+    """Whether the record holds objects whose text has their address. Raises `DataError` unless they are ignored."""
+    columns: list[str] = []
     texts: list[Any] = []
-    for column, value in record.items() if isinstance(record, dict) else ():
+    for column, value in record.value.items() if isinstance(record.value, dict) else ():
+        texts.clear()
         json.dumps(value, default=lambda other: texts.append(listed_or_text(other)))
-        if any(isinstance(text, str) and _ADDRESS.search(text) for text in texts):
-            return str(column)
-    return None
+        columns += [str(column)] * any(isinstance(text, str) and _ADDRESS.search(text) is not None for text in texts)
+    if unsteady := [column for column in columns if folded(column) not in source.ignore]:
+        raise DataError(
+            f"{source.where(0, record.line)}: the column {show(unsteady[0])} holds objects that are known only by "
+            "their address, so another process would see other data and refuse to resume. Convert it to text, "
+            f"numbers or lists, or set {setting('data.ignore', [*sorted(source.ignore), *unsteady])}. {FOR_SAVED_RUNS}"
+        )
+    return bool(columns)

@@ -56,6 +56,7 @@ class CachedSource:
         size_in_bytes: The size of all units.
         overlong_rows: The rows that lost a sample as too long.
         fitting_length: The `max_length` that they would all fit.
+        votes: What the kept rows say of their unread columns.
         added_samples: The samples that splitting added.
         added_tokens: The tokens that splitting added.
     """
@@ -78,6 +79,7 @@ class CachedSource:
         self._counts = counts = Counts(**metadata["counts"])
         self.kept_rows, self.longest = counts.totals["kept"], counts.longest
         self.overlong_rows, self.fitting_length = counts.totals.get("overlong", 0), counts.fitting_length
+        self.votes = counts.votes
         self.added_samples = counts.totals.get("added_samples", 0)
         self.added_tokens = counts.totals.get("added_tokens", 0)
         self.warnings = [*warnings] + [

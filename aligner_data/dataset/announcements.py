@@ -10,17 +10,30 @@ from aligner_data.config import DataConfig
 from aligner_data.config.sources import SourceSpec
 from aligner_data.dataset.opened import OpenedSource
 from aligner_data.errors import DataError, hide_secrets
-from aligner_data.reading.records.notes import advice_for, deserves_warning
+from aligner_data.reading.records.notes import CALLS_WITHOUT_TOOLS
+from aligner_data.reading.records.unread.verdicts import refusal
 
 logger = logging.getLogger("aligner_data")
 
 _MOST_OVERLONG = 0.01  # the share of a source's rows that is dropped for their length without being asked
+# The beginnings of the notes that warn, with any advice that they lack. All other notes are only counted.
+_WARNED_NOTES = {
+    CALLS_WITHOUT_TOOLS: (
+        "The model would learn to call tools that it was never shown. Add a tools column, or set the source's tools."
+    ),
+    "replies are trained to end in the stop token": "",
+    "no single token stops a reply": "",
+    "a text that is cut keeps the score": "",
+}
 
 
 def announce(config: DataConfig, spec: SourceSpec, source: OpenedSource) -> None:
     """Log the source's counts, and warn of its notes. Raises `DataError` if it loses more than any key asked for."""
     report = source.report()
     name = hide_secrets(f"Source {spec.name} ({', '.join(spec.path or ['in memory'])})")
+    ignore = (config.ignore if spec.ignore is None else spec.ignore) or ()
+    if isinstance(source, CachedSource) and (problem := refusal(source.votes, ignore)):
+        raise DataError(f"{name}: {problem}")
     if config.overlong is None and isinstance(source, CachedSource):
         _check_overlong_share(config, name, source, report)
     outcome = f"{report['kept']} of {report['rows']} rows kept" + (f", {report['cut']} cut" if report["cut"] else "")
@@ -30,12 +43,12 @@ def announce(config: DataConfig, spec: SourceSpec, source: OpenedSource) -> None
     if not report["kept"]:
         fix = "Raise data.max_length, or see data.overlong." if "too_long" in report["dropped"] else "Check its rows."
         raise DataError(f"{name}, which {spec.key} names, is empty: {outcome}. {fix}")
-    asked_for = {"transform", "bad_row", *(["too_long"] if config.overlong else [])}
+    asked_for = {"transform", "bad_row", "false_label", *(["too_long"] if config.overlong else [])}
     is_surprise = {*report["dropped"], *report["dropped_parts"]} - asked_for
     logger.log(logging.WARNING if is_surprise else logging.INFO, "%s: %s", name, outcome)
     for note, count in report["notes"].items():
-        if deserves_warning(note):
-            text = f"Source {spec.name}, {count} of {report['kept']} rows: {note}. {advice_for(note)}"
+        for start in filter(note.startswith, _WARNED_NOTES):
+            text = f"Source {spec.name}, {count} of {report['kept']} rows: {note}. {_WARNED_NOTES[start]}"
             warnings.warn(text.rstrip(), stacklevel=2)
     for text in source.warnings:
         warnings.warn(f"Source {spec.name}: {text}", stacklevel=2)

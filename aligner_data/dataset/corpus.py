@@ -12,6 +12,7 @@ from aligner_data.cache.remember import Arrays, remembered
 from aligner_data.cache.source import CachedSource
 from aligner_data.cache.tokenizer import LazyTokenizer, TokenizerSummary
 from aligner_data.cache.transforms import transform_digests
+from aligner_data.compat.rows import Version1Source
 from aligner_data.config import DataConfig
 from aligner_data.config.combinations import check_sources, trains_on_all
 from aligner_data.config.resolve import Facts, resolve
@@ -27,6 +28,7 @@ from aligner_data.dataset.decontamination import read_prompts
 from aligner_data.dataset.opened import OpenedSource, TorchSource
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import ConfigError, DataError
+from aligner_data.reading.records.rules import ModelFormat
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 
@@ -94,7 +96,8 @@ class Corpus:
                 "the template, the masks and the lengths. data.tokenizer=builtin will do for a first look."
             )
         benchmark = decontamination_source(config)
-        self.banned_prompts = benchmark and read_prompts(benchmark, self.cache_dir, self.remember)
+        version = self.config.rules_version or 2
+        self.banned_prompts = benchmark and read_prompts(benchmark, self.cache_dir, self.remember, version)
         transforms = {id(spec.transform): spec.transform for spec in specs}
         digests = {key: transform_digests(transform) for key, transform in transforms.items()}
         self.tokenizer: Any = None
@@ -133,7 +136,7 @@ class Corpus:
         hold_out_by = self.config.hold_out_by if self._is_trained(spec) and hold_out(self.config) else None
         if hold_out_by == "prompt" and self.config.rules_version != 1:
             hold_out_by = None  # a row's parts may differ in their prompts: validation leaves out what would leak
-        return Source(
+        return (Version1Source if self.config.rules_version == 1 else Source)(
             name=spec.name,
             string_prompts=self.config.string_prompts,
             hold_out_by=hold_out_by,
@@ -148,8 +151,7 @@ class Corpus:
         own = {key: value for key in _SOURCE_KEYS if (value := getattr(spec, key)) is not None}
         config, reader = replace(self.config, **own), self.readers[spec.name]
         summary = self.tokenizer.summary(config.chat_template, config.chat_template_kwargs)
-        if config.string_prompts == "auto" and not summary.has_template:
-            reader.string_prompts = "plain"  # a base model's tokenizer has no turn to put a question in
+        reader.model = ModelFormat(*(getattr(summary, name) for name in ModelFormat._fields))
         settings = encoding_settings(config, summary)
         hash_kinds = []
         if self._is_trained(spec):

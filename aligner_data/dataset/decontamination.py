@@ -9,6 +9,7 @@ from aligner_data.cache.fingerprints import digest_of_hashes
 from aligner_data.cache.lookup import content_digest
 from aligner_data.cache.remember import Arrays
 from aligner_data.cache.transforms import transform_digests
+from aligner_data.compat.rows import Version1Source
 from aligner_data.config.sources import SourceSpec
 from aligner_data.dataset.opened import Remember
 from aligner_data.encoding import encoder
@@ -27,9 +28,10 @@ class Prompts(NamedTuple):
     digest: str
 
 
-def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember) -> Prompts:
+def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember, rules_version: int) -> Prompts:
     """Raises `DataError` at a bad row whatever `data.bad_rows` says, since its prompt could then be trained on."""
-    source = Source(name=spec.name, string_prompts="chat", **spec.reading_options())
+    kind = Version1Source if rules_version == 1 else Source
+    source = kind(name=spec.name, string_prompts="chat", rules_version=rules_version, **spec.reading_options())
 
     def compute() -> Arrays:
         found: set[int] = set()

@@ -3,11 +3,17 @@
 import csv
 import io
 import json
+from collections import Counter
 
+from aligner_data.compat.rows import Version1Source
 from aligner_data.errors import BadRow
-from aligner_data.reading.records.notes import advice_for
+from aligner_data.reading.records.rules import ModelFormat
 from aligner_data.reading.records.source import Source
+from aligner_data.reading.records.unread.verdicts import refusal
 from aligner_data.tasks import TASKS
+
+CHAT_MODEL = ModelFormat(is_chat_model=True, control_tokens=("<bos>",))
+BASE_MODEL = ModelFormat(has_template=False)
 
 
 def user(content):
@@ -51,9 +57,14 @@ def examples(source, task="sft"):
     return results
 
 
+def source_of(rows, model=None, **options):
+    source = (Version1Source if options.get("rules_version") == 1 else Source)(name="train", records=rows, **options)
+    source.model = model or source.model
+    return source
+
+
 def example_of(row, task="sft", **options):
-    source = Source(name="train", records=[row], **options)
-    return source.examples(next(source.read()), TASKS[task].reading)[0]
+    return parts_of(row, task, **options)[0]
 
 
 def side_of(row, task="sft", **options):
@@ -63,13 +74,16 @@ def side_of(row, task="sft", **options):
 
 def parts_of(row, task="sft", **options):
     """The examples of a source of one row."""
-    source = Source(name="train", records=[row], **options)
+    source = source_of([row], **options)
     return source.examples(next(source.read()), TASKS[task].reading)
 
 
-def advice_of(row, task="sft", **options):
-    """Each note on the row with its advice, as a warning has them."""
-    return [f"{note}. {advice_for(note)}" for note in example_of(row, task, **options).notes]
+def refusal_of(rows, task="sft", **options):
+    """Why the votes of these rows stop a run, or None."""
+    source, votes = source_of(rows, **options), Counter()
+    for example in examples(source, task):
+        votes.update(example.votes)
+    return refusal(votes, source.ignore)
 
 
 def saved_as_csv(path, rows, **options):

@@ -5,10 +5,9 @@ import re
 import pytest
 
 from aligner_data.errors import BadRow, ConfigError, DataError
-from aligner_data.reading.records import notes
 from aligner_data.reading.records.example import Plain
 from aligner_data.reading.records.source import Source
-from tests.records.reading import advice_of, assistant, example_of, examples, saved_as_csv, side_of, system, user
+from tests.records.reading import CHAT_MODEL, assistant, example_of, examples, saved_as_csv, side_of, system, user
 
 CHAT = [user("hi"), assistant("yo")]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
@@ -16,8 +15,7 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 
 def overrides(text):
     """The keys of a source that a piece of advice sets."""
-    columns = dict(re.findall(r"data\.columns\.(\w+)=(\w+)", text))
-    return {"columns": columns, **dict(re.findall(r"data\.(string_prompts)=(\w+)", text))}
+    return {"columns": dict(re.findall(r"data\.columns\.(\w+)=(\w+)", text))}
 
 
 def test_a_dotted_name_reaches_into_objects_lists_and_cells(tmp_path):
@@ -67,54 +65,24 @@ def test_a_rows_template_arguments_are_read_and_still_reach_the_extras():
     example = example_of({"prompt": CHAT[:1], "chosen": "a", "rejected": "b", **columns}, "dpo")
     assert [side.template_kwargs for side in example.sides] == [{"effort": "high", "enable_thinking": False}] * 2
     assert (example.extras, example.unused_columns, example.notes) == (columns, (), ())
-    assert example_of({"messages": CHAT, "enable_thinking": "auto"}).notes == (notes.BAD_TEMPLATE_KWARGS,)
-    assert example_of({"text": "t", "chat_template_kwargs": {"a": 1}}).notes[0].endswith("prompt: chat_template_kwargs")
 
 
-@pytest.mark.parametrize(
-    ("column", "value", "messages", "tools"),
-    [
-        ("Passage", "A boat.", [user("A boat.\n\nhi"), CHAT[1]], None),
-        ("contexts", ["One.", "Two."], [user("One.\n\nTwo.\n\nhi"), CHAT[1]], None),
-        ("system_message", "Be kind.", [system("Be kind."), *CHAT], None),
-        ("systemInstruction", {"parts": [{"text": "Be kind."}]}, [system("Be kind."), *CHAT], None),
-        ("available_tools", TOOLS, CHAT, TOOLS),
-        ("Complex_CoT", "Think first.", [CHAT[0], assistant("yo", reasoning_content="Think first.")], None),
-    ],
-)
-@pytest.mark.parametrize("row", [{"question": "hi", "answer": "yo"}, {"messages": CHAT}])
-def test_following_the_advice_on_an_unused_column_reads_it(row, column, value, messages, tools):
-    (advice,) = advice_of(row | {column: value})
-    example = example_of(row | {column: value}, **overrides(advice))
-    assert (example.sides[0].messages, example.sides[0].tools, example.notes, example.extras) == (
-        messages,
-        tools,
-        (),
-        {},
-    )
+@pytest.mark.parametrize("kwargs", ["words", {"enable_thinking": "auto"}, {"messages": CHAT}])
+def test_template_arguments_that_cannot_be_followed_make_the_row_bad(kwargs):
+    row = {"messages": CHAT, "chat_template_kwargs": kwargs}
+    with pytest.raises(BadRow, match=r"data\.ignore=\[chat_template_kwargs\]"):
+        example_of(row)
+    assert side_of(row, ignore=["Chat_Template_Kwargs"]).template_kwargs is None
 
 
-@pytest.mark.parametrize(
-    "columns", [{"images": ["a.png"]}, {"options": {"A": "x"}}, {"choices": ["h", "x"]}, dict.fromkeys("ABCD", "x")]
-)
-def test_choices_and_images_that_the_prompt_leaves_out_are_noted_and_called_no_passage(columns):
-    found = example_of({"question": "hi", "answer": "A", **columns}).notes
-    assert found == tuple(f"{notes.UNUSED_PROMPT}: {key}" for key in columns)
-    assert not any("passage" in notes.advice_for(note) for note in found)
+def test_an_ignored_column_is_metadata_even_if_a_schema_would_read_it():
+    example = example_of({"messages": CHAT, "text": "t", "system": "macOS"}, ignore=["text", "system"])
+    assert (example.sides[0].messages, example.extras) == (CHAT, {"text": "t", "system": "macOS"})
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"question": "Owl or Cod?", "choices": ["Owl", "Cod"], "answer": "Cod"},
-        {"question": "A boat. Is it red?", "context": "A boat.", "answer": "No"},
-        {"question": "q", "answer": "<think>Look up.</think>a", "reasoning": "Look up."},
-        {"messages": CHAT, "reasoning": "off", "passage": "", "choices": "[]", "id": 1, "source": "s", "title": "t"},
-        {"text": "t", "article": "a", "reasoning": "some words", "label": 3},
-    ],
-)
-def test_a_column_that_is_empty_shown_anyway_or_metadata_is_not_noted(row):
-    assert example_of(row).notes == ()
+def test_a_prompt_that_was_added_beside_a_question_is_the_prompt_for_rl():
+    example = example_of({"question": "2+2?", "answer": "4", "prompt": CHAT[:1]}, "ppo")
+    assert (example.sides[0].messages, example.extras) == (CHAT[:1], {"question": "2+2?", "answer": "4"})
 
 
 def test_reasoning_from_a_column_needs_a_reply_in_a_chat():
@@ -138,7 +106,7 @@ def refusal(row, task="sft"):
 def test_following_the_advice_for_unknown_columns_gives_a_chat(row, task):
     advice, names = refusal(row, task), iter(row)
     keys = overrides(re.sub("COLUMN", lambda _: next(names), advice))
-    assert example_of(row, task, **keys).sides[0].messages == CHAT[: 1 if task == "ppo" else 2]
+    assert example_of(row, task, model=CHAT_MODEL, **keys).sides[0].messages == CHAT[: 1 if task == "ppo" else 2]
 
 
 def test_a_conversation_under_another_name_is_named_in_the_advice():

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.reading.records.schemas.fields import SCHEMAS
+from aligner_data.reading.records.schemas.columns import SCHEMAS
 from aligner_data.reading.records.source import Source
 from aligner_data.reading.records.vendors import VENDOR_SCHEMAS
 from aligner_data.tasks import TASKS

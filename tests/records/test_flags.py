@@ -1,5 +1,6 @@
 import pytest
 
+from aligner_data.errors import BadRow
 from aligner_data.reading.records import notes
 from tests.records.reading import assistant, call, example_of, side_of, user
 
@@ -28,7 +29,7 @@ def read(reply, **columns):
     ],
 )
 def test_a_flag_on_a_message_or_on_all_its_parts_is_a_weight(key, off, on):
-    for value, weight in ((off, 0), (on, 1), (None, 1)):
+    for value, weight in ((off, 0), (on, 1)):
         expected = read(assistant("ab", weight=weight))
         assert read(assistant("ab", **{key: value})) == expected
         assert read(assistant([text("a", **{key: value}), text("b", **{key: value})])) == expected
@@ -71,31 +72,33 @@ def test_text_without_loss_leaves_the_calls_beside_it_trained():
         (assistant("a", train_detail=[span(5, 9, False)]), "train_detail"),
         (assistant("a", tool_calls=[call("f", {}) | {"weight": 0}]), "weight"),
         (assistant("a", train_detail="first word"), "train_detail"),
+        (assistant("abc", train_detail=[span(0, 0, False)]), "train_detail"),
+        (assistant("a", mask=0), "mask"),
+        (assistant([text("a", sample_weight=2)]), "sample_weight"),
+        (assistant("a", label="quality:0,toxicity:4"), "label"),
+        (assistant("a", label={"quality": 0}), "label"),
+        (assistant("a", label=False), "label"),
     ],
 )
-def test_a_flag_that_cannot_be_followed_is_noted_and_the_row_is_kept(reply, key):
-    example = read(reply, tools=[{"name": "f"}])
-    assert (example.sides[0].untrained, example.notes) == (frozenset(), (f"{notes.UNFOLLOWED_FLAG}: {key}",))
+def test_a_flag_that_cannot_be_followed_is_refused_unless_it_is_ignored_or_there_is_no_loss(reply, key):
+    row = {"messages": [user("q"), reply]}
+    with pytest.raises(BadRow, match=rf"data\.ignore=\[{key}\]'\. For a saved run"):
+        example_of(row)
+    chat = side_of(row, ignore=[key])
+    assert (chat.untrained, chat.untrained_ranges) == (frozenset(), None)
+    assert side_of(row, rules_version=1).messages == chat.messages
+    assert side_of(row, "ppo").messages == [user("q")]
 
 
-def test_ranges_that_only_switch_loss_off_leave_the_rest_trained_and_are_noted():
-    example = read(assistant("abc", train_detail=[span(0, 0, False)]))
-    assert (example.sides[0].untrained_ranges, example.notes) == ({1: [(0, 1)]}, (notes.RANGES_WITH_GAPS,))
-
-
-def test_asking_for_loss_on_a_user_turn_is_noted_but_a_default_weight_is_not():
-    assert example_of({"messages": [user("q") | {"train": True}, assistant("a")]}).notes == (notes.FLAG_ON_PROMPT,)
+def test_a_flag_asks_for_loss_on_a_user_turn_but_a_default_weight_does_not():
+    assert side_of({"messages": [user("q") | {"train": True}, assistant("a")]}).asks_loss_on_prompt
     torchtunes = {"masked": False, "eot": True, "ipython": False, "weight": 1}
-    assert example_of({"messages": [user("q") | torchtunes, assistant("a", **torchtunes)]}).notes == ()
+    example = example_of({"messages": [user("q") | torchtunes, assistant("a", **torchtunes)]})
+    assert (example.notes, example.sides[0].asks_loss_on_prompt) == ((), False)
 
 
-def test_each_key_that_is_not_read_is_counted_once_and_stays_plain_text():
-    example = read(assistant([text("a", skip=1), text("b", skip=1)], name="Bo", mask=0, empty="", **{"\x1b[2J": 1}))
-    keys = ("name", "mask", '"\\x1b[2j"', "skip")
+def test_each_key_that_is_not_read_is_counted_and_stays_plain_text():
+    others = {"name": "Bo", "label": "greeting", "constraint": 1, "empty": "", "\x1b[2J": 1}
+    example = read(assistant([text("a", skip=1)], **others))
+    keys = ("name", "label", "constraint", '"\\x1b[2j"', "skip")
     assert example.notes == tuple(f"{notes.IGNORED_KEY}: {key}" for key in keys)
-    assert all(map(notes.deserves_warning, example.notes))
-
-
-def test_a_steerlm_label_on_a_turn_is_counted():
-    turns = [{"from": "User", "value": "q", "label": None}, {"from": "Assistant", "value": "a", "label": "quality:0"}]
-    assert example_of({"conversations": turns, "mask": "User"}).notes == (notes.STEERLM_LABEL,)

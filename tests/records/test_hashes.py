@@ -7,9 +7,10 @@ import pytest
 
 from aligner_data.errors import BadRow
 from aligner_data.reading.records.hashes import content_hash, details_hash, group_hash, prompt_hash, turns_hash
+from aligner_data.reading.records.rules import ModelFormat
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
-from tests.records.reading import assistant, parts_of, saved_as_csv, system, user
+from tests.records.reading import assistant, call, parts_of, saved_as_csv, source_of, system, user
 
 CASES = Path(__file__).parents[1] / "cases"
 CHAT = [user("hi"), assistant("yo")]
@@ -19,19 +20,59 @@ def first_64_bits(text):
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
-def test_every_row_that_the_first_release_read_keeps_its_hashes():
+def test_under_rules_version_1_every_row_keeps_its_stored_hashes():
     cases = {case["name"]: case for case in map(json.loads, (CASES / "rows.jsonl").read_text().splitlines())}
-    stored = json.loads((CASES / "first_release_hashes.json").read_text())
+    stored = json.loads((CASES / "rules_version_1_hashes.json").read_text())
     found = {}
     for key in stored:
         name, task = key.split()
         options = {
             option: value for option, value in cases[name]["config"].items() if option in ("columns", "string_prompts")
         }
-        parts = parts_of(cases[name]["rows"][0], task, **options)
-        found[key] = f"{content_hash(parts):016x} {details_hash(parts):016x}"
+        source = source_of(cases[name]["rows"], rules_version=1, **options)
+        parts = source.examples(next(source.read()), TASKS[task].reading)
+        found[key] = f"{source.content_hash(parts):016x} {source.details_hash(parts):016x}"
     assert found == stored
     assert "harmony-analysis-channel sft" in stored
+
+
+VARIANTS = [
+    ({"messages": CHAT}, "sft"),
+    ({"messages": [CHAT[0], assistant("yo", weight=0)]}, "sft"),
+    ({"messages": [CHAT[0], assistant([{"text": "y", "train": False}, {"text": "o"}])]}, "sft"),
+    ({"messages": [CHAT[0], assistant("yo", reasoning_content="hm")]}, "sft"),
+    ({"messages": [CHAT[0], assistant("yo", tool_calls=[call("f", {"a": 1e20})])]}, "sft"),
+    ({"messages": CHAT, "tools": [{"name": "f"}]}, "sft"),
+    ({"messages": CHAT, "enable_thinking": True}, "sft"),
+    ({"messages": CHAT, "label": True}, "kto"),
+    ({"messages": CHAT, "label": False}, "kto"),
+    ({"input_ids": [5, 6]}, "sft"),
+    ({"input_ids": [5, 6], "loss_mask": [0, 1]}, "sft"),
+]
+
+
+def test_the_content_hash_covers_all_that_is_read_and_is_a_stored_format():
+    hashes = [content_hash(parts_of(*variant)) for variant in VARIANTS]
+    assert len(set(hashes)) == len(VARIANTS)
+    assert f"{sum(hashes) % 2**64:016x}" == "159882817b1b8dd9"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"contents": [{"parts": [{"text": "hi"}]}, {"role": "model", "parts": [{"text": "yo"}]}], "id": 1},
+        {"prompt": "hi", "completion": "yo"},
+        {"question": "hi", "answer": "yo"},
+    ],
+)
+def test_the_content_hash_does_not_depend_on_a_rows_spelling(row):
+    assert content_hash(parts_of(row)) == content_hash(parts_of({"messages": CHAT}))
+
+
+def test_the_prompt_hash_of_text_parts_is_the_same_under_every_template_and_version():
+    row = {"messages": [user([{"text": "Why"}, {"text": "?"}]), CHAT[1]]}
+    for keys in ({}, {"rules_version": 1}, {"model": ModelFormat(takes_parts=True)}):
+        assert prompt_hash(parts_of(row, **keys)) == first_64_bits("why?")
 
 
 def test_a_sources_system_prompt_and_tools_move_no_row_across_the_hold_out():

@@ -22,7 +22,7 @@ TOOL = {"name": "f", "parameters": {"type": "object"}}
         {"Conversation": [{"From": "User", "Value": "hi"}, {"ROLE": " Assistant", "Content": "yo"}]},
         {"messages": json.dumps(CHAT), "tools": "[]", "system": ""},
         {"messages": numpy.array(CHAT), "system": float("nan")},
-        {"messages": [user([{"type": "text", "text": "h"}, {"type": "text", "value": "i"}]), CHAT[1]]},
+        {"messages": [user([{"type": "text", "text": ""}, {"type": "text", "value": "hi"}]), CHAT[1]]},
         {
             "messages": [
                 CHAT[0],
@@ -119,7 +119,6 @@ def test_a_system_prompt_given_twice_counts_once_or_must_agree():
         ("hello", "must be an object"),
         (None, "must be an object"),
         ({**user("a"), "images": ["a.png"]}, 'message 3 has "images"'),
-        ({**system("a"), "tools": json.dumps([TOOL])}, 'Move it to the row\'s "tools" column'),
         (assistant(1.50), "must be a string"),
         (assistant({"answer": 4}), "is missing"),
         (assistant("a", weight=0.5), "use 1 or 0"),

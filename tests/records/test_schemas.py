@@ -7,7 +7,7 @@ import pytest
 from aligner_data.errors import AlignerDataError, BadRow, ConfigError, DataError, Dropped
 from aligner_data.reading.records.example import Chat, Example, Plain
 from aligner_data.reading.records.source import Source
-from tests.records.reading import assistant, call, example_of, examples, side_of, system, user
+from tests.records.reading import BASE_MODEL, assistant, call, example_of, examples, side_of, system, user
 
 CHAT = [user("hi"), assistant("yo")]
 TURNS = Chat(CHAT, untrained=frozenset({0}))
@@ -37,7 +37,8 @@ def test_strings_are_plain_or_turns_as_documented(row, string_prompts, expected)
 def test_alpaca_puts_system_history_and_input_before_the_reply():
     row = {"system": "s", "history": [["a", "b"]], "instruction": "do", "input": "this", "output": "done"}
     messages = [system("s"), user("a"), assistant("b"), user("do\n\nthis"), assistant("done")]
-    assert side_of(row) == Chat(messages, untrained=frozenset(range(4)))
+    assert side_of(row) == Chat(messages, untrained=frozenset({3}))
+    assert side_of(row, rules_version=1) == Chat(messages, untrained=frozenset(range(4)))
 
 
 def test_replies_inside_a_given_prompt_are_untrained():
@@ -115,17 +116,6 @@ def test_a_null_in_a_needed_column_is_a_bad_row():
     rows = [{"prompt": "a", "completion": None}, {"prompt": "a", "completion": "b"}]
     bad, good = examples(Source(name="train", records=rows))
     assert (str(bad), good.sides) == ('"completion" is null.', (Plain("a", "b"),))
-
-
-@pytest.mark.parametrize(("label", "notes"), [(False, 1), ("FALSE", 1), (True, 0), (0, 1), ("0", 1), (1, 0)])
-def test_a_false_label_is_noted_for_sft(label, notes):
-    example = example_of({"messages": CHAT, "label": label})
-    assert (example.notes, example.extras) == (("marked as bad by a false label",) * notes, {"label": label})
-
-
-def test_what_looks_like_a_lost_part_of_the_prompt_is_noted():
-    assert example_of({"context": "c", "question": "hi", "answer": "yo"}).notes[0].endswith("prompt: context")
-    assert "read as text" in example_of({"prompt": str(CHAT[:1]), "completion": "yo"}).notes[0]
 
 
 PROMPT = Chat(CHAT[:1], untrained=frozenset({0}))
@@ -254,26 +244,17 @@ def test_a_leading_row_of_another_schema_is_the_bad_one():
     assert rest == [Example((Chat(CHAT),))] * 2
 
 
-@pytest.mark.parametrize("column", ["answer_start_idx", "prompt_len", "target_mask", "loss_weights"])
-def test_what_looks_like_an_unread_mask_is_noted(column):
-    (note,) = example_of({"input_ids": [5, 6], column: 1, "id": 7, "length": 2}).notes
-    assert note.endswith(f"is not read: {column}")
-
-
 @pytest.mark.parametrize("column", ["prompt", "text"])
-def test_the_answer_in_a_closed_transcript_stays_out_of_the_prompt_or_is_noted(column):
+def test_the_answer_in_a_closed_transcript_stays_out_of_the_prompt(column):
     row = {column: "\n\nHuman: hi\n\nAssistant: yo"}
     assert example_of(row, "ppo", string_prompts="chat") == Example((PROMPT,), {"answer": "yo"})
-    assert "with its answer" in example_of(row, "ppo").notes[0]
+    assert example_of(row, "ppo") == Example((PROMPT,), {"answer": "yo"})
+    assert example_of(row, "ppo", model=BASE_MODEL) == Example(
+        (Plain("\n\nHuman: hi\n\nAssistant:"),), {"answer": "yo"}
+    )
+    assert side_of(row, "ppo", rules_version=1) == Plain(row[column])
     opened = {column: "\n\nHuman: hi\n\nAssistant:"}
     assert example_of(opened, "ppo", string_prompts="chat") == Example((PROMPT,))
-    assert example_of(opened, "ppo").notes == ()
-
-
-@pytest.mark.parametrize(("row", "other_label"), [({"messages": CHAT}, 2), ({"text": "a"}, 1)])
-def test_a_label_of_zero_that_may_be_a_class_is_not_noted(row, other_label):
-    rows = [row | {"label": 0}, row | {"label": other_label}]
-    assert [example.notes for example in examples(Source(name="train", records=rows))] == [(), ()]
 
 
 def test_history_follows_the_system_message_of_the_prompt():

@@ -8,7 +8,7 @@ import pytest
 from aligner_data.errors import BadRow, ConfigError, DataError
 from aligner_data.reading.records import notes
 from aligner_data.reading.records.source import Source
-from tests.records.reading import assistant, call, example_of, examples, saved_as_csv, side_of, system, user
+from tests.records.reading import assistant, call, example_of, examples, parts_of, saved_as_csv, side_of, system, user
 
 SCHEMA = {"type": "object", "properties": {"type": {"type": "string"}}}
 TOOL = {"name": "f", "description": "d"}
@@ -88,9 +88,7 @@ RESPONSES = {
     ],
 }
 CASES = [json.loads(line) for line in (Path(__file__).parents[1] / "cases" / "rows.jsonl").read_text().splitlines()]
-FORMATS = [
-    case for case in CASES if case["kind"] == "format not read" and "same_as" in case and "source_keys" not in case
-]
+FORMATS = [case for case in CASES if case["kind"] == "format not read" and not case.keys() & {"refused", "source_keys"}]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +130,8 @@ def test_a_harmony_conversation_gives_reasoning_calls_tools_and_template_argumen
     example = example_of({"messages": messages})
     chat = example.sides[0]
     assert chat.messages == [
-        *AGENT[:2],
+        {"role": "developer", "content": "s"},
+        AGENT[1],
         assistant("t", reasoning_content="r\n\nmore", tool_calls=[call("f", {"a": 1})]),
         {"role": "tool", "name": "f", "content": "2"},
         assistant("done", reasoning_content="hm"),
@@ -143,12 +142,6 @@ def test_a_harmony_conversation_gives_reasoning_calls_tools_and_template_argumen
         {4},
         (),
     )
-
-
-def test_a_row_that_loaded_before_is_kept_and_noted_if_it_cannot_be_translated():
-    example = example_of({"messages": [user("q"), assistant("print(1)", channel="analysis", recipient="python")]})
-    ignored = [notes.about(notes.IGNORED_KEY, key) for key in ("channel", "recipient")]
-    assert (example.sides[0].messages[1], example.notes) == (assistant("print(1)"), (notes.NOT_TRANSLATED, *ignored))
 
 
 def test_a_channel_or_recipient_of_another_kind_is_only_counted():
@@ -190,10 +183,13 @@ def ranked(*ranks):
     }
 
 
-def test_the_lowest_rank_is_chosen_and_the_highest_rejected():
-    example = example_of(ranked(2, 10, 1), "dpo")
-    assert [side.messages[1]["content"] for side in example.sides] == ["r1", "r10"]
-    assert example.notes == (notes.MIDDLE_RANKS,)
+def test_the_lowest_rank_is_paired_with_each_higher_one():
+    def pairs(**options):
+        parts = parts_of(ranked(2, 10, 1, 1), "dpo", **options)
+        return [[side.messages[1]["content"] for side in part.sides] for part in parts]
+
+    assert (pairs(), pairs(rules_version=1)) == ([["r1", "r2"], ["r1", "r10"]], [["r1", "r10"]])
+    assert len(parts_of(ranked(2, 10, 1), schema="nemo_rl")) == 1
     for ranks, problem in (((1, 1), "same rank"), ((1,), "at least two"), ((1, "best"), "must have a number")):
         with pytest.raises(BadRow, match=problem):
             example_of(ranked(*ranks), "dpo")
@@ -222,11 +218,23 @@ def test_a_vendors_schema_is_tried_only_where_no_usual_one_fits():
     assert ({type(each) for each in others}, usual.sides[0].prompt) == ({BadRow}, "p")
 
 
-def test_another_schema_is_named_only_if_it_would_read_the_row_differently():
-    request = {"responses_create_params": {"input": "q"}}
-    assert example_of(request | {"question": "q"}, "ppo").notes == ()
-    assert "nemo_gym" in example_of(request | {"question": "other"}, "ppo").notes[0]
-    assert example_of(request | {"question": "other"}, "ppo", schema="prompt").notes == ()
+def test_a_vendors_schema_wins_over_a_general_one_unless_the_user_chose_that():
+    row = {"responses_create_params": {"input": "q"}, "question": "other"}
+    example = example_of(row, "ppo")
+    assert (example.sides[0].messages, example.extras) == ([user("q")], {"question": "other"})
+    for keys in ({"schema": "prompt"}, {"ignore": ["responses_create_params"]}, {"rules_version": 1}):
+        assert side_of(row, "ppo", **keys).messages == [user("other")]
+    with pytest.raises(ConfigError, match=r"data\.schema=nemo_gym"):
+        example_of(row, "ppo", columns={"question": "question"})
+    assert side_of(row | {"question": "q"}, "ppo", columns={"question": "question"}).messages == [user("q")]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"contents": [{"title": "Chapter 1"}]}, {"query": "q", "answers": ["a", "b"], "tools": "[]"}, {"turns": ["t"]}],
+)
+def test_metadata_under_a_vendors_column_names_changes_nothing(other):
+    assert side_of({"question": "q", "answer": "a", **other}).messages == [user("q"), assistant("a")]
 
 
 def test_a_vendors_schema_that_does_not_suit_the_task_or_the_rows_is_refused():
@@ -236,11 +244,13 @@ def test_a_vendors_schema_that_does_not_suit_the_task_or_the_rows_is_refused():
         example_of({"text": "t"}, schema="xlam")
 
 
-def test_a_row_that_cannot_be_translated_keeps_its_loss_flags():
+def test_a_row_that_cannot_be_translated_is_bad_and_under_rules_version_1_keeps_its_loss_flags():
     code = assistant("print(1)", channel="analysis", recipient="python", trainable=False)
-    example = example_of({"messages": [user("q"), code, assistant("1")]})
-    assert (example.sides[0].untrained, notes.NOT_TRANSLATED in example.notes) == ({1}, True)
-    assert example.uncorrected.sides[0].untrained == set()
+    row = {"messages": [user("q"), code, assistant("1")]}
+    with pytest.raises(BadRow, match='recipient "python"'):
+        example_of(row)
+    chat = side_of(row, rules_version=1)
+    assert (chat.messages[1], chat.untrained) == (assistant("print(1)"), {1})
 
 
 @pytest.mark.parametrize(
@@ -262,15 +272,36 @@ def test_a_flag_on_a_vendors_part_is_followed(reply):
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm", "weight": 0}]},
     ],
 )
-def test_a_flag_on_a_part_of_a_vendors_reasoning_is_counted(reasoning):
-    example = example_of({"messages": [user("q"), reasoning, assistant("a")]})
-    assert example.notes == (notes.about(notes.UNFOLLOWED_FLAG, "weight"),)
+def test_a_flag_on_a_part_of_a_vendors_reasoning_is_refused(reasoning):
+    with pytest.raises(BadRow, match='"weight" takes the loss from a part of the reasoning'):
+        example_of({"messages": [user("q"), reasoning, assistant("a")]})
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"trainable": False}])
-def test_an_analysis_message_that_is_switched_off_stays_a_turn_without_loss(flag):
-    turns = [user("q"), assistant("hm", channel="analysis", **flag), assistant("a", channel="final")]
-    example = example_of({"messages": turns})
-    (chat,) = example.sides
+def test_an_analysis_message_that_is_switched_off_is_bad_and_under_rules_version_1_a_turn_without_loss(flag):
+    row = {"messages": [user("q"), assistant("hm", channel="analysis", **flag), assistant("a", channel="final")]}
+    with pytest.raises(BadRow, match="takes the loss from the reasoning in message 2"):
+        example_of(row)
+    chat = side_of(row, rules_version=1)
     assert (chat.messages, chat.untrained) == ([user("q"), assistant("hm"), assistant("a")], {1})
-    assert notes.NOT_TRANSLATED in example.notes
+
+
+def test_olmos_calls_are_read_as_python_and_never_run():
+    text = 'a.b(x="1)\\n", y=[true, None])\nget-tide(\n  bay={"n": -2.5}\n)'
+    reply = side_of({"messages": [user("q"), assistant(None, function_calls=text)]}).messages[1]
+    assert reply["tool_calls"] == [
+        call("a.b", {"x": "1)\n", "y": [True, None]}),
+        call("get-tide", {"bay": {"n": -2.5}}),
+    ]
+    for text in ("f(1)", "f(x=open('a'))", "f(x=1", "words"):
+        with pytest.raises(BadRow, match="function_calls of message 2"):
+            example_of({"messages": [user("q"), assistant("", function_calls=text)]})
+
+
+@pytest.mark.parametrize(
+    "entry", [["q", "a"], {"Question": "q", "Answer": "a"}, {"user": "q", "bot": "a", "system": ""}]
+)
+def test_an_entry_may_be_a_whole_exchange(entry):
+    assert side_of({"conversation": [entry, entry]}).messages == [user("q"), assistant("a")] * 2
+    with pytest.raises(BadRow):
+        example_of({"conversation": [entry]}, rules_version=1)

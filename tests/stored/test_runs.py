@@ -24,7 +24,7 @@ from tests.stored.samplers import SAMPLERS, stateful, stateful_steps
 
 STATES, ROWS, LOADERS = stored("states.json"), stored("rows.json"), stored("stateful-loaders.json")
 # A new run on these is refused, so they need `rules_version=1`.
-REFUSED_AS_NEW = {"too-long"}
+REFUSED_AS_NEW = {"too-long", "blend", "phases", "filters", "changed"}
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -1,6 +1,6 @@
 """What a record means, free of its file format and of any tokenizer. `encoding/` starts from these."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from typing import Any
 class Chat:
     """A conversation in the form that Hugging Face chat templates take.
 
-    Each message has `role` (system, user, assistant or tool) and a string `content`. An assistant's
+    Each message has `role` (system, developer, user, assistant or tool) and a string `content`. An assistant's
     may have `reasoning_content`, and `tool_calls` as
     `[{"type": "function", "function": {"name": ..., "arguments": {...}}}]`, with `id` where the file
     had one. A tool's may have `name` and `tool_call_id`. No message key holds None.
@@ -54,7 +54,7 @@ class Tokens:
     ids: Any  # a one-dimensional numpy array of integers
     loss_mask: Any = None  # a numpy array of bools, as long as `ids`
     verbatim: bool = False  # a trainer made them, and would train on them even if they teach nothing
-    prompt: list[dict[str, Any]] | None = None  # the messages that they were made from, for the prompt's hashes
+    prompt: list[dict[str, Any]] | None = None  # the messages that the prompt's hashes are taken from, if not the ids
 
     def prompt_length(self) -> int:
         """The ids before the answer, which is the last run of tokens with loss. If all carry loss, there is none."""
@@ -76,13 +76,13 @@ class Example:
         sides: One sequence, or chosen then rejected for a pair. Both sides of a pair are of one kind and start with
             the same prompt: equal `Plain.prompt`s, or equal leading messages that are all `untrained`.
         extras: The columns that are handed on to `Batch.extras`.
-        notes: Short fixed phrases, such as "marked as bad by a false label". The report counts each and warns of it.
+        notes: Short fixed phrases, such as "tool calls with no tool list", which the report counts.
         values: What the task reads from the record's label: `desirable`, or `scores` with NaN for a missing one.
         unused_columns: The record's columns that the schema did not read.
         group: The value of the column that `hold_out_by` names, in one spelling for all file formats.
-        uncorrected: The record as the first release read it, where that differs. Stored hashes are taken from it.
-        fallbacks: Gives the readings to try in turn if the chat template refuses the corrections, so that a record
-            which the first release took is not refused for them. Their `notes` say so.
+        votes: The row's part in the verdicts on its source's unread columns.
+        own_sides: The sides without the source's system prompt and tools, if it has any. They are no part of a row.
+        hashed_prompt: The text of the prompt hash, if it is not the first user turn's.
     """
 
     sides: tuple[Side, ...]
@@ -91,5 +91,6 @@ class Example:
     values: dict[str, Any] = field(default_factory=dict)
     unused_columns: tuple[str, ...] = field(default=(), compare=False)
     group: str | None = None
-    uncorrected: "Example | None" = field(default=None, compare=False)
-    fallbacks: "Callable[[], list[Example]] | None" = field(default=None, compare=False, repr=False)
+    votes: dict[str, int] | None = field(default=None, compare=False)
+    own_sides: tuple[Side, ...] | None = field(default=None, compare=False)
+    hashed_prompt: str | None = field(default=None, compare=False)

@@ -18,16 +18,7 @@ _DECIMAL = re.compile(r"-?\d{1,15}\.\d+")
 def assign_group(
     rows: Sequence[Mapping[str, Any] | None], parts: Sequence[Example | Dropped], hold_out_by: str
 ) -> None:
-    """Gives each example its `group`, and checks that one side of the hold-out can take them all.
-
-    Args:
-        rows: The records of one row, after the transform.
-        parts: What each of them was read as.
-        hold_out_by: A column's name, or `prompt`.
-
-    Raises:
-        BadRow: A record lacks the column, or the records differ in its value.
-    """
+    """Gives each example its `group`, and checks that one side of the hold-out can take them all."""
     groups: set[Any] = set()
     for row, part in zip(rows, parts, strict=True):
         if isinstance(part, Example) and hold_out_by == "prompt":

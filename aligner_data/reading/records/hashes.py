@@ -5,15 +5,20 @@ Each function takes the parts of one row, as `Source.examples` returns them, and
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from hashlib import sha256
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 from aligner_data.errors import Dropped
-from aligner_data.reading.records.chat.messages import read_transcript
+from aligner_data.reading.records.chat.keys import PROMPT_ROLES
+from aligner_data.reading.records.chat.transcripts import read_transcript
 from aligner_data.reading.records.example import Chat, Example, Plain, Side, Tokens
+from aligner_data.reading.records.lookup import folded
 
 Parts = Sequence[Example | Dropped]
+_CALL_KEYS = ("tool_calls", "name", "tool_call_id")
 _ASCII = bytes(range(128))
 _FOLDED_ASCII = bytes(32 if code < 128 and chr(code).isspace() else code for code in range(256)).lower()
 _first_64_bits = struct.Struct("<Q").unpack_from
@@ -33,43 +38,46 @@ to_json = json.JSONEncoder(default=listed_or_text).encode
 
 
 def content_hash(parts: Parts) -> int:
-    """What a row says, before any correction. Extras, such as an id, are left out, so that duplicates hash alike."""
+    """All that a row says as it is read. Extras, such as an id, are left out, so that duplicates hash alike."""
     texts: list[str] = []
     for part in parts:
         if not isinstance(part, Example):
             continue
-        for side in (part.uncorrected or part).sides:
-            if isinstance(side, Chat):
+        for side in part.own_sides or part.sides:
+            if type(side) is Chat:
                 for message in side.messages:
                     texts += (message["role"], message["content"])
-                    if "tool_calls" in message:
-                        texts += [to_json(call["function"]) for call in message["tool_calls"]]
+                    if len(message) > 2:
+                        texts += (message.get("reasoning_content", ""), to_json([*map(message.get, _CALL_KEYS)]))
+                if side.untrained or side.tools or side.untrained_ranges or side.template_kwargs or side.ends_open:
+                    texts += _settings_of(side)
             elif isinstance(side, Plain):
                 # As the turns that they could be, so that string_prompts moves no row across the hold-out.
                 for role, text in (("user", side.prompt), ("assistant", side.completion)):
                     texts += [role, text] if text else []
-            else:
-                texts.append(_ids_as_text(side.ids))
-    return _first_64_bits(sha256("\0".join(texts).encode("utf-8", "surrogatepass")).digest())[0]
-
-
-def details_hash(parts: Parts) -> int:
-    """What `content_hash` leaves out of a row, any of which a transform may have set."""
-    details: list[Any] = []
-    for part in parts:
-        if isinstance(part, Dropped):
-            continue
-        example = part.uncorrected or part
-        details.append(example.extras)
-        for side in example.sides:
-            if isinstance(side, Chat):
-                reasoning = [message.get("reasoning_content") for message in side.messages]
-                details += [side.tools, sorted(side.untrained), reasoning]
-                details += [side.untrained_ranges] if side.untrained_ranges else []
             elif isinstance(side, Tokens):
-                details.append(side.loss_mask)
-        details += [each for each in (example.values, part.group) if each]
-    return int(sha256(to_json(details).encode() + b"\n").hexdigest()[:16], 16)
+                texts += (ids_as_text(side.ids), "" if side.loss_mask is None else side.loss_mask.tobytes().hex())
+        if part.values:
+            texts.append(to_json(part.values))
+    return xxh3_64_intdigest("\0".join(texts).encode("utf-8", "surrogatepass"))
+
+
+def _settings_of(chat: Chat) -> list[str]:
+    """Nothing for a chat whose only untrained messages are its prompt's, which have no reply among them."""
+    untrained = [index for index in sorted(chat.untrained) if chat.messages[index]["role"] == "assistant"]
+    ranges = sorted((chat.untrained_ranges or {}).items())
+    settings = [chat.tools, untrained, sorted(chat.weightless), ranges, chat.template_kwargs, chat.ends_open]
+    return [to_json(settings)] if any(settings) else []
+
+
+def details_hash(parts: Parts, ignore: Collection[str] = ()) -> int:
+    """What `content_hash` leaves out of a row and a transform may have set, except for the columns in `ignore`."""
+    details = [
+        [{key: value for key, value in part.extras.items() if folded(key) not in ignore}, part.group]
+        for part in parts
+        if isinstance(part, Example)
+    ]
+    return xxh3_64_intdigest(to_json(details).encode())
 
 
 def prompt_hash(parts: Parts) -> int:
@@ -80,8 +88,8 @@ def prompt_hash(parts: Parts) -> int:
             messages = side.messages if isinstance(side, Chat) else _as_messages(side)
             for message in messages:
                 if message["role"] == "user":
-                    return _first_64_bits(sha256(_normalised(message["content"])).digest())[0]
-            return _hash(_normalised(messages[0]["content"]))
+                    return _first_64_bits(sha256(_normalised(part.hashed_prompt or message["content"])).digest())[0]
+            return stable_hash(_normalised(messages[0]["content"]))
     raise ValueError("A row with no example has no prompt.")
 
 
@@ -91,16 +99,16 @@ def turns_hash(parts: Parts) -> int:
     for part in parts:
         if isinstance(part, Example):
             messages = _as_messages(part.sides[0])
-            for message in [each for each in messages if each["role"] in ("system", "user")] or messages:
-                texts += (message["role"].encode(), _normalised(message["content"]))
-    return _hash(b"\0".join(texts))
+            for message in [each for each in messages if each["role"] in PROMPT_ROLES] or messages:
+                texts += (message["role"].replace("developer", "system").encode(), _normalised(message["content"]))
+    return stable_hash(b"\0".join(texts))
 
 
 def group_hash(parts: Parts) -> int:
     """The value of the column that `hold_out_by` names, which all parts share."""
     for part in parts:
         if isinstance(part, Example) and part.group is not None:
-            return _hash(part.group.encode(errors="surrogatepass"))
+            return stable_hash(part.group.encode(errors="surrogatepass"))
     raise ValueError("The row has no group, as its source was made without hold_out_by.")
 
 
@@ -109,13 +117,14 @@ def _as_messages(side: Side) -> list[dict[str, Any]]:
     if isinstance(side, Chat):
         return side.messages
     if isinstance(side, Tokens):
-        return side.prompt or [{"role": "user", "content": _ids_as_text(side.ids[: side.prompt_length() or None])}]
+        return side.prompt or [{"role": "user", "content": ids_as_text(side.ids[: side.prompt_length() or None])}]
     text = side.prompt or side.completion
     transcript = read_transcript(text)
     return transcript.messages if transcript else [{"role": "user", "content": text}]
 
 
-def _ids_as_text(ids: Any) -> str:
+def ids_as_text(ids: Any) -> str:
+    """The ids in one spelling, whatever their type."""
     return ids.astype("<i8").data.hex()
 
 
@@ -131,5 +140,6 @@ def _normalised(text: str) -> bytes:
     return pieces[0].strip() if len(pieces) == 1 else b" ".join(filter(None, map(bytes.strip, pieces)))
 
 
-def _hash(data: bytes) -> int:
+def stable_hash(data: bytes) -> int:
+    """The first 64 bits of the SHA-256."""
     return _first_64_bits(sha256(data).digest())[0]

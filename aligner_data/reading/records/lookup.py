@@ -31,9 +31,7 @@ def key_for(wanted: str, keys: Iterable[str]) -> str | None:
 def value_at(path: str, value: Any) -> Any:
     """The value that a name such as `a.b.0` leads to, or None. At each level a key with dots of its own wins.
 
-    Args:
-        path: Keys of objects and indices of lists, joined by dots. A negative index counts from the end.
-        value: A record or a value in it. An object or a list may be written as JSON, as in a table's cell.
+    A negative index counts from the end. An object or a list may be written as JSON, as in a table's cell.
     """
     if type(value) is dict and path in value:
         return value[path]

@@ -5,26 +5,27 @@ from contextlib import closing
 from itertools import chain
 from typing import Any
 
-from aligner_data.errors import BadRow, ConfigError, DataError, Dropped, show, suggest
-from aligner_data.reading.files.limits import check_row
+from aligner_data.errors import BadRow, ConfigError, DataError, Dropped, setting, show, suggest
+from aligner_data.reading.files.limits import MAX_VALUES, check_row
 from aligner_data.reading.files.reader import Record, RecordReader
+from aligner_data.reading.records import hashes
 from aligner_data.reading.records.chat.tools import read_tools
 from aligner_data.reading.records.example import Example
 from aligner_data.reading.records.groups import assign_group
 from aligner_data.reading.records.lookup import folded, with_paths
 from aligner_data.reading.records.prepared import PREPARED, read_prepared
 from aligner_data.reading.records.reading import Reading
-from aligner_data.reading.records.schemas.columns import FileSchema
-from aligner_data.reading.records.schemas.corrections import Corrections
-from aligner_data.reading.records.schemas.fields import COLUMN_NAMES, HEADER_NAMES, SCHEMAS
-from aligner_data.reading.records.schemas.quick import quick_example
-from aligner_data.reading.records.schemas.rows import Defaults, RowReader
+from aligner_data.reading.records.rows import Defaults, RowReader
+from aligner_data.reading.records.rules import ModelFormat, Rules
+from aligner_data.reading.records.schemas.columns import COLUMN_NAMES, HEADER_NAMES, SCHEMAS
+from aligner_data.reading.records.schemas.detection import FileSchema
 from aligner_data.reading.records.transforms import transformed
-from aligner_data.reading.records.values import is_empty
+from aligner_data.reading.records.translate import usual_tools
+from aligner_data.reading.records.values import as_list, check_json_in_strings, is_empty
 from aligner_data.reading.records.vendors import VENDOR_SCHEMAS
 
 # Part of every cache key. Raise it with any change that can alter an example, a note or a drop.
-_VERSION = 1
+_VERSION = 2
 _ROWS_TO_TRANSFORM_AGAIN = 16
 _NOT_PURE = (
     "A transform runs more than once on a row, and in several processes, so it must not be random or remember the rows "
@@ -35,22 +36,12 @@ _NOT_PURE = (
 class Source(RecordReader):
     """Files or a sequence of records, and how to read them. Making one reads no record.
 
-    Args:
-        name: The source's name, for messages.
-        schema: The schema of its files. By default each file's is detected.
-        columns: The user's own column for some of our names. A dotted name reaches into nested values.
-        transform: Turns a row into a record, a list of records, or None to drop it.
-        string_prompts: Whether a prompt that is a string is a user turn: "auto", "chat" or "plain".
-        system: The system prompt of the chats that have none.
-        tools: The tools of the chats that have none.
-        ignore: The columns and message keys that are only metadata.
-        rules_version: The version of the row rules that act.
-        hold_out_by: "prompt" or a column, whose value all parts of a row must share. None and "row" ask for nothing.
-        **files: Where the records are, as `RecordReader` takes it.
-
-    Raises:
-        ConfigError: An argument has a value that cannot work.
+    The arguments are the config's keys of the same names, and `files` are those of `RecordReader`. `hold_out_by` may
+    name "prompt" or a column, whose value all parts of a row must then share. `model` is set before a row is read.
     """
+
+    row_reader = RowReader
+    content_hash = staticmethod(hashes.content_hash)
 
     def __init__(
         self,
@@ -59,7 +50,7 @@ class Source(RecordReader):
         schema: str | None = None,
         columns: Mapping[str, str] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
-        string_prompts: str = "auto",
+        string_prompts: str | None = None,
         system: str | None = None,
         tools: Any = None,
         ignore: Collection[str] = (),
@@ -67,18 +58,17 @@ class Source(RecordReader):
         hold_out_by: str | None = None,
         **files: Any,
     ) -> None:
-        if schema not in (None, PREPARED) and schema not in (names := (*SCHEMAS, *VENDOR_SCHEMAS)):
+        if schema is not None and schema not in (names := (*SCHEMAS, *VENDOR_SCHEMAS)) and schema != PREPARED:
             raise ConfigError(f"data.schema={schema} is not known. {suggest(schema, names)}")
         if transform is not None and not callable(transform):
             raise ConfigError(f"The transform of the source {name} is {show(transform)}, but must be a function.")
         self.schema, self.transform, self.string_prompts = schema, transform, string_prompts
-        self.ignore = frozenset(ignore)
+        self.ignore, self.model = frozenset(map(folded, ignore)), ModelFormat()
         self.columns = _checked_columns(columns)
         # Without a transform a row has one part, and so one prompt. Its examples then do not depend on this key.
         self.hold_out_by = None if hold_out_by == "row" or (hold_out_by == "prompt" and not transform) else hold_out_by
         self._defaults = _checked_defaults(system, tools, name)
         self._paths = [key for key in self.columns.values() if "." in key]
-        self._takes_rows_as_they_are = transform is None and not self._paths
         self._readers: dict[tuple[int, str], RowReader] = {}
         known_columns = HEADER_NAMES.union(map(folded, self.columns.values()))
         super().__init__(name=name, known_columns=known_columns, rules_version=rules_version, **files)
@@ -90,50 +80,35 @@ class Source(RecordReader):
     def examples(self, record: Record, reading: Reading) -> list[Example | Dropped]:
         """What a row means for the task, whichever rows were asked for before.
 
-        Args:
-            record: A row as it was read.
-            reading: What the task takes from it.
-
-        Returns:
-            An example for each record that the transform makes of the row. One that is left out stays in the list
-            as its `Dropped`, so that the others keep their numbers. At least one is an example.
-
-        Raises:
-            BadRow: Any record of the row is malformed.
-            Dropped: The row gives no example.
-            DataError: The file cannot be read this way, or the transform met a fault that is not the row's.
-            ConfigError: The source's keys do not fit its rows.
+        There is a part for each record that the transform makes of the row, and at least one is an example. One that is
+        left out stays in the list as its `Dropped`, so that the others keep their numbers. Raises `Dropped` if there is
+        no example, `BadRow` if any record is malformed, and `DataError` or `ConfigError` if the file cannot be read.
         """
         if self.schema == PREPARED:
             return read_prepared(record.value)
-        reader, value = self._readers.get((record.file, reading.task)), record.value
-        if reader and self._takes_rows_as_they_are and type(value) is dict:
-            binding = reader.plain_chats.get(tuple(value))
-            if binding and (example := quick_example(value, binding)):
-                if self.hold_out_by is not None:
-                    assign_group([value], [example], self.hold_out_by)
-                return [example]
         rows = self._rows(record)
-        reader = reader or self._reader_of_usable_file(record.file, reading)
+        reader = self._readers.get((record.file, reading.task)) or self._reader_of_usable_file(record.file, reading)
         parts: list[Example | Dropped] = []
+        origins: list[Mapping[str, Any] | None] = []
         for row in rows:
             try:
-                parts.append(Dropped("transform") if row is None else reader.example(row))
+                parts += [Dropped("transform")] if row is None else reader.examples(row)
             except Dropped as reason:
                 parts.append(reason.with_traceback(None))
             except (ConfigError, DataError) as error:
                 raise type(error)(f"{self.where(record.file, record.line)}: {error}") from None
-        if isinstance(parts[0], Dropped) and all(isinstance(part, Dropped) for part in parts):
+            origins += [row] * (len(parts) - len(origins))
+        if type(parts[0]) is Dropped and all(isinstance(part, Dropped) for part in parts):
             raise next(
-                part for part, row in zip(parts, rows, strict=True) if row is not None and isinstance(part, Dropped)
+                part for part, row in zip(parts, origins, strict=True) if row is not None and isinstance(part, Dropped)
             )
         if self.hold_out_by is not None:
-            assign_group(rows, parts, self.hold_out_by)
+            assign_group(origins, parts, self.hold_out_by)
         return parts
 
-    def example(self, record: Record, reading: Reading) -> Example:
-        """The first of `examples`, for a source whose rows have one part."""
-        return next(part for part in self.examples(record, reading) if isinstance(part, Example))
+    def details_hash(self, parts: hashes.Parts) -> int:
+        """What `content_hash` leaves out of a row."""
+        return hashes.details_hash(parts, self.ignore)
 
     def options(self) -> dict[str, Any]:
         """The source's own settings that decide its examples, as JSON for a cache key. The transform is not one."""
@@ -150,19 +125,7 @@ class Source(RecordReader):
         }
 
     def detected(self, file: int, reading: Reading) -> dict[str, Any] | None:
-        """All that detection takes from the head of a file, as JSON for a cache key.
-
-        Args:
-            file: An index into `files`, or 0 for records in memory.
-            reading: What the task takes from a record.
-
-        Returns:
-            The schema and its columns, or None if no row of the file is usable.
-
-        Raises:
-            DataError: No schema fits the file, or several do.
-            ConfigError: The schema does not suit the task, or the transform remembers the rows that it has seen.
-        """
+        """All that detection takes from the head of a file, as JSON for a cache key. None if no row is usable."""
         if self.schema == PREPARED:
             return {"schema": PREPARED}
         reader = self._readers.get((file, reading.task)) or self._detect(file, reading)
@@ -174,6 +137,8 @@ class Source(RecordReader):
         if isinstance(row, BadRow):
             raise row
         check_row(row)
+        if record.size > MAX_VALUES and self.rules_version > 1:
+            check_json_in_strings(row)
         try:
             rows = [row] if self.transform is None else transformed(row, self.transform)
         except (ConfigError, DataError) as error:
@@ -193,12 +158,16 @@ class Source(RecordReader):
             rows = self._usable_rows(records, kept)
             if (first := next(rows, None)) is None:
                 return None
-            schema = FileSchema(chain([first], rows), reading=reading, schema=self.schema, columns=self.columns)
+            schema = FileSchema(
+                chain([first], rows), reading=reading, schema=self.schema, columns=self.columns, ignore=self.ignore
+            )
         if kept and next(self._usable_rows(iter(kept), []), None) is None:
             raise ConfigError(f"{first[0]}: the transform kept this row once, and then dropped it. {_NOT_PURE}")
-        reader = self._readers[file, reading.task] = RowReader(
+        has_loss = reading.takes not in ("prompt", "scored_text")
+        reader = self._readers[file, reading.task] = self.row_reader(
             schema,
             reading,
+            Rules(act=self.rules_version > 1, ignore=self.ignore, has_loss=has_loss, model=self.model),
             string_prompts=self.string_prompts,
             cells_are_strings=self.cells_are_strings(file),
             defaults=self._defaults,
@@ -223,7 +192,11 @@ def _checked_columns(columns: Any) -> dict[str, str]:
     checked = {name: str(key) for name, key in (columns or {}).items() if key is not None}
     for name, key in checked.items():
         if name not in COLUMN_NAMES:
-            hint = f"Did you mean data.columns.{key}={name}?" if key in COLUMN_NAMES else suggest(name, COLUMN_NAMES)
+            hint = (
+                f"Did you mean {setting(f'data.columns.{key}', name)}?"
+                if key in COLUMN_NAMES
+                else suggest(name, COLUMN_NAMES)
+            )
             raise ConfigError(f"data.columns.{name} is not a column that any schema has. {hint}")
     return checked
 
@@ -233,7 +206,7 @@ def _checked_defaults(system: Any, tools: Any, name: str) -> Defaults:
         raise ConfigError(f"The system prompt of the source {name} is {show(system)}, but must be a string.")
     try:
         check_row([system, tools])
-        usual = None if is_empty(tools) else read_tools(Corrections().apply({"tools": tools})["tools"])
+        usual = None if is_empty(tools) else read_tools(usual_tools(as_list(tools, "the tools")))
     except BadRow as error:
         raise ConfigError(f"The system prompt or the tools of the source {name} cannot be read: {error}") from None
     return Defaults(system or None, usual)

@@ -9,20 +9,9 @@ from aligner_data.reading.files.limits import check_row
 
 
 def transformed(row: dict[str, Any], transform: Callable[[dict[str, Any]], Any]) -> list[Mapping[str, Any] | None]:
-    """The records that a transform makes of a row.
+    """The records that a transform makes of a copy of the row. A None in its list stays in its place.
 
-    Args:
-        row: The row as it was read. The transform gets a copy, so that a row which is read again is unchanged.
-        transform: Returns a record, a list of records, or None.
-
-    Returns:
-        The records. A None in the transform's list stays in its place.
-
-    Raises:
-        BadRow: The transform failed on this row.
-        Dropped: It returned None or an empty list.
-        DataError: It met a fault of the machine or tried to end the program. Neither may be stored as a bad row.
-        ConfigError: It returned something else than records.
+    A fault of the machine, or an attempt to end the program, is a `DataError`, which is never stored as a bad row.
     """
     argument = copy.deepcopy(row)
     try:

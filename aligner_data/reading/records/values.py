@@ -1,6 +1,9 @@
 """Reads one value of a record as the text, list or object that a schema expects there."""
 
+import ast
 import json
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,9 +11,10 @@ import numpy
 import orjson
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.files.limits import TOO_DEEP, check_row
+from aligner_data.reading.files.limits import MAX_VALUES, TOO_DEEP, TOO_MANY_VALUES, check_row, has_more_values
 
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_LONGEST_LITERAL = 2**20  # Python's parser takes up to a few hundred times a text's size
 _SIZED = (str, list, tuple, dict, numpy.ndarray)
 
 
@@ -78,6 +82,53 @@ def parse_json(text: str, what: str) -> Any:
         raise BadRow(f"{what} must be JSON, but is {show(text)} ({error}).{hint}") from None
     check_row(value)
     return value
+
+
+def check_json_in_strings(value: Any) -> None:
+    """Raises `BadRow` if a string in the value is JSON with more values than a record may have."""
+    if isinstance(value, str):
+        if len(value) > MAX_VALUES and value.lstrip()[:1] in "[{" and has_more_values(value, MAX_VALUES):
+            raise BadRow(TOO_MANY_VALUES)
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            check_json_in_strings(item)
+
+
+def written_out(text: str) -> Any:
+    """The list or object that the whole text is, as JSON or as Python or numpy print it. Otherwise None."""
+    text = text.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}"):
+        return None
+    try:
+        return parse_json(text, "the text")
+    except BadRow:
+        if len(text) > _LONGEST_LITERAL:
+            return None
+    try:
+        value = ast.literal_eval(parse_python(re.sub(r"""(?<=[}'"])\n (?=[{'"])""", ",", text)))
+    except (ValueError, TypeError):
+        return None
+    check_row(value)
+    return value if isinstance(value, list | dict) else None
+
+
+def parse_python(text: str) -> ast.expr:
+    """The syntax tree of an expression, which is never run. Raises `ValueError` if the text is none."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as of an unknown escape in the user's text
+            return ast.parse(text, mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(str(error)) from None
+
+
+def parts_of(content: Any) -> list[dict[str, Any]]:
+    """The parts of a content that is an object or a list of objects, with keys in lower case. Others have none."""
+    if content is None or type(content) is str:
+        return []
+    entries = content if isinstance(content, (list, tuple, numpy.ndarray)) else [content]
+    is_parts = all(isinstance(entry, Mapping) for entry in entries)
+    return [by_lower_case_keys(entry) for entry in entries] if is_parts else []
 
 
 def is_plain_json(value: Any) -> bool:

@@ -1,5 +1,8 @@
 """Puts chats together, and keeps each message as trained as it was."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 from aligner_data.reading.records.example import Chat
 
 
@@ -12,7 +15,7 @@ def inserted(chat: Chat, at: int, other: Chat) -> Chat:
     """The chat with another's messages before its message `at`."""
     messages = chat.messages[:at] + other.messages + chat.messages[at:]
     if not (chat.untrained or chat.weightless or chat.untrained_ranges or other.untrained or other.untrained_ranges):
-        return Chat(messages, chat.tools, template_kwargs=chat.template_kwargs)
+        return replace(chat, messages=messages)
 
     def moved(index: int) -> int:
         return index if index < at else index + len(other.messages)
@@ -22,14 +25,8 @@ def inserted(chat: Chat, at: int, other: Chat) -> Chat:
 
     ranges = {moved(index): each for index, each in (chat.untrained_ranges or {}).items()}
     ranges |= {index + at: each for index, each in (other.untrained_ranges or {}).items()}
-    return Chat(
-        messages,
-        chat.tools,
-        merged(chat.untrained, other.untrained),
-        merged(chat.weightless, other.weightless),
-        ranges or None,
-        chat.template_kwargs,
-    )
+    untrained, weightless = merged(chat.untrained, other.untrained), merged(chat.weightless, other.weightless)
+    return replace(chat, messages=messages, untrained=untrained, weightless=weightless, untrained_ranges=ranges or None)
 
 
 def with_prompt_of(count: int, chat: Chat) -> Chat:
@@ -42,3 +39,8 @@ def with_system(system: str, chat: Chat) -> Chat:
     opening = one_turn("system", system)
     opening.untrained = chat.untrained & {0}
     return inserted(chat, 0, opening)
+
+
+def without_loss_on(indices: Collection[int], chat: Chat) -> Chat:
+    """The chat as if these messages had the weight 0."""
+    return replace(chat, untrained=chat.untrained.union(indices), weightless=chat.weightless.union(indices))

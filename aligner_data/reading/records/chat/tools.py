@@ -7,8 +7,14 @@ from typing import Any
 import numpy
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.records.chat.common import common_tools
-from aligner_data.reading.records.values import as_list, as_object, by_lower_case_keys, is_empty, parse_json
+from aligner_data.reading.records.values import (
+    as_list,
+    as_object,
+    by_lower_case_keys,
+    is_empty,
+    is_plain_json,
+    parse_json,
+)
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
@@ -17,8 +23,8 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     """Each tool as `{"type": "function", "function": {...}}`, or None if there is none."""
     if is_empty(value):
         return None
-    tools = as_list(value, "the tools")
-    return common_tools(tools) or [_tool(tool, f"tool {number}") for number, tool in enumerate(tools, 1)] or None
+    tools = plain_json(as_list(value, "the tools"), "the tools")
+    return [_tool(tool, f"tool {number}") for number, tool in enumerate(tools, 1)] or None
 
 
 def read_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:
@@ -35,7 +41,7 @@ def as_json_text(value: Any, what: str) -> str:
 
 
 def _tool(value: Any, what: str) -> dict[str, Any]:
-    tool = plain_json(as_object(value, what), what)
+    tool = dict(as_object(value, what))
     kind = tool.get("type")
     if kind not in (None, "function") and "name" not in tool:
         return tool  # built into the model, such as {"type": "code_interpreter"}
@@ -71,13 +77,17 @@ def _tool_call(value: Any, what: str) -> dict[str, Any]:
 
 
 def plain_json(value: Any, what: str) -> Any:
-    """A copy made of JSON's types only, which a template can write."""
+    """The value made of JSON's types only, which a template can write."""
+    return value if is_plain_json(value) else _converted(value, what)
+
+
+def _converted(value: Any, what: str) -> Any:
     if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, (dict, Mapping)):
-        return {key: plain_json(item, what) for key, item in value.items()}
+        return {key: _converted(item, what) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain_json(item, what) for item in value]
+        return [_converted(item, what) for item in value]
     if isinstance(value, numpy.ndarray | numpy.number | numpy.bool_):
-        return plain_json(value.tolist(), what)
+        return _converted(value.tolist(), what)
     raise BadRow(f"{what}: JSON cannot hold {show(value)}. Store it as a string.")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from aligner_data.errors import setting
 from aligner_data.reading.records.labels import LABELS
 from aligner_data.reading.records.lookup import folded, key_for, printable
 from aligner_data.reading.records.schemas.finder import ColumnFinder, listed
@@ -66,7 +67,7 @@ def _column_map(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     free = [key for key in row if key not in taken and not _METADATA.fullmatch(folded(key))]
     chats = [key for key in free if _holds_messages(row[key])]
     if not finder.chosen and "messages" in reading.detected and len(chats) == 1 and missing == fields:
-        return f"If {printable(chats[0])} holds the conversation, set data.columns.messages={printable(chats[0])}."
+        return f"If {printable(chats[0])} holds the conversation, set {setting('data.columns.messages', chats[0])}."
     texts = [key for key in free if isinstance(row[key], (str, int)) and not isinstance(row[key], bool)]
     only_prompts = (
         " For prompts alone, set data.task=ppo." if reading.takes == "reply" and missing == ["completion"] else ""
@@ -76,12 +77,7 @@ def _column_map(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     if schema == "preference" and len({*chats, *texts}) > len(missing) and not finder.find("prompt", row):
         missing.insert(0, "prompt")
     overrides = " ".join(f"data.columns.{field}=COLUMN" for field in missing or ["NAME"])
-    if schema not in ("prompt", "prompt_completion", "preference"):
-        return f"Name your columns, as in {overrides}, or reshape the records with data.transform."
-    return (
-        f"Name your columns, as in {overrides} data.string_prompts=chat, or reshape the records with data.transform. "
-        f"Leave out string_prompts only if the prompts are to get no chat template.{only_prompts}"
-    )
+    return f"Name your columns, as in {overrides}, or reshape the records with data.transform.{only_prompts}"
 
 
 def _holds_messages(value: Any) -> bool:

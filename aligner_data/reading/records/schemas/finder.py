@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from aligner_data.errors import DataError
+from aligner_data.errors import DataError, setting
 from aligner_data.reading.records.labels import LABELS
 from aligner_data.reading.records.lookup import holders_of_paths, key_for, printable
 from aligner_data.reading.records.reading import Reading
-from aligner_data.reading.records.schemas.fields import NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS, names_read_by
+from aligner_data.reading.records.schemas.columns import NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS, names_read_by
 
 _PAIRS_FOR_IMITATION = (
     "These rows look like preference pairs. For DPO, set data.task=dpo instead, or add --config-name dpo to a command. "
@@ -34,13 +34,7 @@ class Ambiguous(Exception):
 
 
 class ColumnFinder:
-    """Finds fields among keys, for one task and one source's `schema` and `columns`.
-
-    Args:
-        reading: What the task takes.
-        schema: The schema that the user chose, if any.
-        columns: The user's own column for some of our names.
-    """
+    """Finds fields among keys, for one task and one source's `schema` and `columns`."""
 
     def __init__(self, reading: Reading, schema: str | None, columns: Mapping[str, str]) -> None:
         self.reading, self.chosen, self.columns = reading, schema, columns
@@ -57,6 +51,8 @@ class ColumnFinder:
             found = [Column(name, key) for name in NAMES[field] if (key := key_for(name, free)) is not None]
         if field == "prompt" and self.find("instruction", keys):
             return [column for column in found if column.name != "input"]  # Alpaca's, which is not a whole prompt
+        if self.reading.takes == "prompt" and not named and [column.name for column in found] == ["prompt", "question"]:
+            return found[:1]  # as in TRL, whose scripts add a prompt that is made from the question
         if field == "completion" and found and found[0].name == "completion":
             return found[:1]  # an `answer` beside it is a reference, not another reply
         return found
@@ -124,4 +120,4 @@ def listed(keys: Iterable[str]) -> str:
 
 
 def _overrides(columns: Iterable[Column]) -> str:
-    return " or ".join(f"data.columns.{name}={printable(key)}" for name, key in columns)
+    return " or ".join(setting(f"data.columns.{name}", str(key)) for name, key in columns)

@@ -6,12 +6,16 @@ The tables here are all that the rest of the package knows of them.
 from aligner_data.reading.records.vendors import (
     anthropic,
     bedrock,
+    exchanges,
     gemini,
+    gemma,
     harmony,
+    llama_factory,
     ms_swift,
     mt_bench,
     nemo_gym,
     nemo_rl,
+    olmo,
     openai_preference,
     openai_responses,
     xlam,
@@ -25,6 +29,13 @@ MESSAGE_TRANSLATORS: tuple[MessageTranslator, ...] = (
     gemini.messages,
     bedrock.messages,
     anthropic.messages,
+)
+# These count as row rules, since the rows that they read were bad or read otherwise under rules version 1.
+LATER_MESSAGE_TRANSLATORS: tuple[MessageTranslator, ...] = (
+    olmo.messages,
+    gemma.messages,
+    llama_factory.messages,
+    exchanges.messages,
 )
 TOOL_TRANSLATORS: tuple[ToolTranslator, ...] = (anthropic.tools, bedrock.tools, gemini.tools)
 VENDOR_SCHEMAS: dict[str, VendorSchema] = {

@@ -2,18 +2,20 @@
 
 from typing import Any
 
-from aligner_data.reading.records.chat.flags import FLAG_KEYS, flags_of
+from aligner_data.reading.records.chat.flags import flags_of
+from aligner_data.reading.records.chat.keys import FLAG_KEYS
 from aligner_data.reading.records.chat.tools import as_json_text
-from aligner_data.reading.records.values import as_list, as_object, by_lower_case_keys
+from aligner_data.reading.records.rules import Findings
+from aligner_data.reading.records.values import as_list, as_object, by_lower_case_keys, parts_of
 from aligner_data.reading.records.vendors.anthropic import messages_of_blocks
-from aligner_data.reading.records.vendors.interface import Fields, Findings, parts_of
+from aligner_data.reading.records.vendors.interface import Fields
 
 TOOLS_COLUMN = "toolconfig"
 _MEDIA = ("image", "document", "video", "audio")
 _BLOCKS = frozenset({"tooluse", "toolresult", "reasoningcontent", "guardcontent", "cachepoint", *_MEDIA})
 
 
-def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | None:
+def messages(fields: Fields, where: str, found: Findings) -> list[Fields] | None:
     """A message with blocks other than `text`, as the usual messages."""
     blocks = parts_of(fields.get("content"))
     names = (block.keys() - FLAG_KEYS for block in blocks)
@@ -21,7 +23,7 @@ def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | N
         return None
     kept = [block for block in blocks if block.keys() != {"cachepoint"}]
     typed = [_typed(block, f"a block of {where}") | flags_of(block) for block in kept]
-    return messages_of_blocks(fields, typed, findings)
+    return messages_of_blocks(fields, typed, found)
 
 
 def tools(tool: Fields) -> list[Any] | None:

@@ -5,22 +5,23 @@ from typing import Any
 
 from aligner_data.reading.records.chat.flags import flags_of
 from aligner_data.reading.records.chat.tools import as_json_text
+from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.values import as_list, as_object, by_lower_case_keys
 from aligner_data.reading.records.vendors.anthropic import messages_of_blocks
-from aligner_data.reading.records.vendors.interface import Fields, Findings, VendorSchema, holds_objects, without
+from aligner_data.reading.records.vendors.interface import Fields, VendorSchema, holds_objects, without
 
 _SYSTEM_COLUMNS = ("systeminstruction", "system_instruction")
 _TYPES = ("STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "OBJECT", "NULL")
 
 
-def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | None:
+def messages(fields: Fields, where: str, found: Findings) -> list[Fields] | None:
     """A `Content`, as the usual messages. One without a role is the user's."""
     if "parts" not in fields or not fields.keys().isdisjoint(("content", "value", "tool_calls", "function_call")):
         return None
     parts = [fields["parts"]] if isinstance(fields["parts"], str) else as_list(fields["parts"], f"the parts of {where}")
     blocks = [_block(part, f"a part of {where}") for part in parts]
     speaker = {} if "from" in fields else {"role": "user"}
-    return messages_of_blocks(speaker | without(fields, "parts"), blocks, findings)
+    return messages_of_blocks(speaker | without(fields, "parts"), blocks, found)
 
 
 def tools(tool: Fields) -> list[Any] | None:
@@ -79,7 +80,7 @@ def _as_json_schema(schema: Any) -> Any:
     }
 
 
-def _read(row: Fields, found: list[str]) -> Fields:
+def _read(row: Fields) -> Fields:
     fields = {"messages": row["contents"]}
     for system in (row[column] for column in _SYSTEM_COLUMNS if column in row):
         is_text = isinstance(system, str) and not system.lstrip().startswith("{")

@@ -2,24 +2,15 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
+from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.values import by_lower_case_keys
 
 Fields = dict[str, Any]  # an object's entries that are not null, with their keys in lower case
-
-
-@dataclass(slots=True)
-class Findings:
-    """What the messages of one record say beyond their turns."""
-
-    notes: list[str] = field(default_factory=list)
-    tools: list[Any] = field(default_factory=list)
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-
 
 # Takes an entry of a conversation and its place for errors. Gives messages in the usual spelling, or None if the entry
 # is not this vendor's. The role `function_call` joins the reply before it, and `reasoning` the reply after it.
@@ -38,8 +29,10 @@ class VendorSchema:
         takes: The values of `Reading.takes` for which it is detected.
         choosable: Those for which `data.schema` has to name it.
         answers: The columns that stay among the extras when a task takes the prompt alone.
+        gives_way_to: The usual schemas over which it does not win where a row fits both.
+        is_unmistakable: No metadata looks like its columns, so a row that it cannot read is bad.
         fits: Whether a row, as `columns_of` gives it, has this shape.
-        read: The fields of the usual schemas that such a row means. It may add notes to the list that it is given.
+        read: The fields of the usual schemas that such a row means.
     """
 
     name: str
@@ -47,15 +40,10 @@ class VendorSchema:
     takes: tuple[str, ...]
     choosable: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
+    gives_way_to: tuple[str, ...] = ()
+    is_unmistakable: bool = False
     fits: Callable[[Fields], bool]
-    read: Callable[[Fields, list[str]], Fields]
-
-
-def parts_of(content: Any) -> list[Fields]:
-    """The parts of a content that is an object or a list of objects. Any other content has none."""
-    entries = content if isinstance(content, (list, tuple, numpy.ndarray)) else [content]
-    is_parts = all(isinstance(entry, Mapping) for entry in entries)
-    return [by_lower_case_keys(entry) for entry in entries] if is_parts else []
+    read: Callable[[Fields], Fields]
 
 
 def columns_of(row: Mapping[str, Any]) -> Fields:

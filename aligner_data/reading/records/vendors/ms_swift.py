@@ -1,7 +1,7 @@
 """ms-swift's pairs: `messages` is the chosen side, and `rejected_response` replaces all after its last user turn."""
 
 from aligner_data.errors import BadRow
-from aligner_data.reading.records.chat.common import ROLES
+from aligner_data.reading.records.chat.keys import ROLES
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.values import as_list, as_object, by_lower_case_keys
 from aligner_data.reading.records.vendors.interface import Fields, VendorSchema
@@ -9,7 +9,7 @@ from aligner_data.reading.records.vendors.interface import Fields, VendorSchema
 _REJECTED = ("rejected_messages", "rejected_response")
 
 
-def _read(row: Fields, found: list[str]) -> Fields:
+def _read(row: Fields) -> Fields:
     if "rejected_messages" in row:
         return {"chosen": as_list(row["messages"], '"messages"'), "rejected": as_list(row[_REJECTED[0]], _REJECTED[0])}
     entries = as_list(row["messages"], '"messages"')

@@ -5,7 +5,7 @@ from aligner_data.reading.records.values import as_list
 from aligner_data.reading.records.vendors.interface import Fields, VendorSchema, holds_a_list
 
 
-def _read(row: Fields, found: list[str]) -> Fields:
+def _read(row: Fields) -> Fields:
     turns = as_list(row["turns"], '"turns"')
     if not turns or not isinstance(turns[0], str) or not turns[0].strip():
         raise BadRow(f'"turns" is {show(turns)}, but must be a list of questions.')

@@ -7,8 +7,8 @@ from aligner_data.reading.records.vendors.openai_responses import read_request
 _COLUMN = "responses_create_params"
 
 
-def _read(row: Fields, found: list[str]) -> Fields:
-    return read_request({"input": []} | by_lower_case_keys(as_object(row[_COLUMN], f'"{_COLUMN}"')), found)
+def _read(row: Fields) -> Fields:
+    return read_request({"input": []} | by_lower_case_keys(as_object(row[_COLUMN], f'"{_COLUMN}"')))
 
 
 SCHEMA = VendorSchema(
@@ -16,6 +16,7 @@ SCHEMA = VendorSchema(
     columns=(_COLUMN,),
     takes=("prompt",),
     choosable=("reply",),
+    is_unmistakable=True,
     fits=lambda row: _COLUMN in row,
     read=_read,
 )

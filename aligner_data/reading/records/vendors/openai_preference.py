@@ -6,7 +6,7 @@ from aligner_data.reading.records.vendors.interface import Fields, VendorSchema,
 _OUTPUTS = ("preferred_output", "non_preferred_output")
 
 
-def _read(row: Fields, found: list[str]) -> Fields:
+def _read(row: Fields) -> Fields:
     given = row["input"]
     request = {"messages": given} if holds_a_list(given) else by_lower_case_keys(as_object(given, '"input"'))
     chosen, rejected = (row[column] for column in _OUTPUTS)

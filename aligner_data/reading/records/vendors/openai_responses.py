@@ -2,21 +2,15 @@
 
 from aligner_data.errors import BadRow, show
 from aligner_data.reading.records import notes
-from aligner_data.reading.records.chat.flags import flags_of, note_if_off
-from aligner_data.reading.records.values import as_text, is_empty
-from aligner_data.reading.records.vendors.interface import (
-    Fields,
-    Findings,
-    VendorSchema,
-    holds_objects,
-    parts_of,
-    without,
-)
+from aligner_data.reading.records.chat.flags import flags_of, refuse_if_off
+from aligner_data.reading.records.rules import Findings
+from aligner_data.reading.records.values import as_text, is_empty, parts_of
+from aligner_data.reading.records.vendors.interface import Fields, VendorSchema, holds_objects, without
 
 _BOOKKEEPING = ("type", "id", "status", "phase")
 
 
-def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | None:
+def messages(fields: Fields, where: str, found: Findings) -> list[Fields] | None:
     """An item as the usual messages. A refusal, which the chat API has too, is the reply's text."""
     kind, item = str(fields.get("type", "")), without(fields, *_BOOKKEEPING)
     if "role" in fields or "from" in fields:
@@ -32,11 +26,11 @@ def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | N
         # The API gives a summary in place of the reasoning itself, except for models whose weights are open.
         parts = parts_of(item.get("content")) or parts_of(item.get("summary"))
         if not parts:
-            findings.notes.append(notes.HIDDEN_REASONING)
+            found.notes += (notes.HIDDEN_REASONING,)
             return []
         text = "\n\n".join(as_text(part.get("text"), f"the reasoning of {where}") for part in parts)
         for part in parts:
-            note_if_off(part, findings.notes)
+            refuse_if_off(part, f"a part of the reasoning or the call in {where}", found.rules)
         others = without(item, "summary", "encrypted_content")
         return [others | {"role": "reasoning", "content": "", "reasoning_content": text}]
     if kind.endswith(("_call", "_output", "_reference")):
@@ -47,7 +41,7 @@ def messages(fields: Fields, where: str, findings: Findings) -> list[Fields] | N
     return None
 
 
-def read_request(request: Fields, found: list[str]) -> Fields:
+def read_request(request: Fields) -> Fields:
     """The fields that a request means, with its `output` if it has one."""
     given = request.get("input")
     conversation = (
@@ -74,6 +68,7 @@ SCHEMA = VendorSchema(
     columns=("input", "instructions", "output", "tools"),
     takes=("reply", "prompt"),
     answers=("output",),
+    gives_way_to=("alpaca", "messages", "sharegpt", "text"),
     fits=lambda row: holds_objects(row.get("input")) or ("input" in row and "instructions" in row),
     read=read_request,
 )

@@ -4,7 +4,7 @@ from aligner_data.reading.records.values import as_list
 from aligner_data.reading.records.vendors.interface import Fields, VendorSchema, holds_a_list
 
 
-def _read(row: Fields, found: list[str]) -> Fields:
+def _read(row: Fields) -> Fields:
     reply = {"role": "assistant", "content": "", "tool_calls": as_list(row["answers"], '"answers"')}
     return {"prompt": [{"role": "user", "content": row["query"]}], "completion": [reply], "tools": row["tools"]}
 

@@ -6,7 +6,7 @@ import numpy
 
 from aligner_data.errors import BadRow, show
 from aligner_data.reading.records.example import Tokens
-from aligner_data.reading.records.schemas.fields import LOSS_MASKS
+from aligner_data.reading.records.schemas.columns import LOSS_MASKS
 from aligner_data.reading.records.values import as_list, is_empty
 
 _IGNORED_LABEL = -100

@@ -6,12 +6,22 @@ from typing import Any, NamedTuple
 
 from aligner_data.errors import BadRow
 from aligner_data.reading.records import notes
+from aligner_data.reading.records.build.prompts import (
+    StringPrompts,
+    as_turns,
+    continued,
+    holds_a_prompt,
+    read_prompt,
+    text_or_chat,
+    with_context,
+)
 from aligner_data.reading.records.chat.joining import with_prompt_of
-from aligner_data.reading.records.chat.messages import read_transcript
+from aligner_data.reading.records.chat.keys import PROMPT_ROLES
+from aligner_data.reading.records.chat.transcripts import read_transcript
 from aligner_data.reading.records.example import Chat, Plain
-from aligner_data.reading.records.schemas.prompts import as_turns, continued, read_prompt, text_or_chat, with_context
+from aligner_data.reading.records.rules import Findings
 
-_SIDES = ("chosen", "rejected")
+SIDES = ("chosen", "rejected")
 _UP_TO_THE_LAST_REPLY_TAG = re.compile(r".*\nAssistant:", re.DOTALL)
 _UP_TO_THE_LAST_SPACE = re.compile(r".*\S(?=\s)", re.DOTALL)
 _NO_PROMPT = "the pair has no prompt, and its sides do not start with one. Name its column with data.columns.prompt."
@@ -23,52 +33,59 @@ class Pair(NamedTuple):
     prompt: Chat | Plain
     chosen: Chat | Plain
     rejected: Chat | Plain
-    notes: tuple[str, ...] = ()
 
 
-def read_pair(fields: dict[str, Any], strings_are_turns: bool, string_prompts: str) -> Pair:
+def read_pair(
+    fields: dict[str, Any], strings_are_turns: bool, strings: StringPrompts, found: Findings, *, may_go_on: bool = True
+) -> Pair:
     """The pair, whether its prompt has a column of its own or opens both sides."""
-    chosen, rejected = (_side(fields[name], name, string_prompts) for name in _SIDES)
+    chosen, rejected = (_side(fields[name], name, strings) for name in SIDES)
     prompt = read_prompt(fields, strings_are_turns)
-    if "prompt" in fields and "messages" in fields and not _holds_a_prompt(chosen):
+    if "prompt" in fields and "messages" in fields and not holds_a_prompt(chosen):
         raise BadRow("the pair has both a prompt and messages. Choose with data.columns.prompt=COLUMN.")
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, Chat):
         if prompt is not None:
-            repeated = chosen.startswith(prompt) and rejected.startswith(prompt)
-            return _plain_pair(prompt, chosen, rejected, (notes.PROMPT_REPEATED,) * (repeated and prompt != ""))
-        if string_prompts == "chat":
+            return _plain_pair(prompt, chosen, rejected)
+        if strings.choice == "chat":
             raise BadRow(_NO_PROMPT)
         transcripts = [transcript for side in (chosen, rejected) if (transcript := read_transcript(side))]
         if len(transcripts) == 2:
             _split_chats(*transcripts)  # refuses two different prompts, though the text is to stay plain
-        return _split_strings(chosen, rejected)
+        return _split_strings(chosen, rejected, found)
 
     given = None if prompt is None else as_turns(prompt)
     if given and isinstance(chosen, Chat) and given.messages == chosen.messages:
         given = None  # the column is a copy of the chosen side
     chats = []
-    for name, side in zip(_SIDES, (chosen, rejected), strict=True):
+    for name, side in zip(SIDES, (chosen, rejected), strict=True):
         if given:
-            side = continued(given, side, f"the {name} side")
-        elif isinstance(side, str) or not _holds_a_prompt(side):
+            side = continued(
+                given, side, f"the {name} side", may_go_on=may_go_on and "prompt" in fields, rules=found.rules
+            )
+        elif isinstance(side, str) or not holds_a_prompt(side):
             raise BadRow(_NO_PROMPT)
-        if side.messages[-1]["role"] in ("system", "user"):
+        if side.messages[-1]["role"] in PROMPT_ROLES:
             raise BadRow(f"the {name} side is missing its reply: it ends with a {side.messages[-1]['role']} message.")
         chats.append(with_context(side, fields))
     return _split_chats(*chats)
 
 
-def _side(value: Any, name: str, string_prompts: str) -> str | Chat:
+def _side(value: Any, name: str, strings: StringPrompts) -> str | Chat:
     side = text_or_chat(value, f"the {name} side")
     if not isinstance(side, str):
         return side
     if not side.strip():
         raise BadRow(f"the {name} side is empty.")
-    return side if string_prompts == "plain" else read_transcript(side) or side
+    return (strings.splits_transcripts and read_transcript(side)) or side
 
 
-def _holds_a_prompt(side: str | Chat) -> bool:
-    return isinstance(side, Chat) and side.messages[0]["role"] in ("system", "user")
+def without_repeated_prompt(prompt: str, replies: dict[str, str]) -> dict[str, str] | None:
+    """The sides of a pair without the prompt, if both repeat it as whole words and then go on."""
+    if not prompt.strip() or not all(replies.get(name, "").startswith(prompt) for name in SIDES):
+        return None
+    rest = {name: replies[name].removeprefix(prompt) for name in SIDES}
+    splits_a_word = prompt[-1].isalnum() and any(text[:1].isascii() and text[:1].isalnum() for text in rest.values())
+    return rest if all(map(str.strip, rest.values())) and not splits_a_word else None
 
 
 def _split_chats(chosen: Chat, rejected: Chat) -> Pair:
@@ -87,25 +104,24 @@ def _split_chats(chosen: Chat, rejected: Chat) -> Pair:
         raise BadRow(
             f"the sides have two different prompts: they differ at message {shared + 1}, which is not a reply in both."
         )
-    for name, side in zip(_SIDES, (chosen, rejected), strict=True):
+    for name, side in zip(SIDES, (chosen, rejected), strict=True):
         if side.is_blank_at(range(shared, len(side.messages))):
             raise BadRow(f"the {name} side is empty.")
     prompt = Chat(chosen.messages[:shared])
     return Pair(with_prompt_of(shared, prompt), with_prompt_of(shared, chosen), with_prompt_of(shared, rejected))
 
 
-def _split_strings(chosen: str, rejected: str) -> Pair:
+def _split_strings(chosen: str, rejected: str, found: Findings) -> Pair:
     """The prompt ends at the last "Assistant:" that the sides share, or else after their last shared word."""
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are texts, not paths)
     tagged = _UP_TO_THE_LAST_REPLY_TAG.match(shared)
-    found = tagged or _UP_TO_THE_LAST_SPACE.match(shared)
-    if not found:
+    if not (prompt := tagged or _UP_TO_THE_LAST_SPACE.match(shared)):
         raise BadRow(_NO_PROMPT)
-    guessed = () if tagged else (notes.PROMPT_GUESSED,)
-    return _plain_pair(found[0], chosen[found.end() :], rejected[found.end() :], guessed)
+    found.notes += () if tagged else (notes.PROMPT_GUESSED,)
+    return _plain_pair(prompt[0], chosen[prompt.end() :], rejected[prompt.end() :])
 
 
-def _plain_pair(prompt: str, chosen: str, rejected: str, found: tuple[str, ...]) -> Pair:
+def _plain_pair(prompt: str, chosen: str, rejected: str) -> Pair:
     if not prompt:
         raise BadRow("the prompt is empty.")
-    return Pair(Plain(prompt), Plain(prompt, chosen), Plain(prompt, rejected), found)
+    return Pair(Plain(prompt), Plain(prompt, chosen), Plain(prompt, rejected))

@@ -1,0 +1,136 @@
+"""Decides from the votes of all a source's rows whether it has a column that cannot be left unread.
+
+Votes are counts that add up, so a verdict does not depend on how the rows were divided or on which came first.
+"""
+
+import re
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from aligner_data.errors import FOR_SAVED_RUNS, setting, show
+from aligner_data.reading.records.example import Chat, Plain, Side, Tokens
+from aligner_data.reading.records.lookup import folded
+from aligner_data.reading.records.rules import Findings
+
+CONTINUATION = "continuation"
+_LABELS = {"false": "false", "rejected": "false", "0": "zero", "0.0": "zero"}
+_LABELS |= dict.fromkeys(("true", "chosen", "1", "1.0"), "true")
+_SCORES = re.compile(r"-?\d+\.\d+|\[(?=\D*\d)([-+\d\s.,e]|nan|none|null)+\]")
+_PASSAGE = (
+    "holds a text that the prompt lacks, so the model would learn to answer without it. To put it before the "
+    "question, set {passage}."
+)
+_REASONING = (
+    "may be the reply's reasoning, which would not be learned, or only a judge's. To train on it, set {reasoning}."
+)
+_SYSTEM = (
+    "may be a system prompt, but the row is read without it. To read it, set {system}. If the row has another system "
+    "prompt, join the two with data.transform."
+)
+_PROBLEMS = {
+    "passage": _PASSAGE,
+    "documents": _PASSAGE,
+    "system": _SYSTEM,
+    "instructions": _SYSTEM,
+    "reasoning": _REASONING,
+    "reasoning_content": _REASONING,
+    "choices": (
+        "holds choices that the prompt lacks, so the model would learn to pick among them unseen. Write them into the "
+        "prompt, labelled as the answers refer to them: set data.transform=my_data.with_choices, with this in "
+        "my_data.py:\n{imports}def with_choices(row):\n    {detail}\n    return row\n"
+    ),
+    "media": (
+        "holds images, audio or video, which cannot be read, so the model would learn to answer without them. Drop "
+        "these rows with data.transform."
+    ),
+    "speaker": (
+        "names a speaker, so each row is one message and no document. Gather each conversation's rows into one row of "
+        "messages first. A data.transform sees one row at a time, and can only keep the texts that stand alone."
+    ),
+    "mask": (
+        "may say which tokens carry loss, and is not read, so the model may learn what it was meant to skip. With "
+        'data.transform, turn it into a loss_mask beside ids, into "weight": 0 on messages, or into a prompt and a '
+        "completion."
+    ),
+    "packing": (
+        "says that a row packs several samples, which would attend to each other. Use the unpacked data, or return a "
+        "record for each sample from data.transform."
+    ),
+    "scores": (
+        "is a label that holds reward scores, and the model would learn to imitate every text, whatever its score. Set "
+        "data.task=regression to learn the scores, or keep the good rows with data.transform."
+    ),
+}
+
+
+def vote(found: Findings, kind: str, column: str, is_harmful: bool, detail: str = "") -> None:
+    """Says for one row that fills the column whether it looks like the harmful kind."""
+    found.votes["\n".join((kind, f"harmful {detail}" if is_harmful else "harmless", column))] = 1
+
+
+def vote_on_label(found: Findings, column: str, label: Any, side: Side) -> None:
+    """For a task that reads no label. The sums show whether each label has only one reply."""
+    text = folded(label)
+    value = _LABELS.get(text, "other")
+    if value == "zero" and (isinstance(side, Tokens) or (isinstance(side, Plain) and not side.prompt)):
+        value = "other"  # beside a document, 0 is a class or a score
+    elif value == "other" and not isinstance(side, Tokens):
+        vote(found, "scores", column, bool(_SCORES.fullmatch(text)))
+    reply = side.messages[-1] if isinstance(side, Chat) else side.completion if isinstance(side, Plain) else side.ids
+    code = zlib.crc32(str(reply).encode(errors="surrogatepass")) >> 12
+    for power in range(3):
+        found.votes[f"label\n{value} {power}\n{column}"] = code**power
+
+
+def refusal(votes: Mapping[str, int], ignore: Collection[str]) -> str | None:
+    """Why the rows that cast these votes cannot be trained on as they are read, if there is a reason."""
+    tallies: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for key, count in votes.items():
+        kind, verdict, column = key.split("\n", 2)
+        tallies[kind, column][verdict] += count
+    problems = {each: text for each, tally in tallies.items() if (text := _problem(*each, tally))}
+    if not problems:
+        return None
+    columns = {key: None for _, column in problems for key in column.split("\t") if key}
+    advice = (
+        [f"If that is only metadata, set {setting('data.ignore', [*sorted(ignore), *columns])}."] if columns else []
+    )
+    return " ".join([*problems.values(), *advice, FOR_SAVED_RUNS])
+
+
+def _problem(kind: str, column: str, tally: Counter[str]) -> str | None:
+    if kind == "label":
+        return _false_labels(column, tally)
+    harmful = Counter({verdict: count for verdict, count in tally.items() if verdict != "harmless"})
+    if harmful.total() <= tally["harmless"]:
+        return None
+    rows = f"In {harmful.total()} of {tally.total()} rows"
+    if kind == CONTINUATION:
+        return (
+            f"{rows} the completion starts with white space, so the prompt may be a text to continue and no question. "
+            "Set data.string_prompts=plain to continue it, or data.string_prompts=chat to make it a user turn."
+        )
+    detail = harmful.most_common(1)[0][0].removeprefix("harmful ")
+    keys = {name: setting(f"data.columns.{name}", column) for name in ("passage", "system", "reasoning")}
+    imports = "from ast import literal_eval as parse\n" if "parse(row[" in detail else ""
+    names = ", ".join(map(show, column.split("\t")))
+    return f"{rows} the column {names} {_PROBLEMS[kind].format(detail=detail, imports=imports, **keys)}"
+
+
+def _false_labels(column: str, tally: Counter[str]) -> str | None:
+    """One false label is enough, unless each label has one reply, repeated, and so is a class."""
+    false = tally["false 0"] + (0 if tally["other 0"] else tally["zero 0"])
+    sums = [[tally[f"{value} {power}"] for power in range(3)] for value in ("false", "zero", "true")]
+    sums = [each for each in sums if each[0]]
+    is_class = all(rows * squares == total**2 for rows, total, squares in sums) and sum(each[0] for each in sums) > len(
+        sums
+    )
+    if not false or (is_class and len({total // rows for rows, total, _ in sums}) == len(sums)):
+        return None
+    return (
+        f"In {false} rows the column {show(column)} is a false label, which marks the reply as bad. The model would "
+        f"learn to imitate it. Set data.task=kto to learn from both kinds, or {setting('data.columns.label', column)} "
+        "to keep only the good rows."
+    )
