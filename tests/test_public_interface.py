@@ -70,7 +70,7 @@ DATA_KEYS = """{
     micro_batches_multiple_of: 1, ignore: null, rules_version: null
 }"""
 COMMAND_KEYS = {
-    "": "model trainer dpo ppo data format run step source row verify to",
+    "": "model trainer dpo ppo data format run step source row verify to keep_days keep_gb",
     "model": "name",
     "trainer": (
         "output_dir max_steps max_epochs val_check_interval save_interval keep_checkpoints learning_rate warmup_steps "

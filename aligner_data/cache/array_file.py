@@ -9,9 +9,11 @@ descriptor for each array.
 """
 
 import json
+import os
 import struct
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,10 +60,16 @@ def write_array_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: Map
         file.write(table + _TAIL.pack(size, len(table), zlib.crc32(table, zlib.crc32(head)), _MARK))
 
 
-def read_array_file(path: Path, *, verify: bool = False) -> ArrayFile | None:
+def mark_as_used(path: Path) -> None:
+    """Set the time by which cleaning goes, if the cache can be written."""
+    with suppress(OSError):
+        os.utime(path)
+
+
+def read_array_file(path: Path, *, verify: bool = False, hold: bool = False) -> ArrayFile | None:
     """A file's contents, or None if it is missing or damaged. Only with `verify` does the time grow with its size."""
     try:
-        data = map_file(path)
+        data = map_file(path, hold=hold)
     except FileNotFoundError:
         return None
     if len(data) < _TAIL.size:

@@ -39,6 +39,7 @@ class EncodedRows:
         later_prompts: For each part with another prompt than its row's, the row's place among the kept, and its hash.
         details: Over the kept rows of a transform, the sum of `details_hash`, and the sum of it times (row + 1).
         counts: What became of the rows.
+        longest: The tokens of the longest sequence and of the longest document, before any length rule acted.
         refused: The record and the verdict of each row that stops the preparation.
     """
 
@@ -49,6 +50,7 @@ class EncodedRows:
     later_prompts: list[tuple[int, int]] = field(default_factory=list)
     details: list[int] = field(default_factory=lambda: [0, 0])
     counts: Counts = field(default_factory=Counts)
+    longest: tuple[int, int] = (0, 0)
     refused: list[tuple[Record, BadRow]] = field(default_factory=list)
 
 
@@ -67,10 +69,13 @@ class RowEncoder:
         rows = EncodedRows(
             hashes={kind: [] for kind in ("content", *_HASHES) if kind in ("content", "prompt", *self.hash_kinds)}
         )
+        longest = self.encoder._lengths.longest_met
+        longest[:] = 0, 0
         for first in range(0, len(records), _ROWS_AT_A_TIME):
             self._add_batch(rows, records[first : first + _ROWS_AT_A_TIME], first, lines_before)
             if rows.refused:
                 raise self._refusal(rows.refused, min(_ROWS_AT_A_TIME, len(records) - first))
+        rows.longest = longest[0], longest[1]
         rows.counts.totals.update(rows=len(records), kept=len(rows.hashes["content"]))
         for line, text in (warning for record in records for warning in record.warnings):
             rows.counts.warn(text, 0, line - lines_before)

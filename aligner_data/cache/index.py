@@ -1,16 +1,18 @@
 """A source's index: a line for each of its units, and the totals. It holds nothing for a single row."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file
+from aligner_data.cache.array_file import ArrayFile, Arrays, mark_as_used, read_array_file
 from aligner_data.cache.counts import Counts
 from aligner_data.cache.fingerprints import digest
-from aligner_data.cache.preparation import Preparation
+from aligner_data.cache.pieces import SourcePiece
 from aligner_data.cache.unit import unit_path
+from aligner_data.cache.unit_files import UnitFiles
 from aligner_data.reading.files.pieces import short_digest
 
 # The columns of the table `units`. FIRST_ROW_IN_PIECE is -1 for a unit that holds its whole piece.
@@ -72,22 +74,23 @@ def index_path(cache_dir: Path, key: str) -> Path:
 
 def open_index(path: Path, *, verify: bool = False) -> Index | None:
     """The index at `path`, or None if it or one of its units is missing or damaged. `verify` checks every byte."""
-    stored = read_array_file(path, verify=verify)
+    stored = read_array_file(path, verify=verify, hold=True)
     index = stored and Index(path, stored)
+    mark_as_used(path)
     return index if index and index.has_its_units(verify=verify) else None
 
 
-def make_index(preparation: Preparation, **more_metadata: Any) -> Arrays | None:
-    """The contents of an index file, from the metadata and the rows' hashes of each unit."""
+def make_index(pieces: Sequence[SourcePiece], files: UnitFiles, **more_metadata: Any) -> Arrays | None:
+    """The contents of an index file, from the metadata and the rows' hashes of each unit. None if one is missing."""
     counts, kept, details, is_whole = Counts(), hashlib.sha256(), 0, True
     keys, units, first_samples, first_rows = [], [], [0], [0]
     layouts: list[dict[str, Any]] = []
     documents: set[str] = set()
-    for number, piece in enumerate(preparation.pieces):
+    for number, piece in enumerate(pieces):
         metadata: dict[str, Any] = {"is_last": False}
-        for _, first_row, path, (arrays, metadata, checksum) in preparation.stored_units(number):
+        for key, first_row, path, (arrays, metadata, checksum) in files.of_piece(number):
             status, place = path.stat(), -1 if first_row is None else first_row
-            keys.append(preparation.keys[number])
+            keys.append(key)
             units.append((piece.file, piece.lines_before, place, checksum, status.st_size, status.st_mtime_ns))
             kept.update(arrays["hashes/content"].astype("<u8").data)
             # The sum of each row's hash times (row + 1), with the rows numbered through the whole source.

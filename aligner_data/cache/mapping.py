@@ -5,8 +5,10 @@ none, but importing it adds 30 ms to every start. So this calls the system's own
 """
 
 import ctypes
+import fcntl
 import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -32,11 +34,19 @@ class _Map:
         self._unmap(self._address, self._size)
 
 
-def map_file(path: Path) -> np.ndarray:
-    """The bytes of a file, as a read-only array."""
+def map_file(path: Path, *, hold: bool = False) -> np.ndarray:
+    """The bytes of a file, as a read-only array. The file may be removed while the array is in use.
+
+    With `hold`, cleaning leaves the file alone for as long as the array lives: Linux keeps a shared lock until the
+    last map of its file is gone, and needs no descriptor for that.
+    """
     with path.open("rb", buffering=0) as file:
+        if hold:
+            with suppress(OSError):  # Without locks, nothing is cleaned.
+                fcntl.flock(file, fcntl.LOCK_SH)
+            path.stat()  # It may have been removed while we waited.
         size = os.fstat(file.fileno()).st_size
-        if size < _SMALLEST_MAP:
+        if size < (1 if hold else _SMALLEST_MAP):
             return np.frombuffer(file.readall(), np.uint8)
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
         if address == _MAP_FAILED:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from aligner_data.cache.array_file import Arrays, read_array_file, write_array_file
+from aligner_data.cache.array_file import Arrays, mark_as_used, read_array_file, write_array_file
 from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 
@@ -44,5 +44,6 @@ def recall(path: Path, *, verify: bool = False) -> Arrays | None:
     """The result that lies at `path`, or None if it is missing, damaged or unreadable."""
     with suppress(OSError):
         if stored := read_array_file(path, verify=verify):
+            mark_as_used(path)
             return Arrays(stored.arrays, stored.metadata)
     return None

@@ -108,7 +108,7 @@ class CachedSource:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         path, key, arguments = state
-        if (stored := read_array_file(path)) is None or stored.metadata["key"] != key:
+        if (stored := read_array_file(path, hold=True)) is None or stored.metadata["key"] != key:
             raise DataError(
                 f"The cache file {path} was removed while in use, or this machine does not see it. Start again to "
                 "rebuild it, with data.cache_dir set to a folder that all processes share."

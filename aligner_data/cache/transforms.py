@@ -1,12 +1,18 @@
 """Digests of a user's transform, found without running it."""
 
+import dis
 import functools
 import hashlib
+import importlib.metadata
+import importlib.util
 import inspect
 import io
+import os
 import pickle
+import random
 import re
 import sys
+import sysconfig
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +22,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 import orjson
+from blake3 import blake3
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -23,19 +30,29 @@ from aligner_data.cache.fingerprints import digest
 from aligner_data.errors import ConfigError
 
 _SCALARS = (str, bytes, int, float, type(None))
+# Their state differs in each process, and a transform that draws from them must find its units again.
+_SHARED_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 _PLAIN_ONLY = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS
 
 
 class TransformDigests(NamedTuple):
-    """Both are None for a source with no transform.
+    """The digests are None for a source with no transform.
 
     `state` is a stored format. It covers the function's own text, so that an edit elsewhere in a training script does
     not stop a resume; digests of the rows catch any other effect. `cache` also covers the values that the function is
-    bound to, the loaded code and data that it reaches, and their files. There a needless miss costs only time.
+    bound to, the code and data that it reaches, their files, and the versions of the libraries among them.
     """
 
     state: str | None = None
     cache: str | None = None
+    memos: tuple[Any, ...] = ()  # the functions under `functools.cache` that it reaches
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python or to an installed library."""
+    return file.startswith(sysconfig.get_path("stdlib")) or bool(
+        {"site-packages", "dist-packages"} & {*Path(file).parts}
+    )
 
 
 def transform_digests(transform: Callable[..., Any] | None) -> TransformDigests:
@@ -56,16 +73,17 @@ def transform_digests(transform: Callable[..., Any] | None) -> TransformDigests:
             "the top level of a module that your script imports."
         ) from error
     wide = hashlib.sha256(bound.getvalue())
-    for word in _Walk(package=str(code.__module__).partition(".")[0]).words(transform):
+    walk = _Walk(package=str(code.__module__).partition(".")[0])
+    for word in walk.words(transform):
         wide.update(word.encode(errors="backslashreplace") + b"\n")
-    return TransformDigests(digest(text), digest(file_text, wide.hexdigest()))
+    return TransformDigests(digest(text), digest(file_text, wide.hexdigest()), tuple(walk.memos))
 
 
 class _SteadyPickler(cloudpickle.Pickler):
     """Sees into the library objects that a transform is bound to. Classes and sets pickle anew in each process."""
 
     def persistent_id(self, value: Any) -> str | None:
-        return "left to the walk" if isinstance(value, type | set | frozenset) else None
+        return "left to the walk" if isinstance(value, type | set | frozenset) or _is_shared(value) else None
 
 
 class _Walk:
@@ -74,6 +92,8 @@ class _Walk:
     def __init__(self, package: str) -> None:
         self._package = package  # the transform's own, which is the user's even if it is installed
         self._files: set[str] = set()
+        self._libraries: set[str] = set()
+        self.memos: list[Any] = []
         self._is_users = functools.cache(self._note_module)
 
     def words(self, start: Any) -> Iterator[str]:
@@ -97,16 +117,21 @@ class _Walk:
         for file in sorted(self._files):
             with suppress(OSError):
                 yield hashlib.sha256(Path(file).read_bytes()).hexdigest()
+        yield from map(_library_digest, sorted(self._libraries))
 
     def _note_module(self, module: str) -> bool:
-        top, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
-        installed = top in sys.stdlib_module_names or {"site-packages", "dist-packages"} & {*Path(file or "").parts}
-        if (is_users := top == self._package or not installed) and file:
-            self._files.add(file)
+        top = module.partition(".")[0]
+        file = getattr(sys.modules.get(module), "__file__", None) or _origin(top)
+        if top != self._package and top in sys.stdlib_module_names:
+            return False
+        is_users = top == self._package or not is_installed(file)
+        (self._files if is_users else self._libraries).add(file if is_users else top)
         return is_users
 
     def _parts(self, value: Any) -> list[Any]:
-        """The values that decide what this one does. An installed library's code and objects have none."""
+        """The values that decide what this one does. An installed library's code has none, and most of its objects."""
+        if _is_shared(value):
+            return []
         if type(value) in (list, tuple, dict, set, frozenset):
             with suppress(TypeError):  # a large table of plain values, in one call
                 return [hashlib.sha256(orjson.dumps(value, _sorted_set, _PLAIN_ONLY)).hexdigest()]
@@ -135,10 +160,15 @@ class _Walk:
                 return [value.fget]
             case type():
                 return [*_members(value), *value.__bases__] if self._is_users(value.__module__) else []
+        if isinstance(value, functools._lru_cache_wrapper) and self._is_users(value.__module__):
+            self.memos.append(value)
         parts = [getattr(value, "__wrapped__", None)] if callable(value) or isinstance(value, classmethod) else []
         module = type(value).__module__
         if self._is_users(module) or module.partition(".")[0] in sys.stdlib_module_names:
             parts += _as_pickle_sees(value)
+        elif hasattr(type(value), "__array__"):  # a DataFrame, a tensor or an Arrow table
+            with suppress(Exception):
+                parts.append(np.asarray(value))
         return parts
 
     def _named_by(self, function: FunctionType) -> list[Any]:
@@ -155,12 +185,54 @@ class _Walk:
         found += [namespaces[0][name] for name in names if name in namespaces[0]]
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         found += [value for value in defaults if isinstance(value, ModuleType)]
+        texts = sorted({each for code in codes for each in (*code.co_consts, *found) if type(each) is str})
+        if {"environ", "getenv"}.intersection(names):  # Ranks must agree on the key, to share their units.
+            found += [(text, os.environ[text]) for text in texts if text in {*os.environ} and "RANK" not in text]
+        imports = [each for code in codes for each in _imports_of(code)]
+        if {"import_module", "__import__"}.intersection(names):
+            imports += [(text, ("*",), 0) for text in texts if re.fullmatch(r"\w[\w.]*", text)]
+        for name, members, level in imports:
+            # It is imported as the function will import it, so that it counts the same whether that has run or not.
+            if level or self._is_users(name.partition(".")[0]):
+                with suppress(Exception, SystemExit):
+                    found.append(__import__(name, function.__globals__, None, members, level))
         for value in found:  # which grows
             is_users = isinstance(value, ModuleType) and self._is_users(value.__name__)
             if is_users and all(vars(value) is not known for known in namespaces):
                 namespaces.append(vars(value))
                 found += [vars(value)[name] for name in names if name in vars(value)]
         return found
+
+
+def _is_shared(value: Any) -> bool:
+    return value is os.environ or any(value is each for each in _SHARED_GENERATORS)
+
+
+def _imports_of(code: CodeType) -> Iterator[tuple[str, Any, int]]:
+    """The module, the members and the level of each import statement."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            yield step.argval, members.argval, level.argval
+
+
+def _origin(top: str) -> str:
+    """The file or the folder of a top-level module, found without importing it, or "" if there is none."""
+    with suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(top):
+            return spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+    return ""
+
+
+def _library_digest(top: str) -> str:
+    """Its version, and the files at its top, since a library may be installed under another name than its module's."""
+    origin, total = Path(_origin(top)), blake3(top.encode())
+    with suppress(importlib.metadata.PackageNotFoundError):
+        total.update(str(importlib.metadata.version(top)).encode())
+    for file in sorted(origin.parent.glob("*.py")) if origin.stem == "__init__" else [origin]:
+        with suppress(OSError):
+            total.update(file.read_bytes())
+    return total.hexdigest()
 
 
 def _sorted_set(value: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from aligner_data.cache.encode import EncodedRows
 from aligner_data.reading.records.hashes import to_json
 from aligner_data.tasks.sample import INPUT_IDS, LOSS_MASK, Sample
 
-LAYOUT_VERSION = 6  # part of every name in the cache
+LAYOUT_VERSION = 7  # part of every name in the cache
 # A sample's entry is a line of the table `entries`. From LENGTHS on it has the length of each sequence.
 ROW, LINE, PART, LOSS_TOKENS, LENGTHS = range(5)
 
@@ -91,7 +91,8 @@ def lay_out(rows: EncodedRows, *, is_last: bool, compared_documents: Sequence[st
         "values": {name: arrays[f"values/{name}"].dtype.str for name in values},
     }
     metadata = {"counts": counts.to_json(), "layout": layout, "documents": documents, "details": rows.details}
-    return Arrays(arrays, {**metadata, "is_last": is_last})
+    longest = [max(rows.longest[0], int(lengths.max(initial=0))), rows.longest[1]]
+    return Arrays(arrays, {**metadata, "longest": longest, "is_last": is_last})
 
 
 def first_samples_of_rows(entries: np.ndarray) -> np.ndarray:

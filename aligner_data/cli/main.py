@@ -14,6 +14,7 @@ _COMMANDS = {
     "prepare": "fill the cache and report what was kept, cut and dropped: [verify=true] [to=DIR]",
     "show": "print the samples of a step: [run=DIR] step=N",
     "find": "list the steps that held a row: run=DIR source=S row=R",
+    "cache": "list the cache, or clean it: [keep_days=N] [keep_gb=N]",
     "export": "write a run's checkpoint as a Hugging Face model folder: run=DIR to=DIR",
 }
 _HYDRA_USAGE = """\
@@ -23,7 +24,7 @@ Each command is a Hydra app:
   --config-dir DIR           also look for configs in DIR
   --cfg job                  print every key with its value, and exit
   --multirun                 sweep over values, as in data.seed=1,2
-  format=json                prepare, show and find print one JSON value"""
+  format=json                prepare, show, find and cache print one JSON value"""
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """A user's mapping to a checked `DataConfig` of plain values and absolute paths."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -9,10 +8,9 @@ from typing import Any
 import numpy as np
 from omegaconf import BooleanNode, DictConfig, IntegerNode, ListConfig, OmegaConf, StringNode
 from omegaconf.errors import OmegaConfBaseException
-from platformdirs import user_cache_dir
 
 from aligner_data.config.combinations import check_combinations
-from aligner_data.config.paths import absolute, with_absolute_paths
+from aligner_data.config.paths import cache_folder, with_absolute_paths
 from aligner_data.config.schema import DataConfig
 from aligner_data.config.sources import is_hugging_face_table
 from aligner_data.config.values import check_values, ignored_names
@@ -40,10 +38,9 @@ def check_config(config: Mapping[str, Any] | DataConfig) -> DataConfig:
     checked = _typed({key: value for key, value in values.items() if key not in _HYDRA_KEYS})
     check_values(checked)
     check_combinations(checked)
-    cache_dir = checked.cache_dir or os.environ.get("ALIGNER_DATA_CACHE") or user_cache_dir("aligner-data")
     return replace(
         with_absolute_paths(checked),
-        cache_dir=absolute(cache_dir),
+        cache_dir=cache_folder(checked.cache_dir),
         ignore=ignored_names("data.ignore", checked.ignore),
         columns={name: key for name, key in (checked.columns or {}).items() if key is not None},
     )

@@ -22,6 +22,8 @@ class CommandConfig(TrainingConfig):
         row: That row's number, from 0.
         verify: Whether `prepare` checks every byte of the cache.
         to: The folder that `export` writes.
+        keep_days: `cache` removes what was last used more days ago.
+        keep_gb: `cache` removes what was used longest ago, until so many gigabytes are left.
     """
 
     data: Any = MISSING
@@ -32,6 +34,8 @@ class CommandConfig(TrainingConfig):
     row: int | None = None
     verify: bool = False
     to: str | None = None
+    keep_days: float | None = None
+    keep_gb: float | None = None
 
 
 ConfigStore.instance().store(name="aligner_data_command", node=CommandConfig, provider="aligner_data")

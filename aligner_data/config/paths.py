@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.utils import to_absolute_path
+from platformdirs import user_cache_dir
 
 from aligner_data.config.schema import DataConfig
 from aligner_data.errors import ConfigError, suggest
@@ -18,6 +19,11 @@ _BUNDLED = Path(__file__).parents[1] / "bundled"
 def absolute(path: str | os.PathLike[str]) -> str:
     """Resolved from the folder that the job was launched in, even after Hydra has left it."""
     return to_absolute_path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def cache_folder(given: str | os.PathLike[str] | None) -> str:
+    """The folder of the cache, for this value of `data.cache_dir`."""
+    return absolute(given or os.environ.get("ALIGNER_DATA_CACHE") or user_cache_dir("aligner-data"))
 
 
 def is_paths(node: Any) -> bool:

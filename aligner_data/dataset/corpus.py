@@ -11,7 +11,7 @@ from aligner_data.cache.processes import old_objects_frozen, usable_cores
 from aligner_data.cache.remember import Arrays, remembered
 from aligner_data.cache.source import CachedSource
 from aligner_data.cache.tokenizer import LazyTokenizer, TokenizerSummary
-from aligner_data.cache.transforms import transform_digests
+from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.compat.rows import Version1Source
 from aligner_data.config import DataConfig
 from aligner_data.config.combinations import check_sources, trains_on_all
@@ -27,14 +27,17 @@ from aligner_data.dataset.announcements import announce
 from aligner_data.dataset.decontamination import read_prompts
 from aligner_data.dataset.opened import OpenedSource, TorchSource
 from aligner_data.encoding.encoder import Encoder
+from aligner_data.encoding.lengths import LengthRules
 from aligner_data.errors import ConfigError, DataError
+from aligner_data.reading.files.urls import without_secrets
 from aligner_data.reading.records.rules import ModelFormat
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 
 _DERIVED_VERSION = 2  # part of the key of all that this package keeps in the cache
 _SOURCE_KEYS = ("train_on", "chat_template_kwargs", "ignore")
-_ENCODER_KEYS = ("chat_template", "max_length", "overlong", "max_new_tokens", "match_inference", "keep_special_tokens")
+_LENGTH_KEYS = ("max_length", "overlong", "max_new_tokens")
+_ENCODER_KEYS = (*_LENGTH_KEYS, "chat_template", "match_inference", "keep_special_tokens")
 
 
 def encoding_settings(config: DataConfig, tokenizer: TokenizerSummary) -> dict[str, Any]:
@@ -99,7 +102,7 @@ class Corpus:
         version = self.config.rules_version or 2
         self.banned_prompts = benchmark and read_prompts(benchmark, self.cache_dir, self.remember, version)
         transforms = {id(spec.transform): spec.transform for spec in specs}
-        digests = {key: transform_digests(transform) for key, transform in transforms.items()}
+        digests = {key: WatchedTransform(transform, self.cache_dir) for key, transform in transforms.items()}
         self.tokenizer: Any = None
         if config.tokenizer is not None:
             options = {"tokenizer_kwargs": config.tokenizer_kwargs, "cache_dir": self.cache_dir}
@@ -157,12 +160,20 @@ class Corpus:
         if self._is_trained(spec):
             hash_kinds += ["group"] if config.hold_out_by not in ("row", "prompt") else []
             hash_kinds += [{"row": "samples", "prompt": "turns"}[config.deduplicate]] if config.deduplicate else []
+        limits = {key: getattr(config, key) for key in _LENGTH_KEYS}
+        tokens = {key: value for key, value in settings.items() if key not in limits}
+        labels = {
+            "source": ", ".join(map(without_secrets, spec.path or [f"{spec.name} (in memory)"])),
+            "tokenizer": str(getattr(config.tokenizer, "name_or_path", config.tokenizer)),
+        }
         return open_source(
             reader,
             task=self.task,
             transform=transform,
             encoder=functools.partial(self._encoder, config, encoders, repr((settings, config.ignore))),
-            encoding=settings | {"model": [summary.max_length, summary.stop_ids]},
+            encoding=tokens | {"model": [summary.max_length, summary.stop_ids]},
+            lengths=LengthRules(rules=self.task.encoding, model_limit=summary.max_length, **limits),
+            labels=labels,
             fast=config.fast_tokenizer,
             skip_bad_rows=config.bad_rows == "skip",
             cache_dir=self.cache_dir,

@@ -1,5 +1,6 @@
 """The prompts of `data.decontaminate`: a source that is read, but never tokenized or trained on."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from aligner_data.cache.fingerprints import digest_of_hashes
 from aligner_data.cache.lookup import content_digest
 from aligner_data.cache.remember import Arrays
-from aligner_data.cache.transforms import transform_digests
+from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.compat.rows import Version1Source
 from aligner_data.config.sources import SourceSpec
 from aligner_data.dataset.opened import Remember
@@ -32,6 +33,7 @@ def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember, rules_ve
     """Raises `DataError` at a bad row whatever `data.bad_rows` says, since its prompt could then be trained on."""
     kind = Version1Source if rules_version == 1 else Source
     source = kind(name=spec.name, string_prompts="chat", rules_version=rules_version, **spec.reading_options())
+    transform = WatchedTransform(spec.transform, cache_dir)
 
     def compute() -> Arrays:
         found: set[int] = set()
@@ -53,6 +55,8 @@ def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember, rules_ve
             found.update(prompt_hash([part]) for part in parts if isinstance(part, Example))
         if not found:
             raise DataError(f"{spec.key} holds no prompt, so it would remove nothing. Check its path and its rows.")
+        with suppress(OSError):  # A cache that cannot be written will not keep the result either.
+            transform.record()
         hashes = np.array(sorted(found), np.uint64)
         return Arrays({"hashes": hashes}, {"digest": digest_of_hashes([hashes])})
 
@@ -62,7 +66,8 @@ def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember, rules_ve
         spec.format,
         spec.encoding,
         spec.split,
-        transform_digests(spec.transform).cache,
+        transform.key,
     ]
-    arrays, metadata = remember(["prompts", encoder.VERSION, READER_VERSION, read], compute)
+    with transform.watching(source):
+        arrays, metadata = remember(["prompts", encoder.VERSION, READER_VERSION, read], compute)
     return Prompts(arrays["hashes"], metadata["digest"])

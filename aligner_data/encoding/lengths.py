@@ -1,6 +1,6 @@
 """The length rules, and the checks that a row still teaches something after them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -47,6 +47,8 @@ class LengthRules:
     overlong: str | None
     max_new_tokens: int
     model_limit: int | None = None
+    # The tokens of the longest sequence that `apply` has met and of the longest document, which the cache resets.
+    longest_met: list[int] = field(default_factory=lambda: [0, 0], compare=False)
 
     def __post_init__(self) -> None:
         if self.rules.prompt_only:
@@ -72,6 +74,15 @@ class LengthRules:
             return min(self.max_length, _LONGEST_DEFAULT_PIECE) if is_models_own else self.max_length
         return self.max_length if self.overlong == "split" else None
 
+    @property
+    def key(self) -> list[object]:
+        """All that decides what becomes of a row which `leaves_alone` does not cover."""
+        return [self.max_length, self.limit, self.piece_length, self.overlong]
+
+    def leaves_alone(self, longest: int, longest_document: int) -> bool:
+        """Whether rows of at most so many tokens come out as they would with no limit at all."""
+        return longest <= self.limit and longest_document <= (self.piece_length or self.limit)
+
     def is_fine(self, sequence: MaskedIds | BadRow) -> bool:
         """A quick test which, if it passes, shows that `apply` would keep a sample of this one sequence as it is."""
         if isinstance(sequence, BadRow):
@@ -86,6 +97,7 @@ class LengthRules:
         Nothing predicts a piece's first token, so each piece starts with the last token of the one before.
         """
         (ids, mask), size = document, self.piece_length
+        self.longest_met[1] = max(self.longest_met[1], len(ids))
         if size is None or len(ids) <= size:
             return [document]
         pieces = []
@@ -101,9 +113,10 @@ class LengthRules:
         Sides that are `verbatim` were prepared by a trainer, which keeps them even if they teach nothing.
         """
         if not verbatim:
-            self._check_useful(sides)
-        limit, reserved = self.limit, self.max_length - self.limit
+            limit, reserved = self.limit, self.max_length - self.limit
         length = max([len(ids) for ids, _ in sides])
+        self.longest_met[0] = max(self.longest_met[0], length)
+        self._check_useful(sides)
         if length <= limit:
             return sides, False
         if self.overlong in (None, "drop", "split"):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from aligner_data.cache.lookup import open_source
 from aligner_data.cache.processes import old_objects_frozen
-from aligner_data.cache.transforms import TransformDigests
+from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
@@ -22,10 +22,11 @@ def warm_preparer(sample):
     task = TASKS["sft"]
     encoder = Encoder(rules=task.encoding, tokenizer=AutoTokenizer.from_pretrained(SMOLLM), max_length=32768)
     encoder.expect(2**30)
-    options = {"task": task, "transform": TransformDigests(), "encoding": {}, "fast": True, "skip_bad_rows": False}
+    options = {"task": task, "lengths": encoder._lengths, "encoding": {}, "fast": True, "skip_bad_rows": False}
 
     def prepare(path, cache, processes=1):
         source = Source(name="train", path=str(path))
+        options["transform"] = WatchedTransform(None, Path(cache))
         with old_objects_frozen():
             return open_source(source, encoder=lambda _: encoder, cache_dir=Path(cache), processes=processes, **options)
 

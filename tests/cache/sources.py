@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from aligner_data.cache.lookup import open_source
-from aligner_data.cache.transforms import transform_digests
+from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.tokenizers.loading import load_tokenizer
 from aligner_data.reading.records.source import Source
@@ -33,8 +33,9 @@ def opened(cache, data, *, task=TASKS["sft"], transform=None, limits=None, sourc
     return open_source(
         Source(name="train", transform=transform, **place, **source or {}),
         task=task,
-        transform=transform_digests(transform),
-        encoding=limits,
+        transform=WatchedTransform(transform, cache),
+        encoding={},
+        lengths=encoder_for(task.name, False, **limits)._lengths,
         cache_dir=cache,
         **{**defaults, **options},
     )

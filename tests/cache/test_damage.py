@@ -46,7 +46,7 @@ def test_a_truncated_or_overwritten_cache_is_rebuilt(tmp_path, cache, damage, fo
         file.write_bytes(DAMAGE[damage](whole))
     assert batches() == expected
     assert files
-    assert all(read_array_file(file) for file in files if "remembered" not in file.parts)
+    assert all(read_array_file(file) for file in files if file.parent.name in ("units", "sources"))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])

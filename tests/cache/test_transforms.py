@@ -2,12 +2,16 @@
 
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.modules import blend, chat, module
+from aligner_data import DataError
+from tests.cache import sources
+from tests.cache.sources import exit_codes, forked, opened
+from tests.modules import blend, chat, module, saved, train
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +27,8 @@ RULES = {
     "list": ("IDS = list(range(LIMIT))", "any(row['n'] == each for each in rules.IDS)"),
     "dict": ("BOUNDS = {'n': [LIMIT]}", "row['n'] < BOUNDS['n'][0]"),
     "array": ("import numpy\nIDS = numpy.arange(LIMIT)", "row['n'] in IDS"),
+    "tensor": ("import torch\nEND = torch.tensor(LIMIT)", "row['n'] < END"),
+    "table": ("import pyarrow\nIDS = pyarrow.array(range(LIMIT))", "row['n'] < len(IDS)"),
     "pattern": ("import re\nLONG = re.compile('(?#' + 'x' * 300 + ')a{%d}' % LIMIT)", "not LONG.match('a' * row['n'])"),
     "namespace": ("import argparse\nOPTIONS = argparse.Namespace(limit=LIMIT)", "row['n'] < OPTIONS.limit"),
     "cached": ("import functools\n@functools.cache\n" + WANTED, "wanted(row['n'])"),
@@ -63,7 +69,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def forget():
-    for name in ("rules", "cleaning"):
+    for name in ("rules", "cleaning", "lent"):
         sys.modules.pop(name, None)
     importlib.invalidate_caches()
 
@@ -107,6 +113,81 @@ def test_an_edit_that_only_a_library_s_object_holds_misses(folder):
         assert module(ROWS, transform="cleaning.keep").report()["train"]["kept"] == limit
 
 
+READ = "int(open('limit.txt').read())"
+# What comes before the transform, and an expression for the limit that it learns only while it runs.
+LATE = {
+    "file": ("", READ),
+    "memo": (f"import functools\n@functools.cache\ndef limit():\n    return {READ}", "limit()"),
+    "folder": ("import glob", "len(glob.glob('marks/*'))"),
+    "missing file": (
+        "def limit():\n    try:\n        return len(open('marks/8').name) + 2\n    except OSError:\n        return 5",
+        "limit()",
+    ),
+    "import": ("def limit():\n    from rules import LIMIT\n    return LIMIT", "limit()"),
+    "import by name": ("import importlib", "importlib.import_module('rules').LIMIT"),
+    "import by a made name": ("import importlib", "importlib.import_module('SELUR'.lower()[::-1]).LIMIT"),
+    "library": ("def limit():\n    import lent\n    return lent.LIMIT", "limit()"),
+    "environment": ("import os", "int(os.environ['ROW_LIMIT'])"),
+}
+
+
+@pytest.mark.parametrize("kind", LATE)
+def test_a_change_in_what_the_transform_reads_while_it_runs_misses_and_nothing_else_does(
+    folder, monkeypatch, encoded, kind
+):
+    (folder / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(folder / "site-packages")
+    monkeypatch.chdir(folder)
+    (folder / "cleaning.py").write_text(f"{LATE[kind][0]}\n" + KEEP.format(f"row['n'] < {LATE[kind][1]}"))
+    (folder / "rules.py").write_text(f"LIMIT = {READ}")
+    for limit, is_new in [(5, True), (5, False), (9, True), (9, False), (5, False)]:
+        (folder / "limit.txt").write_text(str(limit))
+        (folder / "site-packages/lent.py").write_text(f"LIMIT = {limit}")
+        shutil.rmtree(folder / "marks", ignore_errors=True)
+        (folder / "marks").mkdir()
+        for mark in range(limit):
+            (folder / f"marks/{mark}").touch()
+        monkeypatch.setenv("ROW_LIMIT", str(limit))
+        if kind != "memo":  # A memo outlives the edit, as in a notebook.
+            forget()
+        encoded.clear()
+        data = module(ROWS, transform="cleaning.keep", cache_dir=str(folder / "cache"))
+        assert (data.report()["train"]["kept"], bool(encoded)) == (limit, is_new)
+
+
+def test_a_file_that_only_another_process_reads_counts_too(tmp_path, cache, small_units):
+    def last_row_reads(row):
+        return {"text": (tmp_path / "last.txt").read_text() if row["id"] == 399 else "a"}
+
+    for text in ("b", "cc"):
+        (tmp_path / "last.txt").write_text(text)
+        assert exit_codes([forked(lambda: opened(cache, sources.ROWS, transform=last_row_reads, processes=3))]) == [0]
+        assert opened(cache, sources.ROWS, transform=last_row_reads).longest == len(text) + 1
+
+
+def test_a_file_that_keeps_changing_is_named(tmp_path, cache):
+    def reads(row):
+        return {"text": (tmp_path / "clock").read_text() + str(os.system(f"echo >> {tmp_path}/clock"))}
+
+    (tmp_path / "clock").touch()
+    with pytest.raises(DataError, match="clock, which keeps changing"):
+        opened(cache, ROWS[:1], transform=reads)
+
+
+def test_a_transform_that_draws_random_numbers_and_keeps_a_log_resumes_from_its_cache(folder):
+    (folder / "cleaning.py").write_text(
+        "from random import random\n"
+        "def keep(row):\n"
+        f"    with open({str(folder / 'log')!r}, 'a') as log:\n        log.write('.')\n"
+        f"    return {{'text': str(random()) + open({str(folder / 'log')!r}).read()[:1]}}\n"
+    )
+    unbroken = module(ROWS, transform="cleaning.keep")
+    state = train(unbroken, 1)[1]
+    forget()
+    resumed = module(ROWS, transform="cleaning.keep")
+    assert train(resumed, 4, resumed.restore(saved(state)))[0] == train(unbroken, 4, state)[0]
+
+
 def test_a_transform_that_counts_its_calls_hits_for_every_source_of_the_next_start(folder):
     write(folder, "CALLS = []", "not CALLS.append(1)", 0)
     for _ in range(2):
@@ -117,10 +198,11 @@ def test_a_transform_that_counts_its_calls_hits_for_every_source_of_the_next_sta
 
 @pytest.mark.parametrize("place", ["module", "script"])
 def test_every_process_finds_the_same_digests_whatever_its_hash_seed_and_bytecode(tmp_path, place):
-    rules = "\n".join(f"{text}\nuse_{kind} = lambda row: {test}" for kind, (text, test) in RULES.items())
-    uses = " and ".join(f"use_{kind}(row)" for kind in RULES)
+    quick = {kind: rule for kind, rule in RULES.items() if kind != "tensor"}
+    rules = "\n".join(f"{text}\nuse_{kind} = lambda row: {test}" for kind, (text, test) in quick.items())
+    uses = " and ".join(f"use_{kind}(row)" for kind in quick)
     write(tmp_path, f"import rules\n{rules}\n", uses + " and row['tag'] in {'a', 'b', 'c', 'd'}", 9)
-    code = "import cleaning, aligner_data.cache.transforms as t; print(t.transform_digests(cleaning.keep))"
+    code = "import cleaning, aligner_data.cache.transforms as t; print(t.transform_digests(cleaning.keep)[:2])"
     if place == "script":
         code = (tmp_path / "rules.py").read_text() + KEEP.format(uses) + code.replace("cleaning.keep", "keep")
 
