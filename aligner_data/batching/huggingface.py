@@ -29,7 +29,7 @@ class HuggingFaceLayout(Layout):
         micro_batches = grid.tensors(cells)
         if self.pack_to:
             for micro_batch, lengths in zip(micro_batches, split_by(sequences.lengths, counts), strict=True):
-                micro_batch |= self._boundaries(lengths.tolist(), micro_batch["input_ids"].shape[1])
+                micro_batch |= self.boundaries(lengths.tolist(), micro_batch["input_ids"].shape[1])
         return micro_batches
 
     def loss_scale(self, global_loss_tokens: int) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class HuggingFaceLayout(Layout):
             cells["shift_labels"][grid.slots.cumsum() - 1] = IGNORED_LABEL
         return cells
 
-    def _boundaries(self, lengths: list[int], width: int) -> dict[str, Any]:
+    def boundaries(self, lengths: list[int], width: int) -> dict[str, Any]:
         """The keys that keep the sequences of a pack apart, in each of the forms that a kind of layer reads."""
         from torch import from_numpy
 

@@ -42,6 +42,7 @@ class Encoded:
         notes: What the report counts. A row counts once for a note, however many of its parts have it.
         added_tokens: How many of its tokens are there only because the example was split into parts.
         prompt: Under a task that generates, what a server needs to render the same chat.
+        documents: What else the cache is to keep with the sample, as JSON values by name.
     """
 
     sides: tuple[MaskedIds, ...]
@@ -49,6 +50,7 @@ class Encoded:
     notes: tuple[str, ...] = ()
     added_tokens: int = 0
     prompt: dict[str, Any] | None = None
+    documents: dict[str, Any] | None = None
 
     @property
     def prompt_length(self) -> int:
@@ -67,10 +69,13 @@ class Encoder:
         fast: Whether frames and the fast backends may be used. Without them, the encoder is their oracle.
         vocabulary: The tokenizer's definition, if it has been read already.
         model: What the model's other files say.
+        reserved_tokens: Added tokens that stay text inside a message, whatever the template writes.
 
     Raises:
         ConfigError: The tokenizer, the template or the limits cannot be used.
     """
+
+    _keeps_chats_as_tokenized = True
 
     def __init__(
         self,
@@ -90,6 +95,7 @@ class Encoder:
         fast: bool = True,
         vocabulary: Vocabulary | None = None,
         model: ModelFacts | None = None,
+        reserved_tokens: Collection[str] = (),
     ) -> None:
         model, train_on = model or ModelFacts(), rules.train_on.get(train_on, train_on)
         self._rules, self._wants_fast = rules, fast
@@ -117,6 +123,7 @@ class Encoder:
             self._settings,
             stop_ids=model.stop_ids,
             keep_special_tokens=keep_special_tokens,
+            reserved_tokens=reserved_tokens,
         )
         self._expected_bytes: int | None = None
 
@@ -138,12 +145,13 @@ class Encoder:
         ordinary = [passage for passage in passages if len(passage.text) < longest]
         tokenized = iter(self._backends.tokenize(ordinary, self._expected_bytes) if ordinary else ())
         results: list[list[Encoded | Dropped] | Dropped | BadRow] = []
+        simple = Chat if self._keeps_chats_as_tokenized else None
         for example, draft in zip(examples, drafts, strict=True):
             if not isinstance(draft, list):
                 results.append(draft)
                 continue
             own = [next(tokenized) if len(one.text) < longest else self._tokenize_long(example, one) for one in draft]
-            if len(own) == 1 and type(example.sides[0]) is Chat and self._lengths.is_fine(own[0]):
+            if len(own) == 1 and type(example.sides[0]) is simple and self._lengths.is_fine(own[0]):
                 results.append([Encoded(tuple(own), False, draft[0].notes)])  # type: ignore[arg-type]
                 continue
             try:

@@ -14,6 +14,7 @@ import torch
 from aligner_data.batching.batch import Batch
 
 _ALIGNMENT = 64
+_MOST_COPIED_BYTES = 2**24
 
 
 def reduce_batch(batch: Batch) -> tuple[Any, ...]:
@@ -23,8 +24,11 @@ def reduce_batch(batch: Batch) -> tuple[Any, ...]:
     _TensorsAsArrays(outline, protocol=5, buffer_callback=buffers.append).dump(batch)
     sizes = [buffer.raw().nbytes for buffer in buffers]
     starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
-    memory = torch.empty(starts[-1], dtype=torch.uint8).share_memory_()
     spans = [(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+    try:
+        memory = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(max(starts[-1], 1)))
+    except RuntimeError:  # A container's 64 MB are less than a step of images, and the loader would wait for ever.
+        return _rebuild_from_pipe, (outline.getvalue(), [bytearray(buffer.raw()) for buffer in buffers])
     array = memory.numpy()
     for (start, stop), buffer in zip(spans, buffers, strict=True):
         array[start:stop] = buffer.raw()
@@ -32,9 +36,13 @@ def reduce_batch(batch: Batch) -> tuple[Any, ...]:
 
 
 def _rebuild_batch(outline: bytes, memory: torch.Tensor, spans: list[tuple[int, int]]) -> Batch:
-    # A copy, so that a batch that the trainer keeps holds no descriptor open.
-    array = memory.numpy().copy()
+    # A copy, so that a batch that the trainer keeps holds no descriptor open. Nobody can keep many large ones.
+    array = memory.numpy().copy() if len(memory) <= _MOST_COPIED_BYTES else memory.numpy()
     return pickle.loads(outline, buffers=[array[start:stop] for start, stop in spans])
+
+
+def _rebuild_from_pipe(outline: bytes, buffers: list[bytearray]) -> Batch:
+    return pickle.loads(outline, buffers=buffers)
 
 
 class _TensorsAsArrays(pickle.Pickler):

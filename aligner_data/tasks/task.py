@@ -63,7 +63,8 @@ class Task:
             sequences = [{INPUT_IDS: ids, LOSS_MASK: mask} for ids, mask in encoded.sides]
         else:
             sequences = [{INPUT_IDS: ids} for ids, _ in encoded.sides]
-        return Sample(tuple(sequences), {}, {"extras": example.extras} if example.extras else {})
+        documents = {"extras": example.extras} if example.extras else {}
+        return Sample(tuple(sequences), {}, documents | encoded.documents if encoded.documents else documents)
 
     def micro_batches(self, step: RankStep, layout: Layout) -> list[dict[str, Any]]:
         """This rank's tensors. Unless a task says otherwise, a micro-batch has its samples' sequences in order."""
