@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aligner_data.cache.atomic import replacing
-from aligner_data.config.stored import code_keys, keys_with_secrets, storable
+from aligner_data.config.stored import keys_with_secrets, storable
 from aligner_data.dataset.snapshot import save_snapshot
 from aligner_data.errors import DataError, ResumeError
 from aligner_data.order.state import DataState
@@ -38,7 +38,7 @@ class Launch:
         skip_steps: The value of `trainer.skip_steps`.
         last_step: The step at which it was to end.
         needs_login: The config keys of the sources whose secrets were left out of `data`.
-        snapshot: The name in the cache of the opened sources, if `data` alone cannot open them without running code.
+        snapshot: The name in the cache of the opened sources. It serves where `data` names code, or its files changed.
     """
 
     state: dict[str, Any]
@@ -85,7 +85,7 @@ def record_launch(
         skip_steps=[list(span) for span in skip_steps],
         last_step=last_step,
         needs_login=keys_with_secrets(keys),
-        snapshot=save_snapshot(run.corpus) if code_keys(stored) else None,
+        snapshot=save_snapshot(run.corpus),
     )
     history = {"format": _FORMAT, "launches": [vars(each) for each in (*earlier, launch)]}
     try:

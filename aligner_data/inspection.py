@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,10 @@ from aligner_data.dataset.lengths import SampleLengths
 from aligner_data.dataset.opened import Indices
 from aligner_data.dataset.selection import Samples, Selection
 from aligner_data.errors import ConfigError, ResumeError
+from aligner_data.loaders.run import Run
 from aligner_data.order.state import DataState
 from aligner_data.order.timeline import Timeline
 from aligner_data.order.token_steps import timeline_of
-from aligner_data.run import Run
 
 _CONTEXT_TOKENS = 8  # more than the bytes of a character
 
@@ -72,42 +72,66 @@ def deciding_sources(state: DataState, name: str) -> list[str]:
     ]
 
 
-def find_row(
-    corpus: Corpus, courses: Sequence[tuple[DataState, int]], name: str, row: int
-) -> dict[int, list[int]] | str:
-    """By part, the steps that hold a row; or why it is not trained on.
+class Row(NamedTuple):
+    """A row as one version of its source has it."""
 
-    `corpus` has the `deciding_sources`. Each course is a state on that data, and the last step to search from it.
-    """
-    state = courses[0][0]
-    timeline, names = Timeline(state), list(corpus.sources)
-    rows = filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)
-    for each in names if timeline.schedule.budget else [name]:
-        found = {**corpus.sources[each].fingerprint, "kept": Identities(corpus, each, rows[each]).kept}
-        recorded = {**timeline.sources[each], "kept": timeline.kept(each)}
-        if any(recorded.get(key, value) != value for key, value in found.items()):
-            raise _changed_since(f"source {each} is not what it was at step {state.step + 1}")
+    number: int
+    content: str  # the digest of that version
+    identity: int | None  # if that version trains on it
 
-    source, trained = corpus.sources[name], rows[name]
-    if not (indices := source.samples_of(row) if row >= 0 else range(0)):
-        if dropped := source.why_dropped(row):
-            return f"{dropped[1]} was dropped before training: {dropped[0]}."
-        total = source.report()["rows"]
-        raise ConfigError(f"row={row} is out of range: source {name} has {total} rows. Use 0 to {total - 1}.")
-    if (first := _place_in(trained.samples, indices[0])) is None:
-        kept_row = bisect_left(source.row_starts(), indices[0])
-        for reason, rows in trained.dropped.items():
-            if _place_in(rows, kept_row) is not None:
-                return f"{source.where(indices[0])} was dropped before training: {reason}."
-        return f"Row {row} of source {name} is held out for validation."
-    parts = source.describe(np.array(indices)).parts.tolist()
-    lengths = SampleLengths(
-        Selection(corpus.sources, {each: rows[each].samples for each in sorted(names)}), corpus.remember
-    )
-    return {
-        part: [step for state, last in courses for step in timeline_of(state, lengths).steps_holding(name, index, last)]
-        for index, part in enumerate(parts, first)
-    }
+
+class SourceVersion:
+    """A source as a run read it from `state` on. `corpus` has the `deciding_sources`."""
+
+    def __init__(self, corpus: Corpus, state: DataState, name: str) -> None:
+        timeline, names = Timeline(state), sorted(corpus.sources)
+        rows = filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)
+        for each in names if timeline.schedule.budget else [name]:
+            found = {**corpus.sources[each].fingerprint, "kept": Identities(corpus, each, rows[each]).kept}
+            recorded = {**timeline.sources[each], "kept": timeline.kept(each)}
+            if any(recorded.get(key, value) != value for key, value in found.items()):
+                raise _changed_since(f"source {each} is not what it was at step {state.step + 1}")
+        self._name, self._source, self._trained = name, corpus.sources[name], rows[name]
+        self._identities, self._content = Identities(corpus, name, rows[name]), timeline.sources[name]["content"]
+        training = Selection(corpus.sources, {each: rows[each].samples for each in names})
+        self._lengths = SampleLengths(training, corpus.remember)
+
+    def row(self, number: int) -> Row:
+        """The row with this number, so that another version can look for it."""
+        _, identities = self._identities.find(np.array(self._source.samples_of(number), np.int64))
+        return Row(number, self._content, identities.item(0) if len(identities) else None)
+
+    def number_of(self, row: Row) -> int | None:
+        """Which row of this version that is, or None if it does not train on it."""
+        if row.content == self._content:
+            return row.number
+        if row.identity is None:
+            raise _changed_since(f"source {self._name} no longer trains on row {row.number}")
+        (places,) = (self._identities.rows == row.identity).nonzero()
+        return self._source.describe(np.array([self._trained.samples[places[0]]])).rows.item() if len(places) else None
+
+    def steps_holding(self, row: int, courses: Sequence[tuple[DataState, int]]) -> dict[int, list[int]] | str:
+        """By part, the steps that hold a row; or why it is not trained on.
+
+        Each course is a state on this data, and the last step to search from it.
+        """
+        name, source, trained = self._name, self._source, self._trained
+        if not (indices := source.samples_of(row) if row >= 0 else range(0)):
+            if dropped := source.why_dropped(row):
+                return f"{dropped[1]} was dropped before training: {dropped[0]}."
+            total = source.report()["rows"]
+            raise ConfigError(f"row={row} is out of range: source {name} has {total} rows. Use 0 to {total - 1}.")
+        if (first := _place_in(trained.samples, indices[0])) is None:
+            kept_row = bisect_left(source.row_starts(), indices[0])
+            for reason, rows in trained.dropped.items():
+                if _place_in(rows, kept_row) is not None:
+                    return f"{source.where(indices[0])} was dropped before training: {reason}."
+            return f"Row {row} of source {name} is held out for validation."
+        timelines = [(timeline_of(state, self._lengths), last) for state, last in courses]
+        return {
+            part: [step for timeline, last in timelines for step in timeline.steps_holding(name, index, last)]
+            for index, part in enumerate(source.describe(np.array(indices)).parts.tolist(), first)
+        }
 
 
 def _place_in(ascending: Indices, value: int) -> int | None:

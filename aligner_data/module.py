@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +12,16 @@ from torch.utils.data import DataLoader
 from aligner_data.batching.batch import Batch
 from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config
-from aligner_data.config.resolve import RESOLVED_KEYS, resolve
+from aligner_data.config.schema import RULES_VERSION
 from aligner_data.errors import AlignerDataError, ConfigError
 from aligner_data.loaders.chosen import batch_of
 from aligner_data.loaders.ranks import check_ranks
+from aligner_data.loaders.run import Run
+from aligner_data.loaders.saved_rules import under_rules_of, values_unlike
 from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.loaders.steps import LoaderSteps, Position, TrainingSteps, ValidationSteps, known_state
 from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
-from aligner_data.run import Run
 from aligner_data.sampling.megatron import whole_number
 from aligner_data.topology import Topology
 
@@ -135,7 +135,7 @@ class DataModule:
                 or the program has read a number of steps that differs under the saved run's rules.
         """
         saved = read_state(mapping)
-        run = self._run.under_rules_of(saved)
+        run = under_rules_of(self._run, saved)
         state = run.resume(saved)
         self._follow(run)
         return state
@@ -204,7 +204,7 @@ class DataModule:
         """Check that all ranks read one stream, and that together they cover each step.
 
         This is one collective over the default process group, so every process must call it. Without a group it does
-        nothing. Call it once at each start, after `restore`.
+        nothing. Call it once at each start, after `restore`. Without it, only other seeds and settings are noticed.
 
         Args:
             state: The state that this rank is about to train from.
@@ -215,7 +215,7 @@ class DataModule:
         """
         with suppress(AlignerDataError):  # a rank that raised here, alone, would leave the others waiting
             self._run_of(state)
-        check_ranks(state, self._run.topology, self._run.settings_of_all_ranks(), initial=self._run.start)
+        check_ranks(self._run, state)
         self._run.own(state)
 
     @property
@@ -316,7 +316,7 @@ class DataModule:
     def _run_of(self, state: object) -> Run:
         """An unpickled state needs no `restore` if the data is the same, so the first one brings its rules along."""
         if isinstance(state, DataState) and state.rules_version == 1 and not self._has_restored:
-            run = self._run.under_rules_of(state)
+            run = under_rules_of(self._run, state)
             if run is not self._run:
                 run.own(state)
                 self._follow(run)
@@ -327,11 +327,8 @@ class DataModule:
             self._run.is_replaced = True
             self.__setstate__(run)
         if run.config.rules_version == 1 and not self._has_restored:
-            newest = resolve(replace(run.corpus.given, rules_version=None), run.corpus.facts)
-            kept = [
-                f"{key}={old}" for key in RESOLVED_KEYS if (old := getattr(run.config, key)) != getattr(newest, key)
-            ]
-            logger.warning("This run keeps its rules, in place of a new run's defaults: %s.", ", ".join(kept))
+            kept = ", ".join(values_unlike(run, RULES_VERSION))
+            logger.warning("This run keeps its rules, in place of a new run's defaults: %s.", kept)
         self._has_restored = True
 
     def _loader(self, steps: LoaderSteps) -> DataLoader[Batch]:

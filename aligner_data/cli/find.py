@@ -17,7 +17,7 @@ def main() -> None:
 def _find(config: DictConfig) -> None:
     # `--cfg job` and a misspelt key should not wait for these.
     from aligner_data.cli.launches import steps_so_far, stretches_of
-    from aligner_data.inspection import deciding_sources, find_row
+    from aligner_data.inspection import SourceVersion, deciding_sources
     from aligner_data.order.timeline import Timeline
 
     app.required(config, "row", "0")
@@ -30,31 +30,35 @@ def _find(config: DictConfig) -> None:
         raise ConfigError(f"source={source} is not a source that the run trains on. {suggest(source, known)}")
 
     by_part: dict[int, set[int]] = {}
-    reason, refusals, answered = None, {}, False
-    for stretch in stretches:
+    reason, refusals, answered, row = None, {}, False, None
+    # The row's number is that of the newest version that can be opened. Older ones are searched for the same content.
+    for stretch in reversed(stretches):
         state = stretch.state
         if source not in Timeline(state).drawn_sources:
             continue
         end = stretch.last_step if trained is None else max(state.step, min(trained, stretch.last_step))
         try:
             courses = list(stretch.courses(stretch.run(), end)) if stretch.exclusions else [(state, end)]
-            found = find_row(stretch.open(deciding_sources(state, source)), courses, source, config.row)
+            version = SourceVersion(stretch.open(deciding_sources(state, source)), state, source)
+            row = row or version.row(config.row)
+            number = version.number_of(row)
+            found = {} if number is None else version.steps_holding(number, courses)
         except ResumeError as error:
             refusals[state.step + 1, end] = error
             continue
         answered = True
         if isinstance(found, str):
-            reason = found
+            reason = reason or found
         else:
             for part, own in found.items():
                 by_part.setdefault(part, set()).update(step for step in own if not stretch.is_skipped(step))
     if not answered:
-        raise list(refusals.values())[-1]
+        raise next(iter(refusals.values()))
 
     steps = set().union(*by_part.values())
     parts = {part: sorted(own) for part, own in sorted(by_part.items())} if by_part.keys() - {0} else {}
     if config.format == "json":
-        remarks = {"parts": parts, "reason": reason, "steps_not_searched": list(refusals)}
+        remarks = {"parts": parts, "reason": reason, "steps_not_searched": sorted(refusals)}
         print(json.dumps({"steps": sorted(steps), **{key: value for key, value in remarks.items() if value}}))
         return
     last = stretches[-1].last_step if trained is None else trained
@@ -62,7 +66,7 @@ def _find(config: DictConfig) -> None:
     print(printable(f"Steps up to {last} that hold row {config.row} of source {source}: {listed}."))
     for part, own_steps in parts.items():
         print(f"  Part {part}: {', '.join(map(str, own_steps)) or 'none'}.")
-    for first, last in refusals:
+    for first, last in sorted(refusals):
         print(printable(f"Steps {first} to {last} were not searched: they read another version of source {source}."))
     if reason:
         print(printable(reason))

@@ -31,10 +31,10 @@ from aligner_data.dataset.snapshot import open_snapshot
 from aligner_data.errors import ConfigError, DataError
 from aligner_data.history import Exclusion, Launch, read_exclusions, read_history, recorded_progress
 from aligner_data.inspection import check_unchanged
+from aligner_data.loaders.run import Run
 from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
-from aligner_data.run import Run
 from aligner_data.topology import Topology
 from aligner_data.training import journal
 from aligner_data.training.last_step import last_step_of
@@ -51,6 +51,7 @@ class Stretch:
         withheld: The values that were taken out of `data`, because they name code or were objects in memory.
         exclusions: The rows that the trainer excluded on the way.
         lacks_login: The config keys that had a login, which the command was not given.
+        is_outdated: Whether a later launch accepted a change of its sources, so that the files may be others now.
     """
 
     state: DataState
@@ -62,6 +63,7 @@ class Stretch:
     exclusions: Sequence[Exclusion] = ()
     snapshot: str | None = None
     lacks_login: Sequence[str] = ()
+    is_outdated: bool = False
 
     def is_skipped(self, step: int) -> bool:
         """Whether `trainer.skip_steps` passed over a step."""
@@ -90,9 +92,10 @@ class Stretch:
             blend = {name: {**data["blend"][name], "weight": 1, "passes": None} for name in only}
             data = {**data, "weight_schedule": None, "blend": blend}
         config, saved = check_config(data), Timeline(self.state).settings_in_force
-        if withheld := [key for key in self.withheld if key[0] != "blend" or key[1] in data["blend"]]:
-            if corpus := self.snapshot and open_snapshot(self.snapshot, config, saved):
-                return corpus
+        withheld = [key for key in self.withheld if key[0] != "blend" or key[1] in data["blend"]]
+        if (withheld or self.is_outdated) and (corpus := self.snapshot and open_snapshot(self.snapshot, config, saved)):
+            return corpus
+        if withheld:
             raise self._lost(withheld, config.cache_dir)
         try:
             return Corpus(config, saved=saved)
@@ -160,6 +163,7 @@ def recorded_stretches(config: DictConfig) -> list[Stretch]:
                 exclusions=[each for each in exclusions if launch.step <= each[0] < end],
                 snapshot=launch.snapshot,
                 lacks_login=_lacking_logins(launch, given),
+                is_outdated=_is_outdated(state, launches[-1][1]),
             )
         )
     return stretches
@@ -176,6 +180,11 @@ def steps_so_far(config: DictConfig) -> int | None:
         return None
     steps = run_folder(config) / journal.STEPS
     return journal.last_step(steps) if steps.exists() else recorded_progress(steps.parent)
+
+
+def _is_outdated(state: DataState, newest: DataState) -> bool:
+    then, now = Timeline(state), Timeline(newest)
+    return any(name not in now.drawn_sources or then.sources[name] != now.sources[name] for name in then.drawn_sources)
 
 
 def _lacking_logins(launch: Launch, given: dict[str, Any]) -> list[str]:

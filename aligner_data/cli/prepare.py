@@ -25,7 +25,7 @@ def _prepare(config: DictConfig) -> None:
     # `--cfg job` and a misspelt key should not wait for these.
     from aligner_data.cli.summary import describe_preparation, print_summary
     from aligner_data.dataset.corpus import Corpus
-    from aligner_data.run import Run
+    from aligner_data.loaders.run import Run
     from aligner_data.training.last_step import last_step_of
 
     given, target = data_config(config), None if config.to is None else Path(app.local_path("to", config.to))

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from aligner_data.cache.source import CachedSource
 from aligner_data.dataset.selection import Selection
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.run import Run
+from aligner_data.loaders.run import Run
 from aligner_data.tasks.sample import INPUT_IDS, LOSS_MASK
 
 _TOKENS = pa.list_(pa.int32())

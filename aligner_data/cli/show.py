@@ -53,5 +53,7 @@ def _show(config: DictConfig) -> None:
     console.print(describe_settings(run.config))
     heading = f"Step {step}, in epoch {state.epoch}, holds {len(samples)} samples. {_REMARKS.get(status, '')}"
     console.print(heading.rstrip(), legend(console))
+    if stretch.is_outdated:
+        console.print("The data has changed since. These are the texts, rows and lines of then.")
     for sample in samples:
         print_sample(console, sample)

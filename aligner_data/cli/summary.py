@@ -12,7 +12,7 @@ from rich.table import Table
 from aligner_data.cli.terminal import legend, print_sample, printable
 from aligner_data.dataset.opened import described_in_blocks
 from aligner_data.inspection import describe_sample
-from aligner_data.run import Run
+from aligner_data.loaders.run import Run
 
 _BAR_WIDTH = 40
 _SAMPLES_FOR_FILL = 10_000

@@ -12,6 +12,7 @@ import aligner_data.compat.pickled_states  # noqa: F401
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "aligner_data.loaders.cursor": ("aligner_data.cursor", {}),
     "aligner_data.loaders.samplers": ("aligner_data.sampling.megatron", {}),
+    "aligner_data.run": ("aligner_data.loaders.run", {}),
     "aligner_data.samplers": ("aligner_data.sampling", {}),
     "aligner_data.samplers.megatron": ("aligner_data.sampling.megatron", {}),
     "aligner_data.samplers.nemo_order": ("aligner_data.sampling.nemo_order", {}),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +10,12 @@ from aligner_data.batching.batch import Batch
 from aligner_data.dataset.opened import OpenedSource
 from aligner_data.dataset.selection import Selection
 from aligner_data.errors import DataError, suggest
+from aligner_data.loaders.run import Run
 from aligner_data.sampling.megatron import whole_number
-
-if TYPE_CHECKING:
-    from aligner_data.run import Run
 
 
 def batch_of(
-    run: "Run", sample_ids: Iterable[Sequence[Any]], parts: Iterable[int] | None, group_ids: Iterable[int] | None
+    run: Run, sample_ids: Iterable[Sequence[Any]], parts: Iterable[int] | None, group_ids: Iterable[int] | None
 ) -> Batch:
     """`DataModule.batch_of` explains the arguments."""
     sample_ids, sources, pool = list(sample_ids), run.corpus.sources, run.pool

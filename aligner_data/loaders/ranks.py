@@ -1,17 +1,25 @@
 """Checking that all ranks of a job read one stream, and that together they cover each step."""
 
-import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
+from aligner_data.cache.fingerprints import digest
+from aligner_data.dataset.settings import source_settings
 from aligner_data.errors import ConfigError
+from aligner_data.loaders.run import Run
 from aligner_data.order.state import DataState
 from aligner_data.order.timeline import Timeline
 from aligner_data.topology import Topology
 
+# Beside what a state records, these decide what a rank gets, or how many collectives it makes.
+_DECIDE_BATCHES = (
+    *("micro_batch_size", "balance", "samples_per_prompt", "layout", "pack_to", "pack_fixed_shape"),
+    *("equal_micro_batches", "micro_batches_multiple_of", "pad_to_multiple_of"),
+)
+_DECIDE_VALIDATION = ("validation_shuffle", "validation_global_batch_size", "validation_micro_batch_size")
 _MOST_LISTED = 8
 _LONGEST_VALUE = 80
 
@@ -24,17 +32,13 @@ class _Report(NamedTuple):
     state_digest: str
 
 
-def check_ranks(state: DataState, topology: Topology, settings: Mapping[str, Any], *, initial: DataState) -> None:
-    """Compare this rank with all others, in one collective over the default process group, if there is one.
-
-    `settings` are further values that must agree, under the labels that a message should use. `initial` describes this
-    rank's own data, even if `state` came from another rank.
-    """
+def check_ranks(run: Run, state: DataState) -> None:
+    """Compare this rank with all others, in one collective over the default process group, if there is one."""
     if (distributed := _distributed()) is None:
         return
     reports: list[Any] = [None] * distributed.get_world_size()
     # torch moves the bytes to whichever device the group's backend needs.
-    distributed.all_gather_object(reports, _report(state, topology, settings, initial))
+    distributed.all_gather_object(reports, _report(run, state))
     problems = []
     if found := list(_disagreements(reports)):
         problems.append(_other_streams(found))
@@ -48,17 +52,19 @@ def check_ranks(state: DataState, topology: Topology, settings: Mapping[str, Any
         raise ConfigError(" ".join(problems))
 
 
-def compare_with_first_rank(initial: DataState, settings: Mapping[str, Any]) -> None:
+def compare_with_first_rank(run: Run) -> None:
     """Raise if the first rank to train on the same data has other settings. It never waits for another rank.
 
     The ranks meet in the process group's store. A rank's n-th module on some data is compared with the others' n-th.
     """
-    if (distributed := _distributed()) is None:
+    if run.has_met_ranks or run.topology.dp_size * run.topology.cp_size == 1 or (distributed := _distributed()) is None:
         return
-    timeline, rank = Timeline(initial), distributed.get_rank()
-    contents = sorted(entry["content"] for entry in timeline.sources.values())
-    data = f"aligner_data/{hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:32]}"
-    own = json.dumps([rank, {**timeline.description(), **settings}])
+    run.has_met_ranks, rank, corpus = True, distributed.get_rank(), run.corpus
+    # Of a torch Dataset, only the length is known.
+    sources = [corpus.sources[spec.name] for spec in corpus.training]
+    contents = sorted(source.fingerprint["content"] if corpus.trains_on_text else len(source) for source in sources)
+    data = f"aligner_data/{digest(contents)}"
+    own = json.dumps([rank, _training_settings(run)])
     try:
         store = distributed.distributed_c10d._get_default_store()
         first = store.compare_set(f"{data}/module {store.add(f'{data}/rank {rank}', 1)}", "", own)
@@ -87,13 +93,33 @@ def _other_streams(found: Iterable[str]) -> str:
     )
 
 
-def _report(state: DataState, topology: Topology, settings: Mapping[str, Any], initial: DataState) -> _Report:
-    values, digest = {"the state's type": type(state).__name__}, ""
+def _training_settings(run: Run) -> dict[str, Any]:
+    """Under the labels that a message gives them. They describe this rank's data, whichever state it is given."""
+    return Timeline(run.start).description() | {f"data.{key}": getattr(run.config, key) for key in _DECIDE_BATCHES}
+
+
+def _validation_settings(run: Run) -> dict[str, Any]:
+    corpus, sources = run.corpus, run.corpus.sources
+    return {
+        **{f"data.{key}": getattr(run.config, key) for key in _DECIDE_VALIDATION},
+        # 1 is one step and 1.0 is all of them, though they compare equal.
+        "data.limit_val_batches": str(run.config.limit_val_batches),
+        **{
+            f"the content of validation source {name}": digest(
+                source_settings(corpus, spec), sources[spec.name].kept_digest, len(sources[spec.name])
+            )
+            for name, spec in corpus.validation.items()
+        },
+    }
+
+
+def _report(run: Run, state: DataState) -> _Report:
+    values, checksum = {"the state's type": type(state).__name__}, ""
     # A rank that raised here, alone, would leave the others waiting.
     if isinstance(state, DataState):
         values |= {f"the state's {key}": getattr(state, key) for key in ("step", "validation_runs")}
-        digest = hashlib.sha256(json.dumps(state.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
-    return _Report(topology, {**values, **Timeline(initial).description(), **settings}, digest)
+        checksum = state.to_dict()["checksum"]
+    return _Report(run.topology, values | _training_settings(run) | _validation_settings(run), checksum)
 
 
 def _disagreements(reports: Sequence[_Report]) -> Iterator[str]:

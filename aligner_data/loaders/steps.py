@@ -5,17 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aligner_data.errors import ResumeError
 from aligner_data.loaders.planner import Plan, Planner
+from aligner_data.loaders.ranks import compare_with_first_rank
+from aligner_data.loaders.run import Run
+from aligner_data.order.budget import TokenBudget
 from aligner_data.order.state import DataState
 from aligner_data.order.steps import Step, validation_steps
 from aligner_data.order.timeline import Timeline
 from aligner_data.order.token_steps import TokenValidation
-
-if TYPE_CHECKING:
-    from aligner_data.run import Run
 
 # A state, or a function that gives the trainer's current one.
 Position = DataState | Callable[[], DataState]
@@ -24,13 +24,12 @@ Position = DataState | Callable[[], DataState]
 class LoaderSteps(ABC):
     """A view of a run from a position. Its attributes hold for the state given, or else for a new run's first."""
 
-    planner: Planner
     count: int
     total_samples: int
     global_batch_size: int | None  # None if steps are counted in tokens
     last_batch: str
 
-    def __init__(self, run: "Run", position: Position) -> None:
+    def __init__(self, run: Run, position: Position) -> None:
         self.run, self._position = run, position
 
     def state(self) -> DataState:
@@ -41,6 +40,11 @@ class LoaderSteps(ABC):
                 "your loaders after restore, or name the rules ahead, as with data.rules_version=1."
             )
         return self.run.own(self._position()) if callable(self._position) else self._position
+
+    @property
+    def planner(self) -> Planner:
+        """The run's own, also if these steps come from an older pickle."""
+        return self.run.planner
 
     def consumed_samples(self) -> int:
         """The samples before the first of these steps."""
@@ -54,10 +58,10 @@ class LoaderSteps(ABC):
 class TrainingSteps(LoaderSteps):
     """From the state to the end of its epoch."""
 
-    def __init__(self, run: "Run", position: Position) -> None:
+    def __init__(self, run: Run, position: Position) -> None:
         super().__init__(run, position)
         timeline = Timeline(known_state(run, position))
-        self.planner, self.global_batch_size = run.planner, timeline.batch_size
+        self.global_batch_size = timeline.batch_size
         self.total_samples, self.last_batch = timeline.schedule.samples_per_epoch, timeline.schedule.last_batch
 
     @cached_property
@@ -69,6 +73,7 @@ class TrainingSteps(LoaderSteps):
         return self.state().consumed_samples
 
     def plans(self, state: DataState) -> Iterator[Plan]:
+        compare_with_first_rank(self.run)
         return self.planner.plans(self.run.timeline(state).steps(), self.run.split_of(state).training)
 
 
@@ -76,16 +81,18 @@ class ValidationSteps(LoaderSteps):
     """The state's next run over the validation set `name`, which has `total_samples`."""
 
     last_batch = "pad"
+    _budget: TokenBudget | None = None
 
-    def __init__(self, run: "Run", position: Position, name: str, total_samples: int) -> None:
+    def __init__(self, run: Run, position: Position, name: str, total_samples: int) -> None:
         super().__init__(run, position)
         self._budget = None if run.config.validation_global_batch_size else run.budget
-        self.planner, self.global_batch_size = (
-            run.validation_planner,
-            None if self._budget else run.validation_batch_size,
-        )
+        self.global_batch_size = None if self._budget else run.validation_batch_size
         self._name, self.total_samples = name, total_samples
         self.count, _ = self._steps(known_state(run, position))
+
+    @property
+    def planner(self) -> Planner:
+        return self.run.validation_planner
 
     def plans(self, state: DataState) -> Iterator[Plan]:
         chosen = self.run.split_of(state).validation.get(self._name)
@@ -117,6 +124,6 @@ class ValidationSteps(LoaderSteps):
         return min(steps, limit if isinstance(limit, int) else max(1, int(steps * Fraction(str(limit)))))
 
 
-def known_state(run: "Run", position: Position) -> DataState:
+def known_state(run: Run, position: Position) -> DataState:
     """The state that a loader's length is taken from. A function is not asked before an iteration starts."""
     return run.start if callable(position) else run.own(position)

@@ -127,13 +127,35 @@ def test_a_run_that_went_on_over_a_move_and_an_edit_answers_for_what_it_still_ca
     logged, run = lines(launch(5, a=a, b=b)), f"run={tmp_path / 'run'}"
     moved = f"+data.blend.b.path={shutil.move(b, tmp_path / 'b2.jsonl')}"
 
+    empty_cache = f"data.cache_dir={tmp_path / 'empty'}"
+
     def steps(source, since):
         return [line["step"] for line in logged[since:] if [source, 0] in line["global_sample_ids"]]
 
     assert len(ask("show", run, "step=1", moved)) == 8
-    assert "data has changed since" in refusal("show", run, "step=2", moved)
+    assert all("qb" in each["text"] for each in ask("show", run, "step=2", moved) if each["source"] == "b")
+    assert "data has changed since" in refusal("show", run, "step=2", moved, empty_cache)
     assert ask("find", run, "source=a", "row=0") == {"steps": steps("a", 0)}
-    assert ask("find", run, "source=b", "row=0", moved) == {"steps": steps("b", 3), "steps_not_searched": [[2, 3]]}
+    assert ask("find", run, "source=b", "row=0", moved) == {"steps": steps("b", 3)}
+    assert ask("find", run, "source=b", "row=0", moved, empty_cache)["steps_not_searched"] == [[2, 3]]
+
+
+def test_a_row_is_found_by_its_content_before_an_edit_that_moved_it(tmp_path, ask):
+    def launch(rows, steps):
+        keys = (f"data.train={write_rows(tmp_path / 'a.jsonl', rows)}", "data.on_change=continue", "data.validation=0")
+        return lines(train(tmp_path / "run", *keys, f"trainer.max_steps={steps}"))
+
+    old = rows_for("sft", 16)
+    new = [*rows_for("sft", 2, "new"), *old[3:]]
+    launch(old, 3)
+    logged = launch(new, 5)
+    for number in (0, 2, 9, 14):
+        holding = [
+            line["step"]
+            for line in logged
+            if new[number] in [(old if line["step"] <= 3 else new)[row] for _, row in line["global_sample_ids"]]
+        ]
+        assert ask("find", f"run={tmp_path / 'run'}", f"row={number}") == {"steps": holding}
 
 
 def test_a_sweep_s_folder_can_be_named_as_it_is(tmp_path, ask, refusal):

@@ -57,6 +57,23 @@ def cases(rank, folder):
     yield "cp_rank", module(24, rank=rank // 2, ranks=2, cp_rank=0, cp_size=2, layout="megatron"), None
 
 
+def first_batches(rank):
+    """What each module's first batch says without `check_ranks`. Rank 0 goes first, and waits for nobody."""
+    odd = {"seed": 5} if rank == 2 else {}
+    same_data = [module(20, rank=rank, ranks=4, **keys) for keys in ({}, {"seed": 9}, odd)]
+    other_data = module(rows_for("sft", 20, f"of {rank}"), rank=rank, ranks=4, **odd)
+    if rank:
+        dist.barrier()
+    for data in (*same_data, other_data):
+        try:
+            next(iter(data.train_dataloader(data.initial_state())))
+            yield None
+        except ConfigError as error:
+            yield str(error)
+    if not rank:
+        dist.barrier()
+
+
 def main(folder):
     dist.init_process_group("gloo")
     said = {}
@@ -66,6 +83,7 @@ def main(folder):
         except ConfigError as error:
             said[name] = str(error)
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(said))
+    (folder / f"first-{dist.get_rank()}.json").write_text(json.dumps(list(first_batches(dist.get_rank()))))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -54,3 +54,6 @@ def test_under_torchrun_every_rank_stops_with_the_same_message_that_names_the_di
     assert list(said) == [*AGREE, *DIFFER]
     for name, words in DIFFER.items():
         assert words in said[name]
+    first_batches = [json.loads((tmp_path / f"first-{rank}.json").read_text()) for rank in range(4)]
+    assert "data.seed is 5 on rank 2 and 1234 on rank 0" in first_batches[2].pop(2)
+    assert not any(message for own in first_batches for message in own)
