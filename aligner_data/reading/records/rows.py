@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, ConfigError, Dropped, setting, show
 from aligner_data.reading.records import notes
-from aligner_data.reading.records.build.builder import Builder
-from aligner_data.reading.records.build.prompts import StringPrompts
+from aligner_data.reading.records.building.builder import Builder
+from aligner_data.reading.records.building.prompts import StringPrompts
 from aligner_data.reading.records.chat.joining import with_system
 from aligner_data.reading.records.chat.keys import SYSTEM_ROLES
 from aligner_data.reading.records.example import Chat, Example, Plain, Side

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, Dropped
-from aligner_data.reading.records.build.answers import without_answer
-from aligner_data.reading.records.build.pairs import SIDES, read_pair, without_repeated_prompt
-from aligner_data.reading.records.build.prompts import (
+from aligner_data.reading.records.building.answers import without_answer
+from aligner_data.reading.records.building.pairs import SIDES, read_pair, without_repeated_prompt
+from aligner_data.reading.records.building.prompts import (
     StringPrompts,
     as_turns,
     continued,
@@ -14,7 +14,7 @@ from aligner_data.reading.records.build.prompts import (
     text_or_chat,
     with_context,
 )
-from aligner_data.reading.records.build.tokens import read_tokens
+from aligner_data.reading.records.building.tokens import read_tokens
 from aligner_data.reading.records.chat.messages import role_named
 from aligner_data.reading.records.chat.tools import as_json_text, read_tools
 from aligner_data.reading.records.chat.transcripts import answer_of_transcript, open_transcript, read_transcript

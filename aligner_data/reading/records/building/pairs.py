@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from aligner_data.errors import BadRow
 from aligner_data.reading.records import notes
-from aligner_data.reading.records.build.prompts import (
+from aligner_data.reading.records.building.prompts import (
     StringPrompts,
     as_turns,
     continued,
