@@ -31,7 +31,7 @@ test-oldest: .venv/has-test
 # Without DeepSpeed these tests skip. It is kept out of .venv's own packages, since accelerate imports it if it can.
 test-deepspeed: .venv/has-test
 	$(INSTALL) --target .venv/deepspeed --no-deps 'deepspeed==0.20.*' einops hjson msgpack ninja py-cpuinfo
-	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/pytest tests/huggingface/test_sharding.py
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/pytest tests/huggingface/test_sharding.py -k zero
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -20,6 +20,12 @@ class TrlAdapter(Adapter):
 
     required_attributes: ClassVar[tuple[str, ...]] = ("_metrics",)
 
+    def __init__(self, *positional: Any, **keywords: Any) -> None:
+        super().__init__(*positional, **keywords)
+        if self.is_deepspeed_enabled and self.accelerator.state.deepspeed_plugin.zero_stage == 3:
+            for model in filter(None, (self.model, getattr(self, "ref_model", None))):
+                _declare_the_heads_weights(self.accelerator.unwrap_model(model))
+
     def _placeholder_dataset(self, processing_class: Any) -> Any:
         from datasets import Dataset
 
@@ -88,6 +94,15 @@ class SupervisedAdapter(TrlAdapter):
     def _gathering(self, micro_batch: MicroBatch) -> Any:
         # Each rank measures its own rows. TRL's gathers would count filler, and crash where ranks have unequal rows.
         return replaced(self.accelerator, **{self.metric_gather: lambda value, **_: value})
+
+
+def _declare_the_heads_weights(model: Any) -> None:
+    """Tell ZeRO 3 that TRL reads them outside the head. It fails if it learns that after it has traced a pass."""
+    from deepspeed.runtime.zero import register_external_parameter
+
+    head = model.get_output_embeddings()
+    for parameter in () if head is None else head.parameters():
+        register_external_parameter(model, parameter)
 
 
 def _as_table(rows: Any) -> Any:

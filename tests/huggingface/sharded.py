@@ -17,15 +17,13 @@ FIELDS = {"optim": "adamw_torch", "adam_epsilon": 0.1, "max_steps": 4, "ddp_back
 RUNS = {"sft": ("sft", {}), "sft-packed": ("sft", {"pack_to": 128}), "dpo": ("dpo", {})}
 
 
-def unbroken_and_resumed(folder, fields=(), keywords=dict, names=RUNS):
+def unbroken_and_resumed(folder, fields):
     """By name, the weights and the validation loss of an unbroken run, and of one that stopped and went on."""
     results = {}
-    for name in names:
-        kind, keys = RUNS[name]
+    for name, (kind, keys) in RUNS.items():
         results[name] = []
         for place, stop, resume in (("unbroken", None, False), ("broken", 2, False), ("broken", None, True)):
-            options = {"keys": keys, "fields": {**FIELDS, **dict(fields)}, "callbacks": [StopAfter(stop)], **keywords()}
-            run = trainer(kind, folder / name / place, **options)
+            run = trainer(kind, folder / name / place, keys=keys, fields=FIELDS | fields, callbacks=[StopAfter(stop)])
             run.train(resume_from_checkpoint=resume)
             torch.distributed.barrier()
             if not stop:
@@ -74,6 +72,5 @@ def with_zero(folder, stage):
 
 if __name__ == "__main__":
     where = Path(sys.argv[1])
-    found = with_fsdp(where) if sys.argv[2] == "fsdp" else with_zero(where, int(sys.argv[2]))
-    torch.save(found, where / f"rank-{os.environ['RANK']}.pt")
+    torch.save(with_zero(where, int(sys.argv[2])), where / f"rank-{os.environ['RANK']}.pt")
     torch.distributed.destroy_process_group()

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from trl.chat_template_utils import qwen3_chat_template
 
 from aligner_data import ConfigError, Cursor, DataModule, build_dataloader, distribute
+from tests.huggingface.sharded import with_fsdp
 from tests.huggingface.trainers import (
     CHECKPOINTING,
     Reseed,
@@ -190,6 +191,7 @@ def main(folder):
     example("accelerate_loop.py")(folder / "accelerate", 3)
     example("fsdp_resume.py")(folder / "fsdp", 3)
     results["without use_cpu"] = refusal(lambda: trainer("plain", folder / "alone", fields={"use_cpu": False}))
+    results["fsdp"] = with_fsdp(folder / "sharded")
     torch.save(results, folder / f"rank-{rank}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
