@@ -1,8 +1,11 @@
 """A ported script against the plain one: the same weights, from the same arguments."""
 
 import json
+import math
+from itertools import islice
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -15,6 +18,7 @@ from tests.huggingface.trainers import (
     StopAfter,
     distance,
     logged,
+    mean_loss,
     ported,
     table,
     tiny_model,
@@ -233,3 +237,33 @@ def test_a_model_that_is_named_brings_its_tokenizer(tmp_path):
     for rows in ({"train_dataset": datasets.Dataset.from_list(CHATS)}, {"data": {"train": CHATS}}):
         run = with_data_module(trl.SFTTrainer)(str(tmp_path / "model"), args, **rows)
         assert run.data.tokenizer.get_vocab() == tokenizer().get_vocab()
+
+
+def long_chats(count):
+    lengths = np.random.default_rng(0).lognormal(4, 0.8, count).astype(int)
+    return [chat(row, length) for row, length in enumerate(lengths)]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"max_length": 512}, {**ACCUMULATED, "max_length": 256}, {"max_length": 96, "packing_strategy": "bfd_split"}],
+)
+def test_packing_makes_as_many_steps_as_in_trl_to_within_a_tenth(fields, tmp_path):
+    plain, port = (ported("sft", tmp_path, long_chats(600), {**fields, "packing": True}, adapt=on) for on in (0, 1))
+    steps = math.ceil(len(plain.get_train_dataloader()) / plain.args.gradient_accumulation_steps)
+    assert port.data.steps_per_epoch == pytest.approx(steps, rel=0.1)
+    assert port.data.config.global_batch_tokens == 8 * fields["max_length"]
+
+
+def test_packed_steps_take_the_mean_over_their_rows_in_rows_no_longer_than_trls(tmp_path):
+    fields = {"packing": True, "max_length": 128, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    run, model, widths = ported("sft", tmp_path, long_chats(30), {**fields, "max_steps": 3}), tiny_model(), []
+    run.model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    for step, batch in enumerate(islice(run.get_train_dataloader(), 3)):
+        rows = [run.data_collator([run.train_dataset[row]]) for _, row in batch.global_sample_ids]
+        model.zero_grad()
+        mean_loss("sft", model, [{"attention_mask": None, **row} for row in rows], None).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1 * (1 - step / 3)).step()
+    run.train()
+    assert distance(run.model, model) < 1e-5 < 1e-3 < distance(model, tiny_model())
+    assert max(widths) <= (384 if run.padding_free else 128)
