@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 256, 2**16
+_ZERO = np.zeros(1, np.int64)
 
 
 class TokenBudget(NamedTuple):
@@ -25,16 +26,24 @@ class TokenBudget(NamedTuple):
         """The room of each sample, from the lengths of its sequences."""
         return (-((self.shift - lengths) // self.multiple) * self.multiple).sum(axis=1)
 
-    def fits(self, costs: list[int]) -> bool:
+    def fits(self, costs: np.ndarray) -> bool:
         """Whether all find room if each, longest first, goes into the fullest pack that can take it."""
-        rooms, packs = [self.capacity] * self.packs, self.packs
-        for cost in sorted(costs, reverse=True):
-            if (tightest := bisect_left(rooms, cost)) == packs:
+        ordered = np.sort(costs)
+        rising, sums = ordered.data, np.concatenate([_ZERO, ordered]).cumsum().data
+        rooms, left = [self.capacity] * self.packs, len(rising)
+        while left:
+            if (tightest := bisect_left(rooms, rising[left - 1])) == len(rooms):
                 return False
-            insort(rooms, rooms.pop(tightest) - cost)
+            # That pack takes sample after sample, until it is full or a fuller one has room for the next.
+            room = rooms.pop(tightest)
+            rest = bisect_left(sums, sums[left] - room, 0, left)
+            if tightest and rising[rest] <= rooms[tightest - 1]:
+                rest = bisect_right(rising, rooms[tightest - 1], rest, left)
+            insort(rooms, room - sums[left] + sums[rest])
+            left = rest
         return True
 
-    def taken(self, costs: list[int]) -> int:
+    def taken(self, costs: np.ndarray) -> int:
         """How many of these next samples a step takes. Best fit is not monotonic, so the search is part of the rule."""
         count, failed, given_back = len(costs), len(costs), 1
         while not self.fits(costs[:count]):
@@ -60,8 +69,8 @@ class TokenBudget(NamedTuple):
         while done < draws:
             count = block if overrun else min(block, draws - done)
             indices, is_all = indices_of(done, count), not overrun and done + count == draws
-            own = self.costs(lengths_of(indices))
-            costs, ends, first = own.tolist(), [0, *own.cumsum().tolist()], 0
+            costs, first = self.costs(lengths_of(indices)), 0
+            ends = np.concatenate([_ZERO, costs]).cumsum().data
             # A step can be decided once the samples at hand exceed its budget.
             while done < draws and (is_all or ends[-1] - ends[first] > tokens):
                 count = self.taken(costs[first : bisect_right(ends, ends[first] + tokens) - 1])

@@ -139,7 +139,7 @@ class TokenTimeline(Timeline):
         smaller = budget._replace(packs=budget.packs - 1)
         for indices, following in pairwise(chain(steps, [np.empty(0, np.int64)])):
             left -= len(indices)
-            if 0 < left == len(following) and smaller.fits(budget.costs(self._lengths.of(following)).tolist()):
+            if 0 < left == len(following) and smaller.fits(budget.costs(self._lengths.of(following))):
                 yield indices, left
                 return
             yield indices, 0
