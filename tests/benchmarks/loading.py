@@ -111,16 +111,4 @@ def blend(bench):
     bench.result("Planning a step from 100 sources", our.cpu * 1e3, at_most=10, unit=" ms")
 
 
-def padding(bench):
-    """128 chats a step on 8 ranks, over 20 steps."""
-    for name, keys in {
-        "as drawn": {"balance": False},
-        "balanced": {},
-        "packed to 4096": {"pack_to": 4096},
-        "packed to a fixed 4096": {"pack_to": 4096, "pack_fixed_shape": True},
-    }.items():
-        figures = ours.dealt(bench.file(), bench.cache, 20, **keys)
-        print(f"  {name}: " + "; ".join(f"{label} {value:.3f}" for label, value in figures.items()))
-
-
-BENCHMARKS = [batches, trl_batches, huge_step, commands, warm, first, steady, blend, padding]
+BENCHMARKS = [batches, trl_batches, huge_step, commands, warm, first, steady, blend]

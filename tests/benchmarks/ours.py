@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
-from itertools import islice
 
 import numpy as np
 from huggingface_hub.utils import get_session
@@ -114,25 +113,3 @@ def blended_step(_cost, position):
         data = data_module("unused", cache, "builtin", blend=sources, global_batch_size=512, last_batch="carry")
         states = iter([data.skip(data.initial_state(), position // 512 + 1000 * run) for run in range(21)])
         return fastest(lambda: len(next(iter(data.train_dataloader(next(states)).batch_sampler))), 21)
-
-
-def dealt(path, cache, steps, **keys):
-    """Over `steps` steps of 128 chats on 8 ranks: the share of padding, and the busiest rank's load over the mean."""
-    keys |= {"max_length": 4096, "global_batch_size": 128, "micro_batch_size": 4}
-    modules = [data_module(path, cache, smollm(), (rank, 8), **keys) for rank in range(8)]
-    unpacked = data_module(path, cache, smollm(), max_length=4096, micro_batch_size=1)
-
-    def real_tokens(batch):
-        return sum(each["input_ids"].numel() for each in unpacked.batch_of(batch.sample_ids).micro_batches)
-
-    real, cells = [], []
-    for step in islice(zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True), steps):
-        real.append(list(map(real_tokens, step)))
-        cells.append([sum(each["input_ids"].numel() for each in batch.micro_batches) for batch in step])
-    real, cells = np.array(real), np.array(cells)
-    return {
-        "padding": 1 - real.sum() / cells.sum(),
-        "busiest, real tokens": (real.max(1) / real.mean(1)).mean(),
-        "worst step": (real.max(1) / real.mean(1)).max(),
-        "busiest with padding, over the mean of real tokens": (cells.max(1) / real.mean(1)).mean(),
-    }
