@@ -92,8 +92,8 @@ def record_launch(
         with replacing(path) as file:
             file.write(json.dumps(history, indent=1).encode())
         (path.parent / _PROGRESS).unlink(missing_ok=True)
-        if (path.parent / _EXCLUSIONS).exists():
-            kept = [each for each in read_exclusions(path.parent) if each[0] < state.step]
+        kept = [each for each in read_exclusions(before.parent) if each[0] < state.step] if earlier else []
+        if kept or (path.parent / _EXCLUSIONS).exists():
             with replacing(path.parent / _EXCLUSIONS) as file:
                 file.writelines(json.dumps(each).encode() + b"\n" for each in kept)
     except OSError as error:

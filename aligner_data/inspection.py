@@ -84,7 +84,7 @@ class SourceVersion:
     """A source as a run read it from `state` on. `corpus` has the `deciding_sources`."""
 
     def __init__(self, corpus: Corpus, state: DataState, name: str) -> None:
-        timeline, names = Timeline(state), sorted(corpus.sources)
+        timeline, names = Timeline(state), deciding_sources(state, name)
         rows = filter_rows(corpus, hold_outs_of(corpus, timeline.sources), names)
         for each in names if timeline.schedule.budget else [name]:
             found = {**corpus.sources[each].fingerprint, "kept": Identities(corpus, each, rows[each]).kept}

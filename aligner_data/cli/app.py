@@ -32,7 +32,7 @@ from aligner_data.config import DataConfig
 from aligner_data.config.command import CommandConfig
 from aligner_data.config.paths import absolute
 from aligner_data.config.training import TINY_MODEL, DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
-from aligner_data.errors import AlignerDataError, ConfigError, hide_secrets, suggest
+from aligner_data.errors import AlignerDataError, ConfigError, hide_secrets, setting, suggest
 from aligner_data.reading.files.urls import is_url
 from aligner_data.training.trainable import TASKS_WITHOUT_LOOP, no_loop_message
 
@@ -85,10 +85,10 @@ def training_config(config: DictConfig) -> TrainingConfig:
     return cast(TrainingConfig, OmegaConf.to_object(OmegaConf.merge(config, {"data": None})))
 
 
-def required(config: DictConfig, key: str, example: str) -> None:
+def required(config: DictConfig, key: str, example: object) -> None:
     """Refuse a command line that lacks a top-level key."""
     if config[key] is None:
-        raise ConfigError(f"{key} is not set. Add it, as in {key}={example}.")
+        raise ConfigError(f"{key} is not set. Add it, as in {setting(key, example)}.")
 
 
 def local_path(key: str, value: str) -> str:

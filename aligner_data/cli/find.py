@@ -20,7 +20,7 @@ def _find(config: DictConfig) -> None:
     from aligner_data.inspection import SourceVersion, deciding_sources
     from aligner_data.order.timeline import Timeline
 
-    app.required(config, "row", "0")
+    app.required(config, "row", 0)
     stretches, trained = stretches_of(config), steps_so_far(config)
     known = sorted({name for stretch in stretches for name in Timeline(stretch.state).drawn_sources})
     if len(known) > 1:

@@ -4,6 +4,7 @@ A run's folder may come from anyone. So nothing that it names is imported or cal
 command line instead, or else the samples come from the cache.
 """
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,7 @@ class Stretch:
         withheld: The values that were taken out of `data`, because they name code or were objects in memory.
         exclusions: The rows that the trainer excluded on the way.
         lacks_login: The config keys that had a login, which the command was not given.
+        opened: The data, if it is open already.
         is_outdated: Whether a later launch accepted a change of its sources, so that the files may be others now.
     """
 
@@ -64,6 +66,7 @@ class Stretch:
     snapshot: str | None = None
     lacks_login: Sequence[str] = ()
     is_outdated: bool = False
+    opened: Run | None = None
 
     def is_skipped(self, step: int) -> bool:
         """Whether `trainer.skip_steps` passed over a step."""
@@ -71,6 +74,8 @@ class Stretch:
 
     def run(self) -> Run:
         """All its data, if that is still what the run read."""
+        if self.opened:
+            return self.opened
         corpus = self.open()
         run = Run(corpus.given, Topology(dp_size=self.dp_size), corpus=corpus)
         check_unchanged(run, self.state)
@@ -87,6 +92,8 @@ class Stretch:
 
     def open(self, only: Sequence[str] | None = None) -> Corpus:
         """The sources, or only some. The state has their weights, so those need none."""
+        if self.opened:
+            return self.opened.corpus
         data = self.data
         if only is not None:
             blend = {name: {**data["blend"][name], "weight": 1, "passes": None} for name in only}
@@ -108,7 +115,8 @@ class Stretch:
             ) from error
 
     def _lost(self, keys: list[Key], cache_dir: str) -> DataError:
-        names = ", ".join(".".join(("data", *key)).replace("data.blend.train", "data.train") for key in keys)
+        dotted = (".".join(("data", *key)).replace("data.blend.train", "data.train") for key in keys)
+        names = ", ".join(map(shlex.quote, dotted))
         way = f"A run's folder is not trusted with code, so pass {names} again, as for training"
         if any(value_at(self.withheld[key], (OBJECT,)) for key in keys):
             way = f"The run had {names} in memory, so let its script start again with this cache"
@@ -123,8 +131,7 @@ def stretches_of(config: DictConfig) -> list[Stretch]:
         return recorded_stretches(config)
     run = open_data(data_config(config), lambda data: Run(data, Topology()))
     skipped, end = [list(span) for span in config.trainer.skip_steps], last_step_of(run, run.start, config.trainer)
-    data = _training_only(run.config.to_dict())
-    return [Stretch(state=run.start, last_step=end, data=data, skip_steps=skipped, withheld={})]
+    return [Stretch(state=run.start, last_step=end, data={}, skip_steps=skipped, withheld={}, opened=run)]
 
 
 def recorded_stretches(config: DictConfig) -> list[Stretch]:

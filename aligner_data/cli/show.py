@@ -28,7 +28,7 @@ def _show(config: DictConfig) -> None:
     from aligner_data.cli.launches import steps_so_far, stretches_of
     from aligner_data.inspection import describe_step
 
-    app.required(config, "step", "1")
+    app.required(config, "step", 1)
     step, stretches = config.step, stretches_of(config)
     if step < 1:
         raise ConfigError(f"step={step} is out of range. Steps count from 1, as in steps.jsonl.")

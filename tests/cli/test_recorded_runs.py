@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,12 +104,12 @@ def test_rows_a_tokenizer_and_a_function_that_were_in_memory_are_shown_and_found
 
 def test_show_and_find_follow_exclusions_and_forget_those_that_a_resume_undoes(ask):
     data, steps = module(40), []
-    record_launch("out", data, state := data.initial_state(), last_step=14)
+    record_launch(folder := "first", data, state := data.initial_state(), last_step=14)
     for step in range(7):
         if step == 3:
-            record_exclusion("out", state.step + 1, [("train", row) for row in range(30)])
-            record_launch("out", data, state, last_step=14)
-        record_exclusion("out", state.step, dropped := [("train", step), None])
+            record_exclusion(folder, state.step + 1, [("train", row) for row in range(30)])
+            record_launch(folder := "out", data, state, last_step=14, continues=Path("first"))
+        record_exclusion(folder, state.step, dropped := [("train", step), None])
         taken, state = train(data, 2, data.exclude(state, dropped))
         steps += taken
     for step in (1, 6, 7, 10, 14):
