@@ -142,9 +142,8 @@ class Targets:
         if self._message_rules.may_apply([messages, tools, variables]):
             if settings.acts:
                 habits, closed = self._renderers.of(bool(tools), variables).habits, len(messages) - chat.ends_open
-                messages = [self._message_rules.rewritten(each, habits) for each in messages[:closed]] + messages[
-                    closed:
-                ]
+                rewritten = [self._message_rules.rewritten(each, habits) for each in messages[:closed]]
+                messages = rewritten + messages[closed:]
                 self._message_rules.refuse_forged_turns([messages, tools, variables])
             quoted = self.control_tokens.found_in([messages, tools, variables])
             notes += [f"the control token {token} inside a message is spelled as text" for token in quoted]

@@ -130,8 +130,10 @@ class FastBackend:
             row_spans.append(spans)
 
         ids = np.frombuffer(bytearray().join(buffers), dtype="<i4")
-        token_starts = np.zeros(len(ids) + 1, dtype=np.int64)  # in bytes, as if all rows were one text
-        np.cumsum(self._byte_lengths.take(ids), out=token_starts[1:])
+        # In bytes, as if all rows were one text. In place and in 32 bits, this takes a third of the time.
+        token_starts = np.zeros(len(ids) + 1, dtype=np.int32 if sum(byte_counts) < 2**30 else np.int64)
+        self._byte_lengths.astype(token_starts.dtype, copy=False).take(ids, out=token_starts[1:], mode="clip")
+        token_starts.cumsum(out=token_starts)
         row_edges = [0, *accumulate([len(buffer) // 4 for buffer in buffers])]
         row_starts = token_starts[row_edges]
         exact = np.diff(row_starts) == byte_counts
@@ -139,7 +141,7 @@ class FastBackend:
         # The spans of a row that is not exact could reach into the next row.
         span_rows = np.repeat(np.arange(len(passages)), list(map(len, row_spans)))
         edges = np.fromiter(chain.from_iterable(chain.from_iterable(row_spans)), np.int64).reshape(-1, 2)
-        edges = (edges + row_starts[span_rows][:, None])[exact[span_rows]]
+        edges = (edges + row_starts[span_rows][:, None])[exact[span_rows]].astype(token_starts.dtype)
         firsts = token_starts.searchsorted(edges[:, 0], side="right") - 1
         mask = np.zeros(len(ids), dtype=bool)
         for first, end in zip(firsts.tolist(), token_starts.searchsorted(edges[:, 1]).tolist(), strict=True):
@@ -215,7 +217,7 @@ def _byte_lengths(definition: dict[str, Any], size: int) -> np.ndarray | None:
         return len((token.replace(BAR, " ") if has_bars else token).encode())
 
     entries: dict[str, int] = model["vocab"]
-    lengths = np.zeros(size, dtype=np.int64)
+    lengths = np.zeros(size, dtype=np.int32)
     lengths[np.fromiter(entries.values(), np.int64)] = np.fromiter(
         map(len if byte_level else length, entries), np.int64
     )
