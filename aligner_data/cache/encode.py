@@ -69,7 +69,7 @@ class RowEncoder:
         rows = EncodedRows(
             hashes={kind: [] for kind in ("content", *_HASHES) if kind in ("content", "prompt", *self.hash_kinds)}
         )
-        longest = self.encoder._lengths.longest_met
+        longest = self.encoder.lengths.longest_met
         longest[:] = 0, 0
         for first in range(0, len(records), _ROWS_AT_A_TIME):
             self._add_batch(rows, records[first : first + _ROWS_AT_A_TIME], first, lines_before)

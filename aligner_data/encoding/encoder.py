@@ -107,7 +107,7 @@ class Encoder:
             ignore=frozenset(ignore),
             rules_version=rules_version,
         )
-        self._lengths = LengthRules(
+        self.lengths = LengthRules(
             rules=rules,
             max_length=max_length,
             overlong=overlong,
@@ -141,7 +141,7 @@ class Encoder:
         """
         drafts = [self._draft(example) for example in examples]
         passages = [passage for draft in drafts if type(draft) is list for passage in draft]
-        longest = shortest_cut_text(self._lengths.limit)
+        longest = shortest_cut_text(self.lengths.limit)
         ordinary = [passage for passage in passages if len(passage.text) < longest]
         tokenized = iter(self._backends.tokenize(ordinary, self._expected_bytes) if ordinary else ())
         results: list[list[Encoded | Dropped] | Dropped | BadRow] = []
@@ -151,7 +151,7 @@ class Encoder:
                 results.append(draft)
                 continue
             own = [next(tokenized) if len(one.text) < longest else self._tokenize_long(example, one) for one in draft]
-            if len(own) == 1 and type(example.sides[0]) is simple and self._lengths.is_fine(own[0]):
+            if len(own) == 1 and type(example.sides[0]) is simple and self.lengths.is_fine(own[0]):
                 results.append([Encoded(tuple(own), False, draft[0].notes)])  # type: ignore[arg-type]
                 continue
             try:
@@ -181,14 +181,14 @@ class Encoder:
         def tokenize(passage: Passage) -> MaskedIds | BadRow:
             return self._backends.tokenize([passage], self._expected_bytes)[0]
 
-        overlong = self._lengths.overlong
+        overlong = self.lengths.overlong
         # The error says how long the row is, and a document that is split is kept whole.
         if overlong in (None, "error") or (overlong == "split" and _is_document(example.sides[0])):
             return tokenize(passage)
         last = overlong == "truncate" and self._rules.prompt_only
         # Under BPE a word's end reaches only a few tokens back. Its start can shift every token, as in "aaaa".
         cuts_words = overlong != "truncate" or (not last and self._vocabulary.definition["model"]["type"] == "BPE")
-        return tokenize_end(tokenize, passage, self._lengths.limit, last=last, cuts_words=cuts_words)
+        return tokenize_end(tokenize, passage, self.lengths.limit, last=last, cuts_words=cuts_words)
 
     def _draft(self, example: Example) -> list[Passage] | Dropped | BadRow:
         """The text of each side or, for a chat that is split, of each part. Ids that are made already have none."""
@@ -230,7 +230,7 @@ class Encoder:
                 part((sequence,), passage.notes, 0 if passage is passages[-1] else None)
                 for passage, sequence in zip(passages, sequences, strict=True)
             ]
-        pieces = self._lengths.pieces(sequences[0]) if _is_document(first) else sequences
+        pieces = self.lengths.pieces(sequences[0]) if _is_document(first) else sequences
         notes = passages[0].notes if passages else ()
         return [part((piece,), notes, min(number, 1)) for number, piece in enumerate(pieces)]
 
@@ -249,7 +249,7 @@ class Encoder:
     ) -> Encoded | Dropped:
         """One sample within the length rules. With `added_tokens=None`, all of its tokens count as added."""
         try:
-            sequences, cut = self._lengths.apply(sequences, verbatim=verbatim)
+            sequences, cut = self.lengths.apply(sequences, verbatim=verbatim)
         except Dropped as verdict:
             return verdict.with_traceback(None)
         if cut and not (self._rules.has_targets or self._rules.prompt_only):

@@ -22,7 +22,7 @@ def warm_preparer(sample):
     task = TASKS["sft"]
     encoder = Encoder(rules=task.encoding, tokenizer=AutoTokenizer.from_pretrained(SMOLLM), max_length=32768)
     encoder.expect(2**30)
-    options = {"task": task, "lengths": encoder._lengths, "encoding": {}, "fast": True, "skip_bad_rows": False}
+    options = {"task": task, "lengths": encoder.lengths, "encoding": {}, "fast": True, "skip_bad_rows": False}
 
     def prepare(path, cache, processes=1):
         source = Source(name="train", path=str(path))

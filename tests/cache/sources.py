@@ -35,7 +35,7 @@ def opened(cache, data, *, task=TASKS["sft"], transform=None, limits=None, sourc
         task=task,
         transform=WatchedTransform(transform, cache),
         encoding={},
-        lengths=encoder_for(task.name, False, **limits)._lengths,
+        lengths=encoder_for(task.name, False, **limits).lengths,
         cache_dir=cache,
         **{**defaults, **options},
     )

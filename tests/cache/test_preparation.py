@@ -162,7 +162,7 @@ def test_a_full_disk_is_a_clear_error_and_the_next_run_goes_on(tmp_path, cache):
 
 def test_a_mismatch_in_one_unit_sends_the_whole_source_to_the_reference(path, expected, cache):
     class Faulty:
-        _lengths = encoder_for("sft", False)._lengths
+        lengths = encoder_for("sft", False).lengths
 
         def expect(self, size_in_bytes):
             assert size_in_bytes > 10_000

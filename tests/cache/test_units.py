@@ -215,8 +215,8 @@ def test_records_with_a_set_of_strings_are_the_same_data_in_every_process():
 
 def test_a_column_of_objects_that_only_their_address_describes_is_named(cache):
     rows = [{**row, "code": "fails at 0x7f00", "image": [object()]} for row in ROWS[:3]]
-    (warning,) = opened(cache, rows).warnings
-    assert warning.startswith("the column 'image' holds objects")
+    with pytest.raises(DataError, match=r'column "image" holds objects.*ignore'):
+        opened(cache, rows)
 
 
 def test_a_transform_that_was_edited_or_bound_to_another_value_misses(tmp_path, monkeypatch):

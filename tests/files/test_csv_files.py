@@ -144,8 +144,8 @@ def test_a_cell_holds_messages_as_json(tmp_path):
 
 
 def test_messages_as_python_prints_them_are_not_taken_for_text(tmp_path):
-    (bad,) = examples(saved(tmp_path / "a.csv", written([TABLE[0], [[user("hi")], "yo"]])))
-    assert "json.dumps" in str(bad)
+    (example,) = examples(saved(tmp_path / "a.csv", written([TABLE[0], [[user("hi")], "yo"]])))
+    assert example.sides[0].messages == [user("hi"), assistant("yo")]
 
 
 def test_a_reply_that_is_other_json_stays_text(tmp_path):
