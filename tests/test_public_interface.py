@@ -33,7 +33,7 @@ SIGNATURES = {
     "DataModule.report": "self",
     "DataModule.batch_of": "self, sample_ids, *, parts=None, group_ids=None",
     "DataModule.check_ranks": "self, state",
-    "Cursor": "data, state=None",
+    "Cursor": "data, state=None, *, finish_epoch=False",
     "Cursor.state_dict": "self",
     "Cursor.load_state_dict": "self, saved",
     "pack": "samples, *, pack_to, pad_id, layout='huggingface', topology=None",
