@@ -112,11 +112,11 @@ class LengthRules:
 
         Sides that are `verbatim` were prepared by a trainer, which keeps them even if they teach nothing.
         """
-        if not verbatim:
-            limit, reserved = self.limit, self.max_length - self.limit
+        limit, reserved = self.limit, self.max_length - self.limit
         length = max([len(ids) for ids, _ in sides])
         self.longest_met[0] = max(self.longest_met[0], length)
-        self._check_useful(sides)
+        if not verbatim:
+            self._check_useful(sides)
         if length <= limit:
             return sides, False
         if self.overlong in (None, "drop", "split"):
