@@ -11,7 +11,7 @@ from tests.modules import module
 
 
 def manual_loss():
-    page, names = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs" / "data-formats.md").read_text(), {}
     exec(next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def kto_losses" in code), names)
     return names["kto_losses"]
 
