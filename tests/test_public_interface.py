@@ -27,6 +27,7 @@ SIGNATURES = {
     "DataModule.restore": "self, mapping",
     "DataModule.state_from_consumed_samples": "self, n",
     "DataModule.skip": "self, state, steps=1",
+    "DataModule.exclude": "self, state, sample_ids",
     "DataModule.total_steps": "self, epochs, state=None",
     "DataModule.train_dataloader": "self, state",
     "DataModule.validation_dataloaders": "self, state",
@@ -57,15 +58,15 @@ SIGNATURES = {
 }
 DATA_KEYS = """{
     task: sft, max_new_tokens: 256, samples_per_prompt: 1, train: null, blend: null, samples_per_epoch: null,
-    validation: null, validation_sets: null, schema: null, columns: {}, transform: null, string_prompts: auto,
+    validation: null, validation_sets: null, schema: null, columns: {}, transform: null, string_prompts: null,
     tokenizer: null, fast_tokenizer: true, chat_template: null, chat_template_kwargs: null, train_on: assistant,
-    max_length: 2048, overlong: drop, bad_rows: error, seed: 1234, split_seed: 0, shuffle: true, global_batch_size: 32,
-    micro_batch_size: 4, batch_size_schedule: null, last_batch: drop, on_change: error,
+    max_length: null, overlong: null, bad_rows: error, seed: 1234, split_seed: 0, shuffle: true, global_batch_size: 32,
+    micro_batch_size: 4, batch_size_schedule: null, last_batch: null, on_change: error,
     validation_global_batch_size: null, validation_micro_batch_size: null, validation_shuffle: fresh,
     limit_val_batches: 1.0, layout: huggingface, pack_to: null, pack_fixed_shape: false, balance: true,
     equal_micro_batches: null, global_batch_tokens: null,
     pad_to_multiple_of: null, num_workers: 0, pin_memory: false, cache_dir: null, prepare_processes: null,
-    match_inference: false, keep_special_tokens: null, tokenizer_kwargs: null, hold_out_by: row, deduplicate: null,
+    match_inference: null, keep_special_tokens: null, tokenizer_kwargs: null, hold_out_by: null, deduplicate: null,
     validation_by_source: false, decontaminate: null, weight_by: samples, weight_schedule: null,
     micro_batches_multiple_of: 1, ignore: null, rules_version: null
 }"""
@@ -109,10 +110,13 @@ def test_the_attributes():
     data = module()
     state = data.initial_state()
     assert public(data) == (
-        "batch_of check_ranks config from_config initial_state report restore skip state_from_consumed_samples "
-        "steps_per_epoch tokenizer total_steps train_dataloader validation_dataloaders"
+        "batch_of check_ranks config exclude from_config initial_state report restore skip "
+        "state_from_consumed_samples steps_per_epoch tokenizer total_steps train_dataloader validation_dataloaders"
     )
-    assert public(state) == "advance advance_validation consumed_samples epoch seed step to_dict validation_runs"
+    assert (
+        public(state)
+        == "advance advance_validation changes consumed_samples epoch rules_version seed step to_dict validation_runs"
+    )
     assert public(next(iter(data.train_dataloader(state)))) == (
         "extras global_loss_tokens global_sample_ids global_sample_parts group_ids micro_batch_ids micro_batches "
         "pin_memory prompts sample_ids sample_parts span to"
@@ -120,6 +124,7 @@ def test_the_attributes():
     assert set(data.report()["train"]) == {
         *("rows", "kept", "cut", "held_out", "dropped", "locations", "notes"),
         *("samples", "tokens", "loss_tokens", "dropped_parts", "unused_columns"),
+        *("held_out_share", "held_out_unused", "trained_prompts", "equal_rows"),
     }
     sharded = aligner_data.distribute(DataLoader(range(4)))
     assert (sharded.repeated_samples, sharded.consumed_samples_after(steps=2)) == (0, 2)

@@ -7,17 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from aligner_data import DataModule, MegatronPretrainingRandomBatchSampler, ResumeError
+from aligner_data import MegatronPretrainingRandomBatchSampler, ResumeError
 from aligner_data.order.stored import read_state
 from tests.modules import saved, train
+from tests.stored import following
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def opened(config):
-    if config.get("max_length") == 600:  # a new run is refused, since it would lose 5% of the rows
-        config = {**config, "rules_version": 1}
-    return DataModule.from_config({"tokenizer": "builtin", "micro_batch_size": 1, **config})
+    return following.opened({"tokenizer": "builtin", "micro_batch_size": 1, **config}, may_be_refused=True)
 
 
 def what_follows(data, state):

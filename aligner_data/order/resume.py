@@ -153,14 +153,16 @@ def _advice(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iter
     unexplained = []
     for name in _moved_by_themselves(before, now, revised):
         # The digest of a transform covers the rows that it gave, so it moves with the kept rows.
-        if "transform" in _changed_keys(before, now, name):
-            if "transform" in before.entries[name] and "rules_version" not in now.settings:
-                unexplained.append(f"source {name} (unless you edited its transform)")
-        elif causes := _deduplicated_against(before, now, name):
+        has_transform = ["transform" in record.entries[name] for record in (before, now)]
+        if "transform" not in _changed_keys(before, now, name) and (causes := _deduplicated_against(before, now, name)):
             yield (
                 f"The kept rows of source {name} moved because data.deduplicate compares them with those of source "
                 f"{' and source '.join(causes)}, which changed."
             )
+        elif all(has_transform) and "rules_version" not in now.settings:
+            unexplained.append(f"source {name} (unless you edited its transform)")
+        elif any(has_transform):
+            yield f"The transform of source {name} gives other rows than it did."
         else:
             unexplained.append(f"source {name}")
     yield "Put that back, or set data.on_change=continue to go on with the new data."
@@ -180,7 +182,7 @@ def _hold_out_risks(before: Record, now: Record, revised: Mapping[str, Revised])
     rewritten = [
         name
         for name in now.entries
-        if revised.get(name, _SAME).lost_trained_rows
+        if (revised.get(name, _SAME).lost_trained_rows or _changed_while_paused(before, now, name))
         and (now.entries[name].get("transform") or _changed_keys(before, now, name) & _DECIDE_TEXT)
     ]
     for name in rewritten:
@@ -194,6 +196,11 @@ def _hold_out_risks(before: Record, now: Record, revised: Mapping[str, Revised])
     for name in before.course.drawn_sources:
         if name not in now.course.drawn_sources or (name in rewritten and len(now.entries) > 1):
             yield f"Validation may now hold rows that source {name} trained on and has lost, if another has them."
+
+
+def _changed_while_paused(before: Record, now: Record, name: str) -> bool:
+    old = before.course.mix.sources.get(name)
+    return name not in now.course.drawn_sources and old is not None and old.kept != now.course.mix.sources[name].kept
 
 
 def _changed_keys(before: Record, now: Record, name: str) -> set[str]:

@@ -50,7 +50,7 @@ def revise(order: SourceOrder, pass_number: int, new: SourceState, samples: Samp
         revision = revision._replace(returned=np.flatnonzero(is_back).tobytes())
     if has_begun:
         revisions = (*revisions, revision)
-        first_slot = order.pass_of(pass_number, revisions, new.size).first_slot
+        first_slot = order.pass_with(pass_number, revisions, new.size).first_slot
         state = state._replace(drawn=state.drawn + first_slot, revisions=revisions)
     unit, done = "sample" if samples.has_parts else "row", state.drawn - pass_number * new.size
     counts = (
@@ -89,7 +89,7 @@ def _drawn_and_gone(
     found, is_whole = [], True
     for number, revision in enumerate(revisions):
         gone = gone_in(revision)
-        slots = order.pass_of(revision.pass_number, revisions[:number], revision.old_size).slots(gone)
+        slots = order.pass_with(revision.pass_number, revisions[:number], revision.old_size).slots(gone)
         if len(drawn := gone[slots < revision.slot]):
             if (then := samples.earlier(revision.old_kept, revision.old_size)) is None:
                 is_whole = False

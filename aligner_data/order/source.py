@@ -30,17 +30,28 @@ class SourceState(NamedTuple):
         return self.revisions if self.revisions and self.revisions[0].pass_number == pass_number else ()
 
 
+class _PassName(NamedTuple):
+    key: int
+    size: int
+    shuffle: bool
+    revisions: tuple[Revision, ...]
+
+
 class SourceOrder:
     """A source's draws, counted from where its state stands. Any of them is found by arithmetic."""
 
     def __init__(self, name: str, state: SourceState, *, seed: int, shuffle: bool) -> None:
         self.state, self._key, self._shuffle = state, source_key(seed, name), shuffle
         self._is_plain = not (state.revisions or state.excluded)
+        self._excluded_by_pass: dict[int, Taken] = {}  # the last few
 
-    def pass_of(self, number: int, revisions: tuple[Revision, ...] | None = None, size: int | None = None) -> Pass:
-        """The pass with this number, as it is now or as it was with other `revisions` and `size`."""
-        revisions = self.state.revisions_of(number) if revisions is None else revisions
-        return _pass(hash_at(self._key, number), size or self.state.size, self._shuffle, revisions)
+    def pass_of(self, number: int) -> Pass:
+        """The pass with this number."""
+        return self._revised_pass if self.state.revisions_of(number) else Pass(*self._name_of(number))
+
+    def pass_with(self, number: int, revisions: tuple[Revision, ...], size: int) -> Pass:
+        """That pass as it was, or will be, with other revisions."""
+        return _pass(*self._name_of(number)._replace(size=size, revisions=revisions))
 
     def left_in_pass(self, number: int) -> int:
         """The draws to the end of this pass, which is the current one or has just ended."""
@@ -101,7 +112,17 @@ class SourceOrder:
         )
 
     def _excluded_slots(self, number: int) -> Taken:
-        return _slots(self.pass_of(number), self.state.excluded)
+        if (found := self._excluded_by_pass.get(number)) is None:
+            found = _slots(self._name_of(number), self.state.excluded)
+            self._excluded_by_pass = dict([*self._excluded_by_pass.items(), (number, found)][-3:])
+        return found
+
+    @functools.cached_property
+    def _revised_pass(self) -> Pass:
+        return _pass(*self._name_of(self.state.revisions[0].pass_number))
+
+    def _name_of(self, number: int) -> _PassName:
+        return _PassName(hash_at(self._key, number), self.state.size, self._shuffle, self.state.revisions_of(number))
 
 
 def samples_of_each(orders: Sequence[SourceOrder], draws: Sequence[range]) -> np.ndarray:
@@ -114,10 +135,11 @@ def samples_of_each(orders: Sequence[SourceOrder], draws: Sequence[range]) -> np
     return shuffle_ranges([Draws(order._key, order.state.size, own) for order, own in zip(orders, slots, strict=True)])
 
 
-_pass = functools.lru_cache(maxsize=128)(Pass)
+# A change asks the same of several orders in a row. These few entries spare them the work, and hold little memory.
+_pass = functools.lru_cache(maxsize=4)(Pass)
 
 
-@functools.lru_cache(maxsize=64)
-def _slots(in_pass: Pass, samples: bytes) -> Taken:
-    slots = in_pass.slots(np.frombuffer(samples, np.int64))
+@functools.lru_cache(maxsize=4)
+def _slots(name: _PassName, samples: bytes) -> Taken:
+    slots = _pass(*name).slots(np.frombuffer(samples, np.int64))
     return Taken(np.sort(slots[slots >= 0]))

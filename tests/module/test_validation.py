@@ -131,10 +131,12 @@ def test_no_held_out_row_is_trained_on_however_often_its_source_is_drawn():
 def test_no_row_changes_sides_when_the_file_grows_during_a_run(amount):
     before = module(40, validation=amount)
     after = module(60, validation=amount, on_change="continue", last_batch="pad")
-    state = after.restore(saved(train(before, 3)[1]))
+    steps, state = train(before, 3)
+    state = after.restore(saved(state))
     held = held_out(after, state)
     assert {each for each in held if each.row < 40} == held_out(before)
     trained = {each for batch in after.train_dataloader(state) for each in batch.sample_ids}
+    trained.update(*steps)
     assert (len(trained | held), trained & held) == (60, set())
     assert module(60, validation=amount, last_batch="pad").restore(saved(state)) == state
 

@@ -26,8 +26,11 @@ class World:
         self.present, self.removed_rows = set(self.rng.sample("abc", self.rng.randint(1, 3))), []
         self.weights = dict.fromkeys("abc", 1)
         self.keys = {"shuffle": seed % 4 > 0, "validation": 0.15 if seed % 2 else None, "transform": parts_of}
+        self.in_tokens = last_batch != "drop" and seed % 3 == 0
+        if self.in_tokens:
+            self.keys |= {"global_batch_tokens": 256, "pack_to": 64, "global_batch_size": 32}
         self.drawn, self.excluded, self.is_held = {name: set() for name in "abc"}, set(), {}
-        self.state = None
+        self.state, self.epoch, self.in_step = None, 0, False
         self.resume()
 
     def new_rows(self, count):
@@ -74,13 +77,11 @@ class World:
         for name in ended:
             self.drawn[name] = set()
 
-    epoch, in_step = 0, False
-
     def train(self):
         steps, before = self.rng.randint(1, 5), self.state
         for batch, self.state in islice(walk(self.data, before), steps):  # noqa: B020
             expected = min(4, self.left()) if self.last_batch == "pad" and not self.weighted else 4
-            assert len(batch.global_sample_ids) == expected
+            assert self.in_tokens or len(batch.global_sample_ids) == expected
             self.in_step = True
             for (name, row), part in zip(batch.global_sample_ids, batch.global_sample_parts, strict=True):
                 sample = (*self.rows[name][row], part)
@@ -128,6 +129,7 @@ class World:
     def check_epoch(self):
         if not self.weighted:
             steps = self.left() // 4 if self.last_batch == "drop" else -(-self.left() // 4)
+            steps = len(list(self.data.train_dataloader(self.state))) if self.in_tokens else steps
             assert self.state.epoch == self.epoch
             assert self.data.total_steps(self.epoch + 1, self.state) == self.state.step + steps
 
