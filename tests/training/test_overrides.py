@@ -146,11 +146,9 @@ def test_a_configs_repr_hides_its_secrets():
     "word",
     ["data.chat_template={}", "data.validation_sets={}", "{}", "data.train= {}", "--config-dir={}", "data.seed={}"],
 )
-def test_no_mistake_repeats_a_urls_password(capsys, word):
+def test_no_mistake_repeats_a_urls_password(capsys, address, word):
     with pytest.raises(SystemExit):
-        command(
-            "prepare", "data.tokenizer=builtin", word.format(f"https://me:{PASSWORD}@example.invalid/a?b={PASSWORD}")
-        )
+        command("prepare", "data.tokenizer=builtin", word.format(f"http://wrong:{PASSWORD}@{address}?b={PASSWORD}"))
     assert "hunter2" not in "".join(capsys.readouterr())
 
 
