@@ -98,8 +98,8 @@ def _share_of_hashes(fraction: float) -> int:
 def _cutoff_by_group(hashes: np.ndarray, amount: int | float) -> list[int]:
     """The cutoff, and then the groups below it that stay in training because they would be most of the hold-out."""
     groups, sizes = np.unique(hashes, return_counts=True)
-    wanted = max(1, Fraction(str(amount)) * len(hashes)) if isinstance(amount, float) else amount
-    is_large = sizes > max(int(2 * wanted), sizes.min())
+    twice_wanted = max(2, int(2 * Fraction(str(amount)) * len(hashes))) if isinstance(amount, float) else 2 * amount
+    is_large = sizes > max(twice_wanted, sizes.min())
     small = groups[~is_large]
     if isinstance(amount, float):
         cutoff = max(_share_of_hashes(amount), int(small[0]) + 1)

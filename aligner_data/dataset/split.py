@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class TrainValidationSplit:
             weights=sample_weights(config, corpus.training, totals),
             batch_sizes=schedule_of(config),
             budget=budget,
-            last_batch=config.last_batch,
+            last_batch=cast(str, config.last_batch),
             samples_per_epoch=samples_per_epoch(config, corpus.training, totals),
         )
         self.data = Data(self.start, sizing_of(config, corpus.training, self._drawn), self.identities)

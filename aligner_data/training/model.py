@@ -15,7 +15,7 @@ from aligner_data.training.scoring import score_targets
 _LEAST_SHARED_VOCABULARY = 0.95
 
 
-def load_model(name: str, tokenizer: Any, max_length: int) -> Any:
+def load_model(name: str, tokenizer: Any, max_length: int | None) -> Any:
     """Load a causal language model in float32 on the CPU. A tiny one is made for `tokenizer` and `max_length`."""
     if name == TINY_MODEL:
         return _tiny_model(tokenizer, max_length)
@@ -53,7 +53,7 @@ def build_model(name: str, data: DataModule) -> Any:
     return model
 
 
-def _tiny_model(tokenizer: Any, max_length: int) -> Any:
+def _tiny_model(tokenizer: Any, max_length: int | None) -> Any:
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
         bos_token_id=tokenizer.bos_token_id,
