@@ -133,6 +133,7 @@ def test_a_shape_that_no_column_map_fixes_is_first_pointed_to_a_transform(row, t
         ({"text": "t"}, "dpo", "format: line_pairs"),
         ({"prompt": "p", "chosen": "a", "rejected": "b"}, "kto", "data.task=dpo"),
         ({"turns": ["q"]}, "sft", "data.task=ppo"),
+        (CHAT[0], "sft", "Each row is one message"),
         ({"prompt": "p"}, "sft", "data.task=ppo"),
     ],
 )

@@ -74,6 +74,7 @@ def test_text_without_loss_leaves_the_calls_beside_it_trained():
         (assistant("a", train_detail="first word"), "train_detail"),
         (assistant("abc", train_detail=[span(0, 0, False)]), "train_detail"),
         (assistant("a", mask=0), "mask"),
+        (assistant("a", excludeFromLoss=True), "excludeFromLoss"),
         (assistant([text("a", sample_weight=2)]), "sample_weight"),
         (assistant("a", label="quality:0,toxicity:4"), "label"),
         (assistant("a", label={"quality": 0}), "label"),

@@ -7,10 +7,10 @@ from aligner_data.errors import BadRow, show
 from aligner_data.reading.records.chat.flags import flags_of, follow_flags, refuse_if_off, refuse_lone_flag
 from aligner_data.reading.records.chat.keys import FLAG_KEYS
 from aligner_data.reading.records.chat.messages import Turn, read_turn, roles_under
-from aligner_data.reading.records.chat.other_keys import check_other_keys
+from aligner_data.reading.records.chat.other_keys import check_other_keys, refuse_unknown_flag
 from aligner_data.reading.records.example import Chat
 from aligner_data.reading.records.rules import Findings, Rules
-from aligner_data.reading.records.values import as_list, as_object, by_lower_case_keys, parts_of
+from aligner_data.reading.records.values import as_list, as_object, by_lower_case_keys, is_empty, parts_of
 from aligner_data.reading.records.vendors import LATER_MESSAGE_TRANSLATORS, MESSAGE_TRANSLATORS
 from aligner_data.reading.records.vendors.interface import Fields, without
 
@@ -72,7 +72,10 @@ class ConversationReader:
             raise BadRow(f'{where} is {show(entry)}, but must be an object with "role" and "content".')
         if self._rules.act and isinstance(entry, list | tuple) and [*map(type, entry)] == [str, str]:
             return {"user": entry[0], "assistant": entry[1]}
-        fields = by_lower_case_keys(as_object(entry, where))
+        fields = by_lower_case_keys(entry := as_object(entry, where))
+        for key in sorted(entry.keys() - fields.keys(), key=str):  # lower case hides the words of camel case
+            if isinstance(key, str) and not is_empty(entry[key]) and key.lower() not in self._rules.ignore:
+                refuse_unknown_flag(key.strip(), where, self._rules)
         return without(fields, *self._ignored) if self._ignored else fields
 
     def _add(self, fields: Fields, where: str, joiner: "_Joiner", found: Findings) -> None:

@@ -8,7 +8,7 @@ from aligner_data.reading.records import notes
 from aligner_data.reading.records.chat.keys import FLAG_KEYS, MEDIA_KEYS, RANGE_KEYS, REASONING_KEYS, TEXT_PARTS
 from aligner_data.reading.records.chat.messages import kind_and_value
 from aligner_data.reading.records.lookup import printable
-from aligner_data.reading.records.rules import Findings
+from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.values import is_empty
 
 # An API's instructions to itself and its receipts, which say nothing to a model.
@@ -21,7 +21,8 @@ _RESULT_KEYS = _MESSAGE_KEYS | {"name", "tool_call_id"}
 _PART_KEYS = frozenset({"type", "text", "value", "content", *FLAG_KEYS, *_TRANSPORT_KEYS})
 # What we assume anyway. torchtune writes the first two on every message.
 _DEFAULTS = {("eot", "True"), ("ipython", "False"), ("prefix", "False"), ("is_error", "False")}
-_ABOUT_LOSS = re.compile(r"(?<![a-z])(loss|mask|train|weight)(?![a-z])")
+_WORDS_OF_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # in snake case and in camel case
+_ABOUT_LOSS = {"loss", "mask", "train", "weight"}
 # Any other label, such as an intent, is a class.
 _GRADE = re.compile(
     r".*:\s*-?\d.*|[-\d.,\s\[\]]+|true|false|good|bad|chosen|rejected|(in)?correct|wrong|(un)?desirable", re.DOTALL
@@ -40,16 +41,21 @@ def check_other_keys(
     for key, value in others:
         if is_empty(value) or key in rules.ignore or (key, str(value)) in _DEFAULTS:
             continue
-        if _ABOUT_LOSS.search(key):
-            rules.refuse_flag(
-                f"{where} has the key {show(key)}, which is named like a loss flag but is not one that can be read. "
-                'If it marks text to skip, turn it into "weight": 0 with data.transform.',
-                key,
-            )
-        elif key == "label" and _GRADE.fullmatch(str(value).lower()):
+        refuse_unknown_flag(key, where, rules)
+        if key == "label" and _GRADE.fullmatch(str(value).lower()):
             rules.refuse_flag(
                 f"{where} has the label {show(value)}, which grades it, as in SteerLM. Every reply would be learned "
                 "alike. Write the label into the text, or drop the poor replies, with data.transform.",
                 key,
             )
         found.notes += (f"{notes.IGNORED_KEY}: {printable(key)}",)
+
+
+def refuse_unknown_flag(key: str, where: str, rules: Rules) -> None:
+    """Refuses a key that nothing reads if it has a word such as `loss` in its name."""
+    if key.lower() not in _MESSAGE_KEYS and _ABOUT_LOSS.intersection(map(str.lower, _WORDS_OF_A_NAME.findall(key))):
+        rules.refuse_flag(
+            f"{where} has the key {show(key)}, which is named like a loss flag but is not one that can be read. "
+            'If it marks text to skip, turn it into "weight": 0 with data.transform.',
+            key,
+        )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.errors import setting
+from aligner_data.reading.records.chat.keys import ROLES
 from aligner_data.reading.records.labels import LABELS
 from aligner_data.reading.records.lookup import folded, key_for, printable
 from aligner_data.reading.records.schemas.finder import ColumnFinder, listed
@@ -42,6 +43,11 @@ def _another_task(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     if vendor and takes not in vendor.takes and takes not in LABELS:
         task = "sft" if "reply" in vendor.takes else "ppo"
         return f"These rows have the schema {vendor.name}, which data.task={task} reads."
+    if folded(fields.get("role", fields.get("from"))) in ROLES:
+        return (
+            "Each row is one message. Gather each conversation's rows into one row of messages first, since a "
+            "data.transform sees one row at a time."
+        )
     if takes != "pair":
         return ""
     label = next((row[key] for name in ("label", "kto_tag", "preference") if (key := key_for(name, row))), None)
