@@ -32,7 +32,7 @@ def repaired(side: Side, found: Findings, *, imitated: str | None) -> Side:
     for message in side.messages:
         if message["role"] == "assistant":
             has_calls = has_calls or "tool_calls" in message
-            may_be_cut = may_be_cut or "<" in message["content"]
+            may_be_cut = may_be_cut or message["content"].lstrip().startswith("<think>")
     if has_calls and not side.tools and not _describes_its_calls(side):
         found.notes += (notes.CALLS_WITHOUT_TOOLS,)
     if not found.rules.act:

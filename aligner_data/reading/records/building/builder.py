@@ -41,6 +41,8 @@ class Builder:
         template that their prompt does not get.
         """
         sides = self._sides(fields, is_question, found)
+        if len(fields) == 1 and self._takes != "prompt":
+            return sides
         tools = read_tools(fields["tools"]) if "tools" in fields else None
         for side in sides if tools else ():
             if isinstance(side, Chat):
@@ -57,8 +59,8 @@ class Builder:
         return sides
 
     def _sides(self, fields: dict[str, Any], is_question: bool, found: Findings) -> tuple[Side, ...]:
-        if "chosen" not in fields and ("messages" in fields or "conversations" in fields):
-            return (_conversation(fields),)
+        if "chosen" not in fields and (chat := fields.get("messages") or fields.get("conversations")):
+            return (chat if len(fields) == 1 else _conversation(chat, fields),)
         if "input_ids" in fields:
             return (read_tokens(fields),)
         if "text" in fields:
@@ -116,10 +118,7 @@ class Builder:
         return with_context(chat, fields, trains_history=self._rules.act and "instruction" in fields)
 
 
-def _conversation(fields: dict[str, Any]) -> Chat:
-    chat: Chat = fields["messages"] if "messages" in fields else fields["conversations"]
-    if len(fields) == 1:
-        return chat
+def _conversation(chat: Chat, fields: dict[str, Any]) -> Chat:
     chat = with_context(chat, fields)
     if "mask" in fields:
         # NeMo-Aligner names the speakers that carry no loss.
