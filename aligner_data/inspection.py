@@ -57,7 +57,20 @@ def describe_sample(run: Run, samples: Samples, place: int) -> dict[str, Any]:
         "text": "\n".join("".join(span["text"] for span in each) for each in spans.values()),
         "spans": spans,
         **({"values": values} if values else {}),
+        **({"images": images} if (images := _images(run, name, index)) else {}),
     }
+
+
+def _images(run: Run, name: str, index: int) -> list[dict[str, Any]]:
+    """A sample's images in order. Those of a pair's shared prompt stand once."""
+    if name not in run.corpus.tokenized:
+        return []
+    source, indices = run.corpus.tokenized[name], np.array([index])
+    (stored,), (sides,) = (source.documents(indices, each) for each in ("images", "image_places"))
+    first, *others = sides or [[]]
+    places = [*first, *(place for side in others for place in side if place not in first)]
+    sizes = {digest: dict(zip(("width", "height"), each["size"], strict=True)) for digest, each in stored.items()}
+    return [{"name": stored[digest]["name"], **sizes[digest], "tokens": tokens} for digest, tokens in places]
 
 
 def deciding_sources(state: DataState, name: str) -> list[str]:

@@ -332,4 +332,4 @@ class DataModule:
         self._has_restored = True
 
     def _loader(self, steps: LoaderSteps) -> DataLoader[Batch]:
-        return StepLoader(StepSampler(steps), self.config.num_workers, self.config.pin_memory)
+        return StepLoader(StepSampler(steps), self.config.num_workers or 0, self.config.pin_memory)

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import orjson
+
 from aligner_data.cache.array_file import Arrays, write_array_file
 from aligner_data.cache.atomic import remove_abandoned
 from aligner_data.cache.cleaning import planning
@@ -27,6 +30,7 @@ from aligner_data.reading.records.source import Source
 
 # A transform may be slow, or make a long text of a short record, so a record's bytes say little about its cost.
 TRANSFORMED_UNIT_ROWS = 1024
+_IMAGE_UNIT_ROWS = 256  # So do they of a row that names images.
 _ATTEMPTS = 4
 
 
@@ -79,11 +83,16 @@ class Builder:
         def encode(piece: SourcePiece, records: list[Record], is_last: bool) -> Arrays:
             rows = row_encoder().encode(records, piece.lines_before)
             self.transform.record()
-            return lay_out(rows, is_last=is_last, compared_documents=self.compared_documents)
+            unit = lay_out(rows, is_last=is_last, compared_documents=self.compared_documents)
+            if images := self.source.image_reader:
+                unit.arrays["image_files"] = np.frombuffer(orjson.dumps(images.take_seen()), np.uint8)
+            return unit
 
         cache_dir = self.path.parents[1]
         units = UnitFiles(cache_dir, [digest(piece.digest, self.settings, fast) for piece in self.pieces], self.lengths)
         unit_rows = TRANSFORMED_UNIT_ROWS if self.source.transform else sys.maxsize
+        if self.source.image_reader:
+            unit_rows = _IMAGE_UNIT_ROWS
         preparation = Preparation(self.pieces, units, encode=encode, unit_rows=unit_rows)
         keys = [key for pair in units.keys for key in pair]
         with planning(self.path.with_name(f"{digest(keys)}.plan"), keys, self.labels):

@@ -1,9 +1,10 @@
 """A source's samples: found in the cache by their content, or put there first."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aligner_data.cache.building import TRANSFORMED_UNIT_ROWS, Builder, Built
 from aligner_data.cache.encode import RowEncoder
@@ -11,6 +12,7 @@ from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.index import Index, index_path, open_index
 from aligner_data.cache.pieces import FileContent, MemoryContent
 from aligner_data.cache.preparation import UNIT_BYTES
+from aligner_data.cache.remember import Arrays, recall, remembered, remembered_path
 from aligner_data.cache.source import CachedSource, FilePlace
 from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.cache.unit import LAYOUT_VERSION
@@ -18,8 +20,12 @@ from aligner_data.encoding import encoder as encoder_module
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.lengths import LengthRules
 from aligner_data.errors import DataError
+from aligner_data.reading.records.images import ImagesFound
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks.task import Task
+
+if TYPE_CHECKING:
+    from aligner_data.cache.image_files import WatchedImages
 
 logger = logging.getLogger("aligner_data")
 
@@ -63,19 +69,26 @@ def open_source(
     content = _content(source, cache_dir, threads=processes)
     kinds = sorted({*hash_kinds} - {"content", "prompt"})
     versions = (LAYOUT_VERSION, UNIT_BYTES, TRANSFORMED_UNIT_ROWS, encoder_module.VERSION)
-    for _ in range(_ATTEMPTS):
+    images, builds, changed = _watched_images(source, cache_dir, verify), 0, [""]
+    while changed:
         reading = digest(task.name, source.options(), transform.key)
         settings = digest(versions, reading, encoding, skip_bad_rows, kinds)
-        path = index_path(cache_dir, digest(content.key, settings, lengths.key, fast))
+        path = index_path(cache_dir, digest(content.key, settings, lengths.key, fast, images and images.key))
         if index := _stored_index(path, verify):
-            built = Built(index, len(index), 0)
-            break
-        logger.info("Tokenizing source %s into %s", source.name, cache_dir)
-        with transform.watching(source):
+            built, changed = Built(index, len(index), 0), images.follow_changes(index) if images else []
+            continue
+        if (builds := builds + 1) > _ATTEMPTS:
+            raise DataError(
+                f"The source {source.name} reads {changed[0]}, which keeps changing while the rows are prepared. Give "
+                "it a copy that stays as it is."
+            )
+        with _stopping_at_images(path), transform.watching(source):
+            logger.info("Tokenizing source %s into %s", source.name, cache_dir)
+            pieces = content.pieces(task.reading, reading)
             built = Builder(
                 source=source,
                 transform=transform,
-                pieces=content.pieces(task.reading, reading),
+                pieces=images.pieces(pieces) if images else pieces,
                 row_encoder=lambda fast: RowEncoder(
                     source=source, task=task, encoder=encoder(fast), skip_bad_rows=skip_bad_rows, hash_kinds=kinds
                 ),
@@ -87,13 +100,7 @@ def open_source(
                 processes=processes,
                 verify=verify,
             ).build(fast=fast)
-        if not (changed := transform.follow_changes()):
-            break
-    else:
-        raise DataError(
-            f"The transform of the source {source.name} reads {changed[0]}, which keeps changing while the rows are "
-            "prepared. Give it a copy that stays as it is."
-        )
+        changed = transform.follow_changes() or (images.follow_changes(built.index_file) if images else [])
     metadata = built.index_file.metadata
     fingerprint = {
         "content": content.digest,
@@ -123,6 +130,27 @@ def _content(source: Source, cache_dir: Path, *, threads: int) -> FileContent | 
     if source.records is None:
         return FileContent(source, cache_dir, threads=threads)
     return MemoryContent(source)
+
+
+def _watched_images(source: Source, cache_dir: Path, verify: bool) -> "WatchedImages | None":
+    if source.image_reader is None:
+        return None
+    from aligner_data.cache.image_files import WatchedImages
+
+    return WatchedImages(source, cache_dir, verify=verify)
+
+
+@contextmanager
+def _stopping_at_images(index: Path) -> Iterator[None]:
+    """Remember that these rows have an image, so that a warm start does not read them up to it again."""
+    key = ["has images", index.name]
+    if recall(remembered_path(index.parents[1], key)):
+        raise ImagesFound
+    try:
+        yield
+    except ImagesFound:
+        remembered(index.parents[1], key, lambda: Arrays({}, {}))
+        raise
 
 
 def _stored_index(path: Path, verify: bool) -> Index | None:

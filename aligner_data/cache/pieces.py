@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+
+from blake3 import blake3
 
 from aligner_data.cache.array_file import Arrays
 from aligner_data.cache.fingerprints import digest, digest_of_each
@@ -153,10 +156,11 @@ class MemoryContent:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._ranges: list[tuple[int, int, int, str]] = []  # each piece's start, stop, size and digest
+        as_json = to_json if source.rules_version == 1 else _to_json_with_digests
         total, piece, start, stop, size = sha256(), sha256(), 0, 0, 0
         for stop, record in enumerate(source.read(), 1):
             try:
-                text = to_json(record.value)
+                text = as_json(record.value)
             except (TypeError, ValueError, RecursionError) as error:
                 raise DataError(
                     f"{source.where(0, stop)}: the record is not like JSON: {error}. Convert it first."
@@ -193,13 +197,27 @@ class MemoryContent:
         ]
 
 
+def _digest_or_text(value: Any) -> Any:
+    """Bytes are slow to spell, and the text of a PIL image has only its address."""
+    if isinstance(value, bytes):
+        return blake3(value).hexdigest(16)
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        from aligner_data.images.image import digest_of_pixels
+
+        return digest_of_pixels(value)
+    return listed_or_text(value)
+
+
+_to_json_with_digests = json.JSONEncoder(default=_digest_or_text).encode
+
+
 def _has_ignored_objects(record: Record, source: Source) -> bool:
     """Whether the record holds objects whose text has their address. Raises `DataError` unless they are ignored."""
     columns: list[str] = []
     texts: list[Any] = []
     for column, value in record.value.items() if isinstance(record.value, dict) else ():
         texts.clear()
-        json.dumps(value, default=lambda other: texts.append(listed_or_text(other)))
+        json.dumps(value, default=lambda other: texts.append(_digest_or_text(other)))
         columns += [str(column)] * any(isinstance(text, str) and _ADDRESS.search(text) is not None for text in texts)
     if unsteady := [column for column in columns if folded(column) not in source.ignore]:
         raise DataError(

@@ -242,6 +242,7 @@ class CachedSource:
             "notes": {**counts.notes},
             "locations": locations,
             **{name: counts.totals[name] for name in ("samples", "tokens", "loss_tokens")},
+            **{name: counts.totals[name] for name in ("images", "image_tokens") if name in counts.totals},
             "dropped_parts": {**counts.dropped_parts},
             "unused_columns": [*counts.unused_columns],
             "files_left_out": {**self._files_left_out},

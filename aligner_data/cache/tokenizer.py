@@ -45,6 +45,7 @@ class TokenizerSummary(NamedTuple):
         max_length: The model's own limit, or None if it states none.
         stop_ids: The tokens at which the model's generation config stops.
         control_tokens: The added tokens that show a text to have been through the template.
+        processor_digest: How images become tokens, if the run has a processor.
     """
 
     tokenizer_digest: str
@@ -56,6 +57,7 @@ class TokenizerSummary(NamedTuple):
     max_length: int | None
     stop_ids: tuple[int, ...]
     control_tokens: tuple[str, ...]
+    processor_digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class _Metadata:
 class LazyTokenizer:
     """The tokenizer of a config. It can be pickled, and a tokenizer that it loaded by name stays out of the pickle.
 
-    From rules version 2 on, the template in a model's `chat_template.json` counts as the tokenizer's own.
+    From rules version 2 on, the template in a model's `chat_template.json` counts as the tokenizer's own. So does that
+    of a processor, which may be given in the tokenizer's place.
     """
 
     def __init__(
@@ -86,6 +89,10 @@ class LazyTokenizer:
         rules_version: int = 2,
     ) -> None:
         check_tokenizer_kwargs(name_or_object, tokenizer_kwargs)
+        self._processor_template: Any = None
+        self._processor_digest: str | None = None
+        if hasattr(name_or_object, "image_processor"):
+            self._processor_template, name_or_object = name_or_object.chat_template, name_or_object.tokenizer
         self._name = str(name_or_object) if isinstance(name_or_object, str | Path) else None
         self._tokenizer = name_or_object if self._name is None else None
         self._kwargs, self._cache_dir = dict(tokenizer_kwargs or {}), Path(cache_dir)
@@ -97,6 +104,10 @@ class LazyTokenizer:
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in vars(self).items() if key not in ("vocabulary", "_stored_backend")}
         return state if self._name is None else state | {"_tokenizer": None}
+
+    def serve_with(self, template: Any, behaviour: Any) -> None:
+        """Take a processor's template, if it has one, and what the processor does with images."""
+        self._processor_template, self._processor_digest = template or self._processor_template, digest(behaviour)
 
     def load(self) -> Any:
         """The transformers tokenizer. Raises `ConfigError` if it is no longer the one that `summary` described."""
@@ -143,6 +154,7 @@ class LazyTokenizer:
             max_length=self._model.max_length,
             stop_ids=tuple(self._model.stop_ids),
             control_tokens=tuple(written),
+            processor_digest=self._processor_digest,
         )
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -158,14 +170,16 @@ class LazyTokenizer:
         if chat_template is not None:
             text = TemplateChoice(tokenizer, chat_template, None).text
         else:
-            text = tokenizer.chat_template if self._name is None else self._as_served().chat_template
+            text = (
+                self._as_served().chat_template if self._name or self._processor_template else tokenizer.chat_template
+            )
         if text != tokenizer.chat_template:
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = text
         return tokenizer
 
     def _as_served(self) -> _Metadata:
-        metadata, template = self._recall(), self._model.processor_template
+        metadata, template = self._recall(), self._processor_template or self._model.processor_template
         return replace(metadata, chat_template=template) if template and self._rules_version > 1 else metadata
 
     def _recall(self) -> _Metadata:

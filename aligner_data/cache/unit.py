@@ -84,6 +84,9 @@ def lay_out(rows: EncodedRows, *, is_last: bool, compared_documents: Sequence[st
     if compared_documents is not None:
         arrays["hashes/samples"] = _sample_hashes(arrays, compared_documents)
     counts.totals.update(samples=len(samples), tokens=int(starts[-1]), loss_tokens=int(entries[:, LOSS_TOKENS].sum()))
+    if "image_places" in documents:
+        tokens = [count for each in samples for side in each.documents.get("image_places", ()) for _, count in side]
+        counts.totals.update(images=len(tokens), image_tokens=sum(tokens))
     counts.longest = int(np.diff(starts).max(initial=0))
     layout = {
         "sequences": {name: column.dtype.str for name, column in columns.items()},
@@ -141,7 +144,7 @@ def _sample_hashes(arrays: dict[str, np.ndarray], documents: Sequence[str]) -> n
         kind, _, column = name.partition("/")
         if kind in ("sequences", "values"):
             cells.append(by_row(arrays[name], arrays.get(f"starts/{name}", arrays["starts"])))
-        elif kind == "documents" and column in documents:
+        elif kind == "documents" and column in (*documents, "image_places"):
             view, starts = arrays[name].data, arrays[f"starts/{name}"].tolist()
             texts = [_with_sorted_keys(view[start:stop]) for start, stop in pairwise(starts)]
             cells.append([b"".join(texts[start:stop]) for start, stop in pairwise(edges.tolist())])

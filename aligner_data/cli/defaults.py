@@ -53,6 +53,8 @@ def data_config(config: DictConfig, *, trains: bool = False, saved: Mapping[str,
     if data.tokenizer is None or (
         data.tokenizer == "builtin" and not is_first_try and not _is_set(("data", "tokenizer"))
     ):
+        if data.processor is not None:
+            return replace(data, tokenizer=data.processor)
         # With no tokenizer, opening any source but a torch Dataset asks for one.
         for_tiny = "builtin" if is_first_try else None
         return replace(data, tokenizer=for_tiny if model == TINY_MODEL else model_name(model))

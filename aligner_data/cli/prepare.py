@@ -35,6 +35,9 @@ def _prepare(config: DictConfig) -> None:
     run = open_data(given, lambda data: Run(data, Topology(), corpus=Corpus(data, verify=config.verify)))
     if os.environ.get("RANK", "0") != "0":
         return
+    if config.verify and run.pool.images:
+        run.pool.images.decode_all()
+        logger.info("Every image was decoded.")
     if target:
         from aligner_data.cli.sample_files import write_sample_files
 

@@ -36,6 +36,8 @@ def write_sample_files(run: Run, folder: Path) -> dict[Path, int]:
     corpus, split = run.corpus, run.split_of(None)
     for name in corpus.sources.keys() - corpus.tokenized.keys():
         raise ConfigError(f"Source {name} is a torch Dataset, whose items to= cannot write. Pass it as records.")
+    if corpus.has_images:
+        raise ConfigError("to= writes only tokens, and these rows have images, which a trainer would lack. Remove it.")
     selections = {_TRAIN: split.training}
     for name, selection in split.validation.items():
         file_name = f"{quote(name, safe='')}.parquet"

@@ -97,6 +97,8 @@ def _details(report: Mapping[str, Any]) -> Iterator[str]:
                 yield "\n  ".join([f"{name}: {outcome}, first at", *locations])
         for reason, count in counts["dropped_parts"].items():
             yield f"{name}: {count:,} parts of rows dropped as {reason}."
+        if "images" in counts:
+            yield f"{name}: {counts['images']:,} images take {counts['image_tokens']:,} tokens."
         if counts["held_out"]:
             yield f"{name}: {counts['held_out_share']:.1%} of the rows are held out."
         for key, text in _COUNTED.items():

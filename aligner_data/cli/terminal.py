@@ -1,12 +1,14 @@
 """Printing a sample with its loss mask. A user's text stays text: it is never markup, and drives no terminal."""
 
 import json
+import re
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 _LOSS, _NO_LOSS = "bold green", "dim"
+_REPEATED_TAG = re.compile(r"(<[^<>]{1,40}>|\[\w{1,40}\])\1{3,}")
 _OPEN, _CLOSE = "⟦", "⟧"
 
 
@@ -28,10 +30,13 @@ def print_sample(console: Console, sample: dict[str, Any]) -> None:
     heading += [f"rank {sample['rank']}"] if "rank" in sample else []
     heading += [f"{name} {json.dumps(value)}" for name, value in sample.get("values", {}).items()]
     console.print(Text(printable("── " + ", ".join(heading)), "cyan"))
+    for image in sample.get("images", ()):
+        line = f"image {image['name']}, {image['width']} x {image['height']}, {image['tokens']:,} tokens"
+        console.print(Text(printable(line), "cyan"))
     for side, spans in sample["spans"].items():
         text = Text.assemble((f"{side}: ", "cyan")) if len(sample["spans"]) > 1 else Text()
         for span in spans:
-            shown = printable(span["text"])
+            shown = printable(_REPEATED_TAG.sub(_counted, span["text"]) if "images" in sample else span["text"])
             marked = f"{_OPEN}{shown}{_CLOSE}" if span["loss"] and not _has_colour(console) else shown
             text.append(marked, _LOSS if span["loss"] else _NO_LOSS)
         console.print(text)
@@ -42,6 +47,10 @@ def legend(console: Console) -> Text:
     return Text.assemble(
         "Loss falls on the ", ("green" if _has_colour(console) else f"{_OPEN}marked{_CLOSE}", _LOSS), " text."
     )
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}×{len(run[0]) // len(run[1])}"
 
 
 def _has_colour(console: Console) -> bool:

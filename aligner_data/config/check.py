@@ -36,6 +36,8 @@ def check_config(config: Mapping[str, Any] | DataConfig) -> DataConfig:
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key} has no usable value: {str(error).splitlines()[0]}") from error
     checked = _typed({key: value for key, value in values.items() if key not in _HYDRA_KEYS})
+    if checked.tokenizer is None:
+        checked.tokenizer = checked.processor
     check_values(checked)
     check_combinations(checked)
     return replace(

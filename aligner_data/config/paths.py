@@ -46,6 +46,8 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
         blend=each_fixed(config.blend),
         validation_sets=each_fixed(validation_sets) or None,
         tokenizer=_absolute_if_local(config.tokenizer, "builtin"),
+        processor=_absolute_if_local(config.processor, ""),
+        image_folder=config.image_folder and absolute(config.image_folder),
         chat_template=_absolute_if_local(config.chat_template, "chatml"),
     )
 
@@ -70,8 +72,8 @@ def _source(node: Any) -> Any:
         return [_source(path) for path in node]
     if isinstance(node, list):
         return {"records": node}
-    if type(node) is dict and "_target_" not in node and "path" in node:
-        return {**node, "path": _source(node["path"])}
+    if type(node) is dict and "_target_" not in node:
+        return node | {key: _source(node[key]) for key in ("path", "image_folder") if key in node}
     return node
 
 

@@ -18,6 +18,7 @@ class Facts(NamedTuple):
     is_torch_dataset: bool = False  # the sources to train on are
     trains_on_all: bool = False  # every source has train_on=all
     model_limit: int | None = None
+    image_workers: int = 0  # how many processes should decode images, if rows have any
 
 
 def resolve(given: DataConfig, facts: Facts, saved: Mapping[str, Any] | None = None) -> DataConfig:
@@ -42,5 +43,6 @@ def resolve(given: DataConfig, facts: Facts, saved: Mapping[str, Any] | None = N
             # That loss is a mean over the step's tokens, however they are split. Others may count on equal shares.
             "equal_micro_batches": (given.task, given.layout) != ("sft", "huggingface"),
         }
+    defaults["num_workers"] = facts.image_workers
     unset = {key: value for key, value in defaults.items() if getattr(given, key) is None}
     return replace(given, rules_version=version, **unset)

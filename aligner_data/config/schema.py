@@ -52,6 +52,9 @@ class DataConfig:
 
     tokenizer: Any = None
     tokenizer_kwargs: Any = None
+    processor: Any = None
+    processor_kwargs: Any = None
+    image_folder: Any = None
     fast_tokenizer: bool = True
     chat_template: Any = None
     chat_template_kwargs: Any = None
@@ -87,7 +90,7 @@ class DataConfig:
     equal_micro_batches: bool | None = None
     pad_to_multiple_of: int | None = None
 
-    num_workers: int = 0
+    num_workers: int | None = None
     pin_memory: bool = False
     cache_dir: Any = None
     prepare_processes: int | None = None

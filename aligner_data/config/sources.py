@@ -17,7 +17,7 @@ from aligner_data.config.values import CHOICES, exact_number, ignored_names
 from aligner_data.errors import ConfigError, suggest
 
 _PLACES = ("path", "records", "dataset")
-_INHERITED = ("schema", "columns", "transform", "ignore")
+_INHERITED = ("schema", "columns", "transform", "ignore", "image_folder")
 _FILE_KEYS = ("split", "format", "encoding", "storage_options")
 _PROMPT_KEYS = (*_PLACES, *_FILE_KEYS, *_INHERITED)
 _VALIDATION_KEYS = (*_PROMPT_KEYS, "train_on", "chat_template_kwargs", "system", "tools")
@@ -42,6 +42,7 @@ class SourceSpec:
     columns: Mapping[str, str] | None = None
     transform: Callable[[dict[str, Any]], Any] | None = None
     ignore: Sequence[str] | None = None
+    image_folder: str | None = None
     train_on: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     system: str | None = None
@@ -139,6 +140,8 @@ def _checked_options(key: str, given: dict[str, Any]) -> dict[str, Any]:
             raise ConfigError(f"{key}.{option} is not a mapping. Write it as +{key}.{option}.NAME=VALUE.")
     if (train_on := given.get("train_on")) not in (None, *CHOICES["train_on"]):
         raise ConfigError(f"{key}.train_on={train_on} is not a known choice. {suggest(train_on, CHOICES['train_on'])}")
+    if not isinstance(given.get("image_folder", ""), str):
+        raise ConfigError(f"{key}.image_folder={given['image_folder']!r} is not a path. Name a folder.")
     checked: dict[str, Any] = {}
     if "ignore" in given:
         checked["ignore"] = ignored_names(f"{key}.ignore", given["ignore"])

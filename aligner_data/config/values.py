@@ -47,7 +47,7 @@ _LIMITED = (
     *("global_batch_size", "micro_batch_size", "validation_global_batch_size", "validation_micro_batch_size"),
     *("samples_per_prompt", "pad_to_multiple_of", "micro_batches_multiple_of"),
 )
-_MAPPINGS = ("blend", "validation_sets", "columns", "chat_template_kwargs", "tokenizer_kwargs")
+_MAPPINGS = ("blend", "validation_sets", "columns", "chat_template_kwargs", "tokenizer_kwargs", "processor_kwargs")
 
 
 def check_values(config: DataConfig) -> None:
@@ -74,7 +74,8 @@ def check_values(config: DataConfig) -> None:
         if not isinstance(value := getattr(config, key), Mapping | None):
             shown = "[...]" if isinstance(value, list) else repr(value)  # a list of sources may hold storage options
             raise ConfigError(f"data.{key}={shown} is not a mapping. Write it as +data.{key}.NAME=VALUE.")
-    for key, wanted in {"chat_template": "a Jinja file, or chatml", "cache_dir": "a folder"}.items():
+    paths = {"chat_template": "a Jinja file, or chatml", "cache_dir": "a folder", "image_folder": "a folder"}
+    for key, wanted in paths.items():
         if not isinstance(value := getattr(config, key), str | os.PathLike | None):
             raise ConfigError(f"data.{key}={value!r} is not a path. Name {wanted}.")
     tokens = config.keep_special_tokens

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aligner_data.cache.lookup import open_source
 from aligner_data.cache.processes import old_objects_frozen, usable_cores
@@ -26,14 +26,20 @@ from aligner_data.config.sources import (
 from aligner_data.dataset.announcements import announce
 from aligner_data.dataset.decontamination import read_prompts
 from aligner_data.dataset.opened import OpenedSource, TorchSource
+from aligner_data.dataset.processors import open_processor, why_no_images
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.lengths import LengthRules
 from aligner_data.errors import ConfigError, DataError
 from aligner_data.reading.files.urls import without_secrets
+from aligner_data.reading.records.images import ImagesFound
 from aligner_data.reading.records.rules import ModelFormat
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS
 
+if TYPE_CHECKING:
+    from aligner_data.images.processor import Processor
+
+_MOST_IMAGE_WORKERS = 4
 _DERIVED_VERSION = 2  # part of the key of all that this package keeps in the cache
 _SOURCE_KEYS = ("train_on", "chat_template_kwargs", "ignore")
 _LENGTH_KEYS = ("max_length", "overlong", "max_new_tokens")
@@ -51,6 +57,7 @@ def encoding_settings(config: DataConfig, tokenizer: TokenizerSummary) -> dict[s
         **{key: getattr(config, key) for key in keys},
         "match_inference": config.match_inference,
         "keep_special_tokens": tokens and sorted(set(tokens)),
+        **({"processor": tokenizer.processor_digest} if tokenizer.processor_digest else {}),
     }
 
 
@@ -67,6 +74,7 @@ class Corpus:
         tokenized: Those of `sources` that are not a user's torch Dataset.
         readers: The records behind each of `tokenized`.
         banned_prompts: The prompts of `data.decontaminate`, if it is set.
+        processor: That of `data.processor`, or the tokenizer's own if a row has an image.
     """
 
     def __init__(self, config: DataConfig, *, saved: Mapping[str, Any] | None = None, verify: bool = False) -> None:
@@ -86,6 +94,7 @@ class Corpus:
         self.config = resolve(self.given, self.facts, saved)
         self.sources: dict[str, OpenedSource] = {}
         self.tokenized: dict[str, CachedSource] = {}
+        self.processor: Processor | None = None
         self._open(specs, saved)
 
     def _open(self, specs: list[SourceSpec], saved: Mapping[str, Any] | None) -> None:
@@ -98,9 +107,6 @@ class Corpus:
                 "data.tokenizer is not set. Name your model's, as a Hugging Face name or a folder, since it decides "
                 "the template, the masks and the lengths. data.tokenizer=builtin will do for a first look."
             )
-        benchmark = decontamination_source(config)
-        version = self.config.rules_version or 2
-        self.banned_prompts = benchmark and read_prompts(benchmark, self.cache_dir, self.remember, version)
         transforms = {id(spec.transform): spec.transform for spec in specs}
         digests = {key: WatchedTransform(transform, self.cache_dir) for key, transform in transforms.items()}
         self.tokenizer: Any = None
@@ -110,6 +116,36 @@ class Corpus:
         if self.readers:
             self.facts = self.facts._replace(model_limit=self.tokenizer.summary(config.chat_template).max_length)
             self.config = resolve(self.given, self.facts, saved)
+        reason = why_no_images(self.config)
+        self._settle_images(
+            reason if reason or config.processor is None or not self.readers else open_processor(config)
+        )
+        try:
+            self._open_sources(specs, digests)
+        except ImagesFound:  # The processor's rules hold for all rows, so the sources before this one are opened again.
+            self._settle_images(open_processor(config))
+            self._open_sources(specs, digests)
+        if self.has_images:
+            self.facts = self.facts._replace(image_workers=min(_MOST_IMAGE_WORKERS, usable_cores()))
+            self.config = resolve(self.given, self.facts, saved)
+
+    def _settle_images(self, processor: "Processor | str | None") -> None:
+        """Read images with this processor, refuse them for this reason, or stop at the first."""
+        if processor is None or isinstance(processor, str):
+            for reader in self.readers.values():
+                reader.refuse_images(processor)
+            return
+        self.processor = processor
+        self.tokenizer.serve_with(processor.processor.chat_template, processor.behaviour)
+        for reader in self.readers.values():
+            reader.read_images()
+
+    def _open_sources(self, specs: list[SourceSpec], digests: Mapping[int, WatchedTransform]) -> None:
+        benchmark, version = decontamination_source(self.config), self.config.rules_version or 2
+        reads_images = self.processor is not None
+        self.banned_prompts = benchmark and read_prompts(
+            benchmark, self.cache_dir, self.remember, version, reads_images
+        )
         encoders: dict[tuple[str, bool], Encoder] = {}
         with old_objects_frozen():
             for spec in specs:
@@ -120,6 +156,11 @@ class Corpus:
                     self.sources[spec.name] = TorchSource(spec.name, spec.dataset)
                 announce(self.config, spec, self.sources[spec.name])
         self._check_value_widths()
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any sample has one."""
+        return self.processor is not None and any("images" in source.report() for source in self.tokenized.values())
 
     @property
     def pad_id(self) -> int:
@@ -164,14 +205,17 @@ class Corpus:
         tokens = {key: value for key, value in settings.items() if key not in limits}
         labels = {
             "source": ", ".join(map(without_secrets, spec.path or [f"{spec.name} (in memory)"])),
-            "tokenizer": str(getattr(config.tokenizer, "name_or_path", config.tokenizer)),
+            "tokenizer": str(
+                getattr(getattr(config.tokenizer, "tokenizer", config.tokenizer), "name_or_path", config.tokenizer)
+            ),
         }
         return open_source(
             reader,
             task=self.task,
             transform=transform,
             encoder=functools.partial(self._encoder, config, encoders, repr((settings, config.ignore))),
-            encoding=tokens | {"model": [summary.max_length, summary.stop_ids]},
+            encoding=tokens
+            | {"model": [summary.max_length, summary.stop_ids, self.processor and self.processor.identity]},
             lengths=LengthRules(rules=self.task.encoding, model_limit=summary.max_length, **limits),
             labels=labels,
             fast=config.fast_tokenizer,
@@ -188,7 +232,12 @@ class Corpus:
             options = {name: getattr(config, name) for name in (*_ENCODER_KEYS, "train_on", "chat_template_kwargs")}
             options |= {"ignore": config.ignore or (), "rules_version": config.rules_version or 2}
             options |= self.tokenizer.encoder_arguments()
-            made[key, fast] = Encoder(rules=self.task.encoding, fast=fast, **options)
+            kind: Callable[..., Encoder] = Encoder
+            if self.processor:
+                from aligner_data.encoding.images import ImageEncoder
+
+                kind = functools.partial(ImageEncoder, self.processor)
+            made[key, fast] = kind(rules=self.task.encoding, fast=fast, **options)
         return made[key, fast]
 
     def _check_value_widths(self) -> None:

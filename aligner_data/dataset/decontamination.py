@@ -29,10 +29,14 @@ class Prompts(NamedTuple):
     digest: str
 
 
-def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember, rules_version: int) -> Prompts:
+def read_prompts(
+    spec: SourceSpec, cache_dir: Path, remember: Remember, rules_version: int, reads_images: bool
+) -> Prompts:
     """Raises `DataError` at a bad row whatever `data.bad_rows` says, since its prompt could then be trained on."""
     kind = Version1Source if rules_version == 1 else Source
     source = kind(name=spec.name, string_prompts="chat", rules_version=rules_version, **spec.reading_options())
+    if reads_images:
+        source.read_images()
     transform = WatchedTransform(spec.transform, cache_dir)
 
     def compute() -> Arrays:
@@ -69,5 +73,6 @@ def read_prompts(spec: SourceSpec, cache_dir: Path, remember: Remember, rules_ve
         transform.key,
     ]
     with transform.watching(source):
-        arrays, metadata = remember(["prompts", encoder.VERSION, READER_VERSION, read], compute)
+        key = ["prompts", encoder.VERSION, READER_VERSION, read]  # which does not cover image files
+        arrays, metadata = compute() if reads_images else remember(key, compute)
     return Prompts(arrays["hashes"], metadata["digest"])

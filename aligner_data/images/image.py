@@ -2,8 +2,10 @@
 
 import base64
 import binascii
+import os
 import re
 import stat
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -22,8 +24,7 @@ _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")  # JPEG, PNG, GIF and WebP
 _EMBEDDED = "(embedded)"
 
-# A file's size and its two times of change, or None if it is not there
-Stamp = tuple[int, int, int] | None
+_SETTLED_AFTER_SECONDS = 2  # Until then, a coarse clock may hide a second change.
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,15 +80,20 @@ class Image:
 
 
 class ImageReader:
-    """Reads the images that rows name, without decoding them.
-
-    Attributes:
-        seen: The stamp and the digest of each file that was asked for. One that could not be read has no digest.
-    """
+    """Reads the images that rows name, without decoding them. `rows_stay` is each image's `stays_in_row`."""
 
     def __init__(self, *, rows_stay: bool = False) -> None:
         self._rows_stay = rows_stay
-        self.seen: dict[str, tuple[Stamp, str | None]] = {}
+        self._seen: dict[str, tuple[str | None, str | None]] = {}
+
+    def take_seen(self) -> dict[str, tuple[str | None, str | None]]:
+        """The stamp and the digest of each file that was asked for since the last call. A missing one has no digest."""
+        seen, self._seen = self._seen, {}
+        return seen
+
+    def finds(self, value: Any, folder: Path | None) -> bool:
+        """Whether the value names a file, which is how a name without an extension shows that it is an image's."""
+        return isinstance(value, str) and folder is not None and os.path.isfile(folder / value)  # noqa: PTH113 (too long)
 
     def read(self, value: Any, folder: Path | None) -> Image:
         """The image that a row's value stands for. `folder` is where a relative path starts, if that is known."""
@@ -116,37 +122,41 @@ class ImageReader:
 
     def _of_file(self, path: Path) -> Image:
         stamp = stamp_of(path)
-        digest, size = _examine(path, stamp)
-        self.seen[str(path)] = stamp, digest
+        digest, size = _examine(path, stamp) if stamp else _examine.__wrapped__(path, stamp)
+        self._seen[str(path)] = stamp, digest
         if isinstance(size, str):
             raise Unreadable(size)
         return Image(str(path), size, str(digest), path)
 
 
-def stamp_of(path: str | Path) -> Stamp:
-    """What changes when a file does, and can be had without reading it."""
+def stamp_of(path: str | Path) -> str | None:
+    """What changes when a file does, and can be had without reading it. None if the file has only just changed."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return "missing"
+    is_settled = abs(time.time() - status.st_ctime) > _SETTLED_AFTER_SECONDS
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}" if is_settled else None
 
 
 def digest_of_file(path: str | Path) -> str | None:
-    """The digest that `ImageReader.seen` would have for the file as it is now."""
+    """The digest that `ImageReader.take_seen` would have for the file as it is now."""
     try:
         return _digest(_read(Path(path)))
     except Unreadable:
         return None
 
 
-def digest_of_value(value: Any) -> str | None:
-    """The digest of a PIL image, or None for any other value."""
-    return _of_pixels(value).digest if isinstance(value, PIL.Image.Image) else None
+def digest_of_pixels(image: PIL.Image.Image) -> str:
+    """What stands for a PIL image in the digest of its row."""
+    try:
+        return _of_pixels(image).digest
+    except Unreadable as fault:
+        return str(fault)
 
 
 @lru_cache(maxsize=1024)  # Several questions about one image are usually neighbours.
-def _examine(path: Path, stamp: Stamp) -> tuple[str | None, Size | str]:
+def _examine(path: Path, stamp: str | None) -> tuple[str | None, Size | str]:
     """The file's digest, and its size or else its fault."""
     digest = None
     try:

@@ -5,11 +5,9 @@ the images' sizes. So blank stand-ins give a sample's exact tokens, and only loa
 """
 
 import copy
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 from textwrap import shorten
 from typing import Any, NamedTuple
 
@@ -41,15 +39,18 @@ class Shape(NamedTuple):
     after: int
 
 
-def load_processor(name: str | Path, arguments: Mapping[str, Any]) -> Any:
-    """The processor of a model's name or folder. Raises `ConfigError` with the cause alone."""
+def load_processor(name: str, arguments: Mapping[str, Any]) -> Any:
+    """The processor of a model's name or folder. That of a model for text alone is its tokenizer."""
     from transformers import AutoProcessor
 
     try:
         # Left unset, transformers would stop to ask at the terminal whether to run a repository's code.
-        return AutoProcessor.from_pretrained(str(name), **{"trust_remote_code": False, **arguments})
+        return AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **arguments})
     except Exception as error:  # The hub, the file readers and missing back ends share no narrower class.
-        raise ConfigError(shorten(str(error), 300).rstrip(".")) from error
+        raise ConfigError(
+            f"The processor of {name}, which images need, cannot be loaded: {shorten(str(error), 300).rstrip('.')}. "
+            "Set data.processor to the name or folder of a model that reads images."
+        ) from error
 
 
 class Processor:
@@ -69,7 +70,6 @@ class Processor:
         self.processor, self.tokenizer, self._kwargs = processor, processor.tokenizer, dict(kwargs or {})
         self._texts: dict[tuple[Size, ...], tuple[str, ...]] = {}
         self._shapes: dict[str, Shape] = {}
-        self._process = os.getpid()
         self._check_kwargs()
         try:
             self.image_token = str(processor.image_token)
@@ -153,9 +153,6 @@ class Processor:
         return inputs
 
     def _call(self, images: Sequence[Sequence[Any]], *, around: str = " ", **options: Any) -> Any:
-        if os.getpid() != self._process:
-            self._process = os.getpid()
-            torch.set_num_threads(1)  # A forked process has lost its parent's threads, and would wait for them.
         texts = [around + around.join([self.image_token] * len(own)) + around for own in images]
         return self.processor(text=texts, images=[*map(list, images)], **copy.deepcopy(self._kwargs), **options)
 
@@ -164,7 +161,12 @@ class Processor:
             torch.empty(3, height, width, dtype=torch.uint8, device="meta") if on_meta else _white((width, height))
             for width, height in sizes
         ]
-        (found,) = self._call([stand_ins], return_text_replacement_offsets=True)["text_replacement_offsets"]
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # A forked process has lost its parent's threads, and would wait for them.
+        try:
+            (found,) = self._call([stand_ins], return_text_replacement_offsets=True)["text_replacement_offsets"]
+        finally:
+            torch.set_num_threads(threads)
         if len(found) != len(sizes):
             raise ValueError(f"{len(sizes)} image(s) gave {len(found)} replacement(s)")
         return tuple(each["replacement"] for each in found)

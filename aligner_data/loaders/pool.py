@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import accumulate, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,19 +15,33 @@ from aligner_data.errors import ConfigError
 from aligner_data.loaders.collators import ItemCollator, TokenCollator
 from aligner_data.loaders.planner import Plan
 
+if TYPE_CHECKING:
+    from aligner_data.loaders.images import ImageCollator
+
 _LOOK_AHEAD_STEPS, _LOOK_AHEAD_TOKENS = 16, 2**18
 
 
 class Pool:
     """The dataset behind every loader of a `DataModule`. A spawned worker gets this, and maps the cache itself."""
 
-    def __init__(self, corpus: Corpus, layout: Layout, collate_fn: Callable[..., Any] | None) -> None:
+    def __init__(self, corpus: Corpus, layout: Layout, collate_fn: Callable[..., Any] | None, ranks: int) -> None:
         numbers = {name: number for number, name in enumerate(corpus.sources)}
         specs = [*corpus.training, *corpus.validation.values()]
         datasets = {numbers[spec.name]: spec.dataset for spec in specs if spec.dataset is not None}
         if collate_fn is not None and not datasets:
             raise ConfigError("collate_fn applies to a torch Dataset, and no source is one. Use data.layout instead.")
-        tokens = TokenCollator({numbers[name]: each for name, each in corpus.tokenized.items()}, corpus.task, layout)
+        sources = {numbers[name]: each for name, each in corpus.tokenized.items()}
+        tokens = TokenCollator(sources, corpus.task, layout)
+        self.images: ImageCollator | None = None
+        # Text alone needs no positions in three dimensions, and so can be packed for any model.
+        if corpus.processor and (corpus.has_images or not layout.pack_to):
+            from aligner_data.loaders import images
+
+            readers = {numbers[name]: each for name, each in corpus.readers.items()}
+            blanks = ranks > 1 and corpus.has_images
+            tokens = self.images = images.ImageCollator(
+                sources, corpus.task, layout, readers, corpus.processor, blanks=blanks
+            )
         items = ItemCollator(datasets, collate_fn, layout)
         self.names = np.array(list(numbers), object)
         self.collators = [items if number in datasets else tokens for number in numbers.values()]

@@ -69,7 +69,7 @@ class Run:
         )
         sizes.check_that_samples_fit_a_pack(self.corpus, self.layout)
         self.budget = sizes.token_budget(config, self.layout, topology.dp_size)
-        self.pool = Pool(self.corpus, self.layout, collate_fn)
+        self.pool = Pool(self.corpus, self.layout, collate_fn, topology.dp_size)
         self.planner = Planner(
             layout=self.layout,
             first_indices=self.pool.first_indices,

@@ -71,6 +71,8 @@ class StepLoader(DataLoader[Batch]):
     def __init__(self, sampler: StepSampler, num_workers: int, pin_memory: bool) -> None:
         pool: Any = sampler.steps.run.pool
         options: dict[str, Any] = {"num_workers": num_workers, "pin_memory": pin_memory}
+        if num_workers and sampler.steps.run.corpus.has_images:
+            options["prefetch_factor"] = 1  # A step's pixels may take gigabytes.
         super().__init__(pool, batch_sampler=sampler, collate_fn=_already_collated, **options)
 
     def __reduce__(self) -> tuple[Callable[..., "StepLoader"], tuple[Any, ...]]:

@@ -17,6 +17,7 @@ class Dpo(Task):
     also_serves = ("rm", "reward", "reward_model", "preference", "orpo", "simpo", "cpo", "ipo", "rpo")
     judges_replies = True
     sequence_names = ("chosen", "rejected")
+    takes_images = True
     reading = Reading(task=name, takes="pair", detected=("preference",), nearest="preference")
     # A pair is compared on its replies alone.
     encoding = EncodingRules(task=name, is_pair=True, train_on={"all": "assistant"})

@@ -22,6 +22,7 @@ class Ppo(Task):
     why_not_packed = "generation needs a row a prompt"
     compares_extras = True  # they hold the answer that the reward is taken from
     sequence_names = ("prompt",)
+    takes_images = True
     reading = Reading(
         task=name,
         takes="prompt",

@@ -13,6 +13,7 @@ class Sft(Task):
 
     name = "sft"
     also_serves = ("pretrain", "pt", "cpt", "chat", "instruct", "lm")
+    takes_images = True
     reading = Reading(
         task=name,
         takes="reply",

@@ -44,6 +44,7 @@ class Task:
         use: What the model does with the sequences, which decides the tensors that a layout makes.
         why_not_packed: The reason, if the task cannot be packed.
         judges_replies: Whether rows with one prompt are several judgements, which `deduplicate=prompt` would lose.
+        takes_images: Whether its rows may hold images.
         compares_extras: Whether rows that differ only in their extras are different samples.
     """
 
@@ -55,6 +56,7 @@ class Task:
     use: ClassVar[Use] = "predict"
     why_not_packed: ClassVar[str | None] = None
     judges_replies: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = False
     compares_extras: ClassVar[bool] = False
 
     def sample(self, example: Example, encoded: Encoded) -> Sample:

@@ -37,7 +37,7 @@ def train(data: DataModule, config: TrainingConfig) -> bool:
     # First of all, as ranks that differ could fail below on some ranks only, or leave the others waiting.
     data.check_ranks(data.initial_state())
     check_trainable(data.config)
-    _refuse_torch_datasets(data)
+    _refuse_all_but_text(data)
     objective = _build_objective(data, config)
     optimizer = Optimizer(objective.modules.to(ranks.device()), config)
     folder = RunFolder(data, config, objective.modules, optimizer)
@@ -141,12 +141,17 @@ class _Loop:
         return min(end, self._last_step) - state.step
 
 
-def _refuse_torch_datasets(data: DataModule) -> None:
+def _refuse_all_but_text(data: DataModule) -> None:
     for source, report in data.report().items():
         if report["tokens"] is None:
             raise ConfigError(
                 f"The source {source} is a torch Dataset, whose items aligner-data train cannot read. "
                 "Give a file or `records`, or use the DataModule in your own loop."
+            )
+        if "images" in report:
+            raise ConfigError(
+                f"The source {source} has images, and aligner-data train trains only models for text. Use "
+                "with_data_module, or the DataModule in your own loop."
             )
 
 

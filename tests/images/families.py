@@ -7,6 +7,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from aligner_data import DataModule, Topology
+
 FAMILIES = ("llava", "llava_next", "idefics3", "qwen2_5_vl", "gemma3", "llava_onevision")
 # Like LLaVA 1.5's: it takes no string, puts the images first, ends each text in a space and writes no BOS.
 LLAVA_TEMPLATE = (
@@ -142,3 +144,28 @@ def model(family, seed=0):
         if parameter.ndim > 1:
             torch.nn.init.normal_(parameter, std=0.2)
     return made
+
+
+def module(family, rows, *, rank=0, ranks=1, **keys):
+    """`rows` are records or a path. `train` or `blend` among the keys replaces them."""
+    train = {"train": {"records": rows} if isinstance(rows, list) else rows and str(rows)}
+    defaults = {"processor": processor(family), "global_batch_size": 6, "micro_batch_size": 3, "num_workers": 0}
+    if "global_batch_tokens" in keys:
+        del defaults["global_batch_size"]
+    return DataModule.from_config({**train, **defaults, **keys}, topology=Topology(rank, ranks))
+
+
+def epoch(data):
+    return list(data.train_dataloader(data.initial_state()))
+
+
+def by_the_processor(family, conversations, *, generation_prompt=False, **kwargs):
+    options = {"padding": True, "padding_side": "left" if generation_prompt else "right", **kwargs}
+    return processor(family).apply_chat_template(
+        conversations,
+        add_generation_prompt=generation_prompt,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=options,
+    )

@@ -172,7 +172,7 @@ def test_words_beside_a_tools_result_stay_the_users():
     ],
 )
 def test_what_is_not_text_makes_the_row_bad(message):
-    with pytest.raises(BadRow, match=r"the type .*Only"):
+    with pytest.raises(BadRow, match=r"the type .*Only|is an image"):
         example_of({"messages": [message, assistant("a")]})
 
 

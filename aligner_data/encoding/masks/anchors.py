@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow
-from aligner_data.reading.records.images import IMAGE
+from aligner_data.reading.records.example import IMAGE
 
 CONTENT, REASONING, CALL, OPEN, CLOSE = "c", "r", "t", "o", "e"
 # Lower-case letters and digits pass unchanged through JSON and XML escaping.

@@ -9,7 +9,7 @@ from aligner_data.encoding.masks.anchors import CALL, CONTENT, REASONING, Anchor
 from aligner_data.encoding.templates.reasoning import split_inline
 from aligner_data.encoding.templates.trace import observe
 from aligner_data.errors import BadRow, setting
-from aligner_data.reading.records.images import IMAGE
+from aligner_data.reading.records.example import IMAGE
 
 EARLIER_REASONING = "earlier reasoning stripped by the template"
 LAST_REASONING = "reasoning of the last reply left out by the template"

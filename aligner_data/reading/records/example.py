@@ -2,7 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aligner_data.images.image import Image
+
+IMAGE = "\U0010feff"  # a private-use character, which stands in a side's text for each of its `images`
 
 
 @dataclass(slots=True)
@@ -29,6 +34,7 @@ class Chat:
     ends_open: bool = False
     # A flag in the row asks for loss on a message that is no reply.
     asks_loss_on_prompt: bool = False
+    images: tuple["Image", ...] = ()
 
     def is_blank_at(self, indices: Iterable[int]) -> bool:
         """Whether none of these messages holds text, reasoning or a tool call."""
@@ -45,6 +51,7 @@ class Plain:
 
     prompt: str
     completion: str = ""
+    images: tuple["Image", ...] = ()
 
 
 @dataclass(slots=True)

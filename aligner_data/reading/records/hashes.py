@@ -51,10 +51,13 @@ def content_hash(parts: Parts) -> int:
                         texts += (message.get("reasoning_content", ""), to_json([*map(message.get, _CALL_KEYS)]))
                 if side.untrained or side.tools or side.untrained_ranges or side.template_kwargs or side.ends_open:
                     texts += _settings_of(side)
+                if side.images:
+                    texts += [image.digest for image in side.images]
             elif isinstance(side, Plain):
                 # As the turns that they could be, so that string_prompts moves no row across the hold-out.
                 for role, text in (("user", side.prompt), ("assistant", side.completion)):
                     texts += [role, text] if text else []
+                texts += [image.digest for image in side.images]
             elif isinstance(side, Tokens):
                 texts += (ids_as_text(side.ids), "" if side.loss_mask is None else side.loss_mask.tobytes().hex())
         if part.values:
@@ -101,6 +104,7 @@ def turns_hash(parts: Parts) -> int:
             messages = _as_messages(part.sides[0])
             for message in [each for each in messages if each["role"] in PROMPT_ROLES] or messages:
                 texts += (message["role"].replace("developer", "system").encode(), _normalised(message["content"]))
+            texts += [image.digest.encode() for image in getattr(part.sides[0], "images", ())]
     return stable_hash(b"\0".join(texts))
 
 

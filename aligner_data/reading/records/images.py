@@ -1,3 +1,130 @@
-"""Finds a row's images, and their places in its texts."""
+"""Finds a row's images, and their places in its texts.
 
-IMAGE = "\U0010feff"  # a private-use character, which stands in an example's text where an image is
+While a row is built, an image that came in a content part is a character of its own, so that two sides share a prompt
+only if they share its images. Then every place becomes `IMAGE`, and each side lists its images in order.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from aligner_data.errors import BadRow, ConfigError, show
+from aligner_data.reading.records.example import IMAGE, Chat, Example, Plain, Side
+from aligner_data.reading.records.rules import Findings
+from aligner_data.reading.records.values import is_empty, written_out
+
+if TYPE_CHECKING:
+    from aligner_data.images.image import Image
+
+IMAGE_PARTS = ("image", "image_url", "input_image")
+MARKER = "<image>"
+_FIRST_NUMBERED, _MOST_IMAGES = 0x10E000, 4096
+_PLACE = re.compile(f"{MARKER}|[{IMAGE}{chr(_FIRST_NUMBERED)}-{chr(_FIRST_NUMBERED + _MOST_IMAGES - 1)}]")
+# Where a part has its image: in transformers, and at OpenAI, Anthropic, Amazon and Google.
+_HOLDERS = ("image", "image_url", "url", "path", "base64", "source", "data", "fileuri", "file_uri", "uri", "s3location")
+
+
+class ImagesFound(ConfigError):
+    """A row has an image, and its source has not been told whether the model reads images."""
+
+
+def place_of_part(part: Mapping[str, Any], what: str, found: Findings) -> str:
+    """The character that stands for a content part's image. One with no image of its own takes the row's next."""
+    if "file_id" in part:
+        raise BadRow(f"{what} names a file at OpenAI, and nothing that a row names is fetched. Give the image itself.")
+    value: Any = part
+    while isinstance(value, Mapping) and is_empty(value.get("bytes")):
+        inner = {str(key).lower(): each for key, each in value.items() if not is_empty(each)}
+        value = next((inner[key] for key in _HOLDERS if key in inner), None)
+    return place_of(value, what, found)
+
+
+def place_of(value: Any, what: str, found: Findings) -> str:
+    """The character that stands for this image, or for the next of the row's column if `value` is None."""
+    reader = found.rules.images
+    if reader is None:
+        raise ImagesFound(f"{what} is an image.")
+    if isinstance(reader, str):
+        raise BadRow(f"{what} is an image, and {reader}")
+    if found.images is None:
+        found.images = []
+    if value is None:
+        return IMAGE
+    image = reader.read(value, found.rules.image_folder)
+    digests = [each.digest for each in found.images]
+    if image.digest not in digests:
+        if len(digests) == _MOST_IMAGES:
+            raise BadRow(f"the row has more than {_MOST_IMAGES:,} images.")
+        found.images.append(image)
+    return chr(_FIRST_NUMBERED + [*digests, image.digest].index(image.digest))
+
+
+def listed_images(value: Any) -> list[Any]:
+    """The images in a cell, which holds one or a list of them."""
+    value = (written_out(value) or value) if isinstance(value, str) and value[:1] in "[{" else value
+    values = list(value) if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O" else [value]
+    return [each for each in values if not is_empty(each) and not (isinstance(each, str) and each == "[]")]
+
+
+def has_places(side: Side) -> bool:
+    """Whether the side's text says where an image stands."""
+    return any(MARKER in text or IMAGE in text for text in _texts(side))
+
+
+def with_images(example: Example, values: list[Any], column: str, found: Findings) -> None:
+    """Gives each side its images. `values` are those of the row's `column`."""
+    given = [place_of_part({"image": each}, f"the value of the column {show(column)}", found) for each in values]
+    if not (type(first := example.sides[0]) is Chat or (type(first) is Plain and first.prompt)):
+        raise BadRow("the row has images, but no prompt for them to stand in. Give it messages, or a prompt.")
+    example.sides = tuple(_placed(side, given, column, found.images or []) for side in example.sides)
+    side: Any = example.sides[0]
+    texts = _texts(side)[: (_first_question(side) or 0) + 1]
+    asked_about = side.images[: "".join(texts).count(IMAGE)]
+    example.hashed_prompt = " ".join([texts[-1].replace(IMAGE, " "), *(image.digest for image in asked_about)])
+
+
+def _placed(side: Any, given: list[str], column: str, images: list["Image"]) -> Side:
+    texts, ranges = _texts(side), dict(getattr(side, "untrained_ranges", None) or {})
+    places = [place for text in texts for place in _PLACE.findall(text) if given or place != MARKER]
+    open_places = sum(place in (MARKER, IMAGE) for place in places)
+    if given and not places:
+        if (first := _first_question(side)) is None:
+            raise BadRow(f"the row has images, but no user turn for them to stand in. Mark their places with {MARKER}.")
+        texts[first] = "".join(given) + texts[first]
+        if first in ranges:
+            ranges[first] = [(start + len(given), end + len(given)) for start, end in ranges[first]]
+    elif open_places != len(given) and places != given:  # Some data sets list the images of their parts once more.
+        raise BadRow(
+            f"the row has {len(given)} image(s) in the column {show(column)}, but {open_places} place(s) for them. "
+            f"Give each one {MARKER} or one image part, or have none of those."
+        )
+    own, remaining = [], iter(given)
+
+    def mark(match: re.Match[str]) -> str:
+        place = next(remaining, match[0]) if match[0] in (MARKER, IMAGE) else match[0]
+        if place == MARKER or ord(place) - _FIRST_NUMBERED >= len(images):
+            return place
+        own.append(images[ord(place) - _FIRST_NUMBERED])
+        return IMAGE
+
+    marked = [_PLACE.sub(mark, text) for text in texts]
+    if type(side) is Plain:
+        return Plain(marked[0], marked[1], tuple(own))
+    for index, spans in ranges.items() if given else ():
+        before = texts[index].count
+        ranges[index] = [tuple(edge - (len(MARKER) - 1) * before(MARKER, 0, edge) for edge in each) for each in spans]
+    messages = [message | {"content": text} for message, text in zip(side.messages, marked, strict=True)]
+    return replace(side, messages=messages, untrained_ranges=ranges or None, images=tuple(own))
+
+
+def _texts(side: Side) -> list[str]:
+    if isinstance(side, Chat):
+        return [message["content"] for message in side.messages]
+    return [side.prompt, side.completion] if isinstance(side, Plain) else []
+
+
+def _first_question(side: Chat | Plain) -> int | None:
+    if isinstance(side, Plain):
+        return 0
+    return next((index for index, message in enumerate(side.messages) if message["role"] == "user"), None)

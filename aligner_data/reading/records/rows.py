@@ -22,6 +22,7 @@ from aligner_data.reading.records.schemas.detection import FileSchema
 from aligner_data.reading.records.translate import Translator
 from aligner_data.reading.records.unread.adopted import adopt, with_reasoning_column
 from aligner_data.reading.records.unread.looks import look_at_unread
+from aligner_data.reading.records.unread.pictures import adopt_images
 from aligner_data.reading.records.unread.verdicts import vote_on_label
 from aligner_data.reading.records.values import is_empty
 from aligner_data.reading.records.vendors.interface import Fields
@@ -96,6 +97,8 @@ class RowReader:
         self, example: Example, usual: Fields, row: Mapping[str, Any], binding: Binding, found: Findings
     ) -> Example:
         """Adds the label, the source's defaults and what was found, and lets the remaining row rules act."""
+        if found.images is not None or binding.watched or "images" in usual:
+            adopt_images(example, row, binding, found)
         first, rules = example.sides[0], self.rules
         if binding.unread and type(first) is Chat and first.messages[-1]["role"] != "assistant":
             self._refuse_reply_column(row, binding)
@@ -111,7 +114,7 @@ class RowReader:
             for side in example.sides:
                 if type(side) is Chat:
                     side.template_kwargs, side.asks_loss_on_prompt = found.template_kwargs or None, asks
-        if found.joined_parts and type(first) is Chat:
+        if found.joined_parts and type(first) is Chat and not first.images:
             example.hashed_prompt = _first_question(first, found.joined_parts)
         if self.defaults:
             example.own_sides = self._repaired(example.sides, example.values, Findings(rules))

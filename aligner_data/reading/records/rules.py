@@ -4,9 +4,13 @@ A rule finds something in a row, and then acts or, under rules version 1, does n
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, setting
+
+if TYPE_CHECKING:
+    from aligner_data.images.image import Image, ImageReader
 
 
 class ModelFormat(NamedTuple):
@@ -26,6 +30,8 @@ class Rules:
     ignore: frozenset[str]  # the columns and message keys that are only metadata, in lower case
     has_loss: bool  # some tokens carry loss, so loss flags matter
     model: ModelFormat
+    images: "ImageReader | str | None" = None  # or why they cannot be read, or None until a row has one
+    image_folder: Path | None = None
 
     def refuse(self, problem: str, *keys: str) -> None:
         """Makes the row bad if the rules act. `keys` are those that the user could declare to be metadata."""
@@ -53,4 +59,5 @@ class Findings:
     asks_loss_on_prompt: bool = False
     read_columns: tuple[str, ...] = ()  # those that were read although the schema has no field for them
     joined_parts: tuple[list[str], ...] = ()  # the texts of each content whose parts got line breaks between them
+    images: list["Image"] | None = None  # the distinct ones, if the row has a place for any
     votes: dict[str, int] = field(default_factory=dict)

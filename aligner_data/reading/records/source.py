@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from itertools import chain
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from aligner_data.errors import BadRow, ConfigError, DataError, Dropped, setting, show, suggest
 from aligner_data.reading.files.limits import MAX_VALUES, check_row
@@ -24,8 +25,11 @@ from aligner_data.reading.records.translate import usual_tools
 from aligner_data.reading.records.values import as_list, check_json_in_strings, is_empty
 from aligner_data.reading.records.vendors import VENDOR_SCHEMAS
 
+if TYPE_CHECKING:
+    from aligner_data.images.image import Image, ImageReader
+
 # Part of every cache key. Raise it with any change that can alter an example, a note or a drop.
-_VERSION = 2
+_VERSION = 3
 _ROWS_TO_TRANSFORM_AGAIN = 16
 _NOT_PURE = (
     "A transform runs more than once on a row, and in several processes, so it must not be random or remember the rows "
@@ -56,6 +60,7 @@ class Source(RecordReader):
         ignore: Collection[str] = (),
         rules_version: int = 2,
         hold_out_by: str | None = None,
+        image_folder: str | None = None,
         **files: Any,
     ) -> None:
         if schema is not None and schema not in (names := (*SCHEMAS, *VENDOR_SCHEMAS)) and schema != PREPARED:
@@ -69,6 +74,8 @@ class Source(RecordReader):
         self.hold_out_by = None if hold_out_by == "row" or (hold_out_by == "prompt" and not transform) else hold_out_by
         self._defaults = _checked_defaults(system, tools, name)
         self._paths = [key for key in self.columns.values() if "." in key]
+        self._image_folder = image_folder
+        self._images: ImageReader | str | None = "the run has no processor for images."
         self._readers: dict[tuple[int, str], RowReader] = {}
         known_columns = HEADER_NAMES.union(map(folded, self.columns.values()))
         super().__init__(name=name, known_columns=known_columns, rules_version=rules_version, **files)
@@ -106,6 +113,38 @@ class Source(RecordReader):
             assign_group(origins, parts, self.hold_out_by)
         return parts
 
+    def read_images(self) -> None:
+        """Read them from now on. Until then, they are refused."""
+        from aligner_data.images.image import ImageReader
+
+        self._images, self._readers = ImageReader(rows_stay=self.keeps_images), {}
+
+    def refuse_images(self, reason: str | None) -> None:
+        """Make each row with an image bad for this reason. With None, the first raises `ImagesFound` instead."""
+        self._images, self._readers = reason, {}
+
+    @property
+    def image_reader(self) -> "ImageReader | None":
+        """What reads the rows' images, if they are read."""
+        return None if isinstance(self._images, str) else self._images
+
+    @property
+    def keeps_images(self) -> bool:
+        """Whether `images_of` can give the images that are no files, so that the cache needs no copy of them."""
+        return self.records is not None and self.transform is None
+
+    def images_of(self, row: int, reading: Reading) -> dict[str, "Image"]:
+        """The images of a row in memory, by their digests."""
+        parts = self.examples(next(self.read_records(row, row + 1)), reading)
+        sides = [side for part in parts if isinstance(part, Example) for side in part.sides]
+        return {image.digest: image for side in sides for image in getattr(side, "images", ())}
+
+    def folder_of_images(self, file: int) -> Path | None:
+        """Where a file's relative paths start. A remote file has no such folder of its own."""
+        if self._image_folder is not None or self.records is not None:
+            return Path(self._image_folder or ".").absolute()
+        return (path := self.files[file].local_path) and path.parent
+
     def details_hash(self, parts: hashes.Parts) -> int:
         """What `content_hash` leaves out of a row."""
         return hashes.details_hash(parts, self.ignore)
@@ -122,6 +161,7 @@ class Source(RecordReader):
             "ignore": sorted(self.ignore),
             "rules_version": self.rules_version,
             "hold_out_by": self.hold_out_by,
+            "images": self.image_reader is not None or self._images,
         }
 
     def detected(self, file: int, reading: Reading) -> dict[str, Any] | None:
@@ -167,7 +207,14 @@ class Source(RecordReader):
         reader = self._readers[file, reading.task] = self.row_reader(
             schema,
             reading,
-            Rules(act=self.rules_version > 1, ignore=self.ignore, has_loss=has_loss, model=self.model),
+            Rules(
+                act=self.rules_version > 1,
+                ignore=self.ignore,
+                has_loss=has_loss,
+                model=self.model,
+                images=self._images,
+                image_folder=self.image_reader and self.folder_of_images(file),
+            ),
             string_prompts=self.string_prompts,
             cells_are_strings=self.cells_are_strings(file),
             defaults=self._defaults,

@@ -6,6 +6,7 @@ from typing import Any
 from aligner_data.errors import BadRow, show
 from aligner_data.reading.records.chat.keys import FLAG_KEYS, RANGE_KEYS, SKIP_KEYS, TEXT_PARTS, TRAIN_KEYS
 from aligner_data.reading.records.chat.messages import Turn, kind_and_value
+from aligner_data.reading.records.images import IMAGE_PARTS
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.values import as_flag, as_list, as_object, by_lower_case_keys, is_empty
 
@@ -73,6 +74,8 @@ def _ranges_of_parts(parts: list[dict[str, Any]], switches: list[bool], where: s
             end = start + len(str(value))
             ranges += [] if is_on or start == end else [(start, end)]
             start = end
+        elif kind in IMAGE_PARTS:
+            start += 1
         elif any(switches):
             refuse_if_off(part, f"the {kind} part of {where}", rules)
     return ranges

@@ -17,12 +17,14 @@ from aligner_data.reading.records.chat.keys import (
     WEIGHT_KEYS,
 )
 from aligner_data.reading.records.chat.tools import as_json_text, read_tool_calls, read_tools
+from aligner_data.reading.records.images import IMAGE_PARTS, listed_images, place_of_part
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.values import as_flag, as_list, as_text, by_lower_case_keys, is_empty
 
 _MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 _SELDOM_KEYS = frozenset({*MEDIA_KEYS, *WEIGHT_KEYS, "tools", "functions"})
+_IMAGE_KEYS = ("image", "images", "image_url")  # on a message, as Ollama has them
 _RESHAPE = "If the rows have a shape of their own, turn them into messages with data.transform."
 
 
@@ -70,6 +72,9 @@ def read_turn(fields: dict[str, Any], where: str, found: Findings) -> Turn:
         content, reasoning_in_parts, calls_in_parts = content_parts(content, where, found, has_offsets=has_offsets)
         reasoning, calls = reasoning or reasoning_in_parts, calls + calls_in_parts
 
+    for key in _IMAGE_KEYS if not _SELDOM_KEYS.isdisjoint(fields) else ():
+        images = [{"image": each} for each in listed_images(fields.get(key))]
+        content = "".join(place_of_part(each, f'the "{key}" of {where}', found) for each in images) + content
     if role != "assistant" and (calls or reasoning):
         raise BadRow(f"{where} has the role {role}, but only an assistant has tool calls or reasoning.")
     message: dict[str, Any] = {"role": roles_under(found.rules).get(name, role), "content": content}
@@ -128,8 +133,11 @@ def content_parts(
             reasoning += as_text(value, f"the reasoning in {what}")
         elif kind in (*CALL_ROLES, "tool_use"):
             calls += read_tool_calls(part if value is None else value, where)
+        elif kind in IMAGE_PARTS:
+            texts.append(place_of_part(part, what, found))
+            is_one_text = True
         else:
-            raise BadRow(f"{what} has the type {show(kind)}. Only text, reasoning and tool_call parts can be read.")
+            raise BadRow(f"{what} has the type {show(kind)}. Only text, images, reasoning and calls can be read.")
     texts = [text for text in texts if text]
     if is_one_text or len(texts) < 2:
         return "".join(texts), reasoning, calls
@@ -138,10 +146,10 @@ def content_parts(
 
 
 def _read_seldom_keys(fields: dict[str, Any], where: str, found: Findings) -> bool:
-    """Refuses media, takes a list of tools out of the message, and says whether its weight leaves it trained."""
+    """Refuses audio and video, takes out a list of tools, and says whether the message's weight leaves it trained."""
     for key in MEDIA_KEYS:
-        if key in fields and not is_empty(fields[key]):
-            raise BadRow(f'{where} has "{key}". Only text can be read, and the replies may make no sense without it.')
+        if key in fields and not (found.rules.act and key in _IMAGE_KEYS) and not is_empty(fields[key]):
+            raise BadRow(f'{where} has "{key}", which cannot be read, and the replies may make no sense without it.')
     for key in ("tools", "functions"):
         if tools := read_tools(fields.get(key)):
             if not found.rules.act:

@@ -29,9 +29,10 @@ NAMES = {
     "seq_lengths": ("seq_lengths", "seq_start_id"),
     "passage": ("passage",),
     "reasoning": ("reasoning",),
+    "images": ("images",),
 }
 # A column's name does not prove that it is one of these, so they are read only where `data.columns` names them.
-NAMED_ONLY = ("passage", "reasoning")
+NAMED_ONLY = ("passage", "reasoning", "images")
 COLUMN_NAMES = frozenset(name for names in NAMES.values() for name in names)
 # The names by which a table's header is told from a title above it.
 HEADER_NAMES = COLUMN_NAMES.difference(NAMED_ONLY)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from aligner_data.reading.records.lookup import folded
 
-_MEDIA = r"(image|img|picture|photo|audio|video)s?(_(path|url|file|name|bytes|base64)s?)?|decoded_image|image_?\d"
+_MEDIA = r"(image|img|picture|photo|audio|video)s?(_(path|url|file|name|bytes|base64)s?)?"
+_MEDIA += r"|(decoded|rejected)_images?|image_?\d"
 _MASK = r"(loss|train|message|turn)_(masks?|weights)|loss_.*(spans|ranges)|mask(ed|ing)?_spans|trainable|train_on_turns"
 _SPANS = "answer|completion|context|prompt|response"
 # Where a name fits two kinds, the first counts.

@@ -125,7 +125,7 @@ class _Look:
         return not holds(whole, value)
 
     def media(self, key: str, value: Any) -> bool:
-        return bool(_MEDIA_MARKER.search(self.prompt)) or (not self._is_document and _is_media(parsed(value)))
+        return bool(_MEDIA_MARKER.search(self.prompt)) or (not self._is_document and is_media(parsed(value)))
 
     def speaker(self, key: str, value: Any) -> bool | None:
         name = folded(value.get("role") if isinstance(value, Mapping) else value)
@@ -208,13 +208,14 @@ def _options(value: Any, expression: str) -> tuple[list[Any], str]:
     return [str(each) if type(each) in (int, float) else each for each in value], expression
 
 
-def _is_media(value: Any) -> bool:
+def is_media(value: Any) -> bool:
+    """Whether the value is an image, a sound or a video, or names a file of one."""
     if isinstance(value, str):
         return bool(_MEDIA_NAME.fullmatch(value.strip()[:2000]))
     if isinstance(value, Mapping):
-        return "array" in value or any(map(_is_media, value.values()))
+        return "array" in value or any(map(is_media, value.values()))
     if isinstance(value, list | tuple):
-        return any(isinstance(each, float | list) or _is_media(each) for each in value[:10])
+        return any(isinstance(each, float | list) or is_media(each) for each in value[:10])
     if isinstance(value, numpy.ndarray):
-        return value.dtype.kind != "O" or _is_media(value.tolist())
+        return value.dtype.kind != "O" or is_media(value.tolist())
     return value is not None and not isinstance(value, int | float | numpy.generic)  # bytes, or a decoded object

@@ -42,8 +42,9 @@ _PROBLEMS = {
         "my_data.py:\n{imports}def with_choices(row):\n    {detail}\n    return row\n"
     ),
     "media": (
-        "holds images, audio or video, which cannot be read, so the model would learn to answer without them. Drop "
-        "these rows with data.transform."
+        "holds images, audio or video that are not read, so the model would learn to answer without them. Images need "
+        "a model's data.processor, data.task=sft, dpo or ppo, data.layout=huggingface, and a prompt beside the column "
+        "images, image or that of data.columns.images. Drop rows with audio or video with data.transform."
     ),
     "speaker": (
         "names a speaker, so each row is one message and no document. Gather each conversation's rows into one row of "

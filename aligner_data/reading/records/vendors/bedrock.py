@@ -68,6 +68,8 @@ def _typed(block: Fields, what: str) -> Fields:
         return {"type": "thinking", "text": _inner(reasoning, "reasoningtext", what).get("text")}
     if "guardcontent" in block:
         return {"type": "text", "text": _inner(_inner(block, "guardcontent", what), "text", what).get("text")}
+    if "image" in block and not block.keys() & {"json", "text"}:
+        return {"type": "image", "image": block["image"]}
     if "json" in block:
         return {"type": "text", "text": as_json_text(block["json"], what)}
     return {"type": "text", **block} if "text" in block else {"type": next(iter(block), "empty")}

@@ -65,6 +65,10 @@ def _block(value: Any, what: str) -> Fields:
     if "text" in part:
         others = without(keys, "thought", "thoughtsignature", "thought_signature")
         return others | {"type": "thinking" if part.get("thought") is True else "text"}
+    for key in {"inlinedata", "filedata"} & part.keys():
+        blob = _in_one_case(part[key], f"the data in {what}")
+        medium = str(blob.get("mimetype")).partition("/")[0]
+        return blob | {"type": medium if medium in ("image", "audio", "video") else key}
     return {"type": next(iter(part), "empty")}
 
 
