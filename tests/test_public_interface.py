@@ -124,7 +124,7 @@ def test_the_attributes():
     assert set(data.report()["train"]) == {
         *("rows", "kept", "cut", "held_out", "dropped", "locations", "notes"),
         *("samples", "tokens", "loss_tokens", "dropped_parts", "unused_columns"),
-        *("held_out_share", "held_out_unused", "trained_prompts", "equal_rows"),
+        *("held_out_share", "held_out_unused", "trained_prompts", "equal_rows", "files_left_out"),
     }
     sharded = aligner_data.distribute(DataLoader(range(4)))
     assert (sharded.repeated_samples, sharded.consumed_samples_after(steps=2)) == (0, 2)

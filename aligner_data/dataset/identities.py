@@ -59,6 +59,10 @@ class Identities:
             with suppress(OSError):
                 write_array_file(path, {"identities": self._computed()}, {})
 
+    def is_numbered_like(self, kept: str, size: int) -> bool:
+        """Whether this is a whole torch Dataset, and an earlier version was one too."""
+        return self._is_whole_dataset and kept == digest(size)
+
     def earlier(self, kept: str, size: int) -> np.ndarray | None:
         """The list of an earlier version of the source, from the cache or because today's begins with it."""
         if kept == digest(size):  # a whole torch Dataset

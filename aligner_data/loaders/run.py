@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -55,12 +55,12 @@ class Run:
         self.validation_batch_size = config.validation_global_batch_size or config.global_batch_size
         validation_micro_batch_size = config.validation_micro_batch_size or config.micro_batch_size
         sizes.check_batch_sizes(config, topology.dp_size)
-        self.corpus = corpus or Corpus(config, saved=state and Timeline(state).settings_in_force)
+        self.corpus = corpus or Corpus(config, saved=Timeline(state).settings_in_force if state else None)
         self.config = config = self.corpus.config
         self.layout = LAYOUTS[config.layout](
             use=self.corpus.task.use,
             pad_id=self.corpus.pad_id,
-            max_length=config.max_length,
+            max_length=cast(int, config.max_length),
             pad_to_multiple_of=config.pad_to_multiple_of or 1,
             pack_to=config.pack_to,
             pack_fixed_shape=config.pack_fixed_shape,

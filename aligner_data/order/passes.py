@@ -90,9 +90,7 @@ class _Layer:
     """What one revision does to the pass before it. A place is a slot, counted from `first_slot`."""
 
     def __init__(self, before: Pass, revision: Revision, size: int, key: int | None) -> None:
-        old, new, lengths = np.frombuffer(revision.runs, np.int64).reshape(3, -1)
-        by_new = new.argsort()
-        self.to_new, self._to_old = _Runs(old, new, lengths), _Runs(new[by_new], old[by_new], lengths[by_new])
+        self.to_new, self._to_old = _runs_of(revision)
         self._slot = revision.slot
         gone = before.slots(self.to_new.left_out(revision.old_size)) - self._slot
         self._gone = Taken(np.sort(gone[gone >= 0]))
@@ -159,9 +157,17 @@ class _Runs:
         return np.repeat(self._ends - (gaps.cumsum() - gaps), gaps) + np.arange(gaps.sum())
 
 
-def gone_in(revision: Revision) -> np.ndarray:
-    """The old samples that a revision took away."""
-    return _Runs(*np.frombuffer(revision.runs, np.int64).reshape(3, -1)).left_out(revision.old_size)
+def _runs_of(revision: Revision) -> tuple[_Runs, _Runs]:
+    """The maps from old samples to new ones, and back."""
+    old, new, lengths = np.frombuffer(revision.runs, np.int64).reshape(3, -1)
+    by_new = new.argsort()
+    return _Runs(old, new, lengths), _Runs(new[by_new], old[by_new], lengths[by_new])
+
+
+def gone_and_added(revision: Revision, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The old samples that a revision took away, and those that it brought, of the `size` that it left."""
+    to_new, to_old = _runs_of(revision)
+    return to_new.left_out(revision.old_size), to_old.left_out(size)
 
 
 def _look_up(wanted: np.ndarray, ascending_keys: np.ndarray, values: np.ndarray, default: int) -> np.ndarray:

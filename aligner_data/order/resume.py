@@ -47,10 +47,11 @@ def resume(saved: DataState, data: Data, on_change: str) -> DataState:
         if not (each.follows_sizes and turn.counts_passes)
     ] or found
     risks = [*_hold_out_risks(before, now, revised)] if saved.step and before.settings.get("hold_out") else []
+    unknown = [name for name, each in revised.items() if each.state is None]
     if on_change == "error" and (unasked := [each for each in found if each.rule is Rule.IF_MEANT]):
-        raise _refusal(unasked, *_advice(before, now, revised), *risks)
-    if unknown := [name for name, each in revised.items() if each.state is None and on_change == "continue"]:
-        raise _refusal(found, _missing_list(unknown, saved))
+        raise _refusal(unasked, *_advice(before, now, revised), *_missing_list(unknown, saved), *risks)
+    if unknown:
+        raise _refusal(found, *_missing_list(unknown, saved))
 
     course = turn.course(now.course, sources)
     changes = (*before.changes, *((saved.step, each.text) for each in found))
@@ -127,9 +128,11 @@ def _refusal(found: list[Difference], *advice: str) -> ResumeError:
     return ResumeError(f"The saved state does not fit this data: {texts}. {' '.join(advice)}")
 
 
-def _missing_list(names: list[str], saved: DataState) -> str:
+def _missing_list(names: list[str], saved: DataState) -> Iterator[str]:
+    if not names:
+        return
     rules = f", with data.rules_version={saved.rules_version}" if saved.rules_version == 1 else ""
-    return (
+    yield (
         f"To tell which rows were drawn, it takes the old list of row hashes of source {' and source '.join(names)}, "
         f"which this cache lacks. Prepare the old data once with the same data.cache_dir{rules}, or restore this state "
         "on it. Or set data.on_change=restart, which starts the changed sources from their beginning, so that rows "

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from aligner_data.order.passes import Revision, gone_in
+from aligner_data.order.passes import Revision, gone_and_added
 from aligner_data.order.source import SourceOrder, SourceState
 
 
@@ -16,6 +16,8 @@ class SampleList(Protocol):
 
     @property
     def rows(self) -> np.ndarray: ...
+
+    def is_numbered_like(self, kept: str, size: int) -> bool: ...
 
     @property
     def has_parts(self) -> bool: ...
@@ -38,25 +40,28 @@ def revise(order: SourceOrder, pass_number: int, new: SourceState, samples: Samp
     slot, revisions = old.drawn - pass_number * old.size, old.revisions_of(pass_number)
     has_begun = bool(slot or revisions)
     state = with_exclusions(new._replace(drawn=pass_number * new.size), old.excluded_rows, samples)
-    if (before := samples.earlier(old.kept, old.size)) is None:
+    if samples.is_numbered_like(old.kept, old.size):
+        runs = np.array([[0], [0], [min(old.size, new.size)]], np.int64)  # a list of numbers could be huge
+    elif (before := samples.earlier(old.kept, old.size)) is not None:
+        runs = _runs_that_stay(before, samples.samples)
+    else:
         return Revised(None if has_begun else state)
-    runs = _runs_that_stay(before, samples.samples)
     revision = Revision(pass_number, slot, old.size, old.kept, runs.tobytes(), b"")
-    gone, added = gone_in(revision), new.size - int(runs[2].sum())
+    gone, added = gone_and_added(revision, new.size)
     trained = int((order.pass_of(pass_number).slots(gone) < slot).sum()) if not pass_number else len(gone)
-    returned, is_whole = _drawn_and_gone(order, revisions, samples) if added else ([], True)
+    returned, is_whole = _drawn_and_gone(order, revisions, samples) if len(added) else ([], True)
     if returned:
-        is_back = np.isin(samples.samples, np.concatenate(returned)) & ~np.isin(samples.samples, before)
-        revision = revision._replace(returned=np.flatnonzero(is_back).tobytes())
+        is_back = np.isin(samples.samples[added], np.concatenate(returned))
+        revision = revision._replace(returned=added[is_back].tobytes())
     if has_begun:
         revisions = (*revisions, revision)
         first_slot = order.pass_with(pass_number, revisions, new.size).first_slot
         state = state._replace(drawn=state.drawn + first_slot, revisions=revisions)
     unit, done = "sample" if samples.has_parts else "row", state.drawn - pass_number * new.size
     counts = (
-        f"{added} {unit}{' is' if added == 1 else 's are'} new, {len(gone)} {'is' if len(gone) == 1 else 'are'} gone, "
-        f"and {trained} of those had been trained on, which leaves {done} drawn and {new.size - done} to come in this "
-        "pass"
+        f"{len(added)} {unit}{' is' if len(added) == 1 else 's are'} new, {len(gone)} "
+        f"{'is' if len(gone) == 1 else 'are'} gone, and {trained} of those had been trained on, which leaves {done} "
+        f"drawn and {new.size - done} to come in this pass"
     )
     return Revised(state, counts, trained > 0, not is_whole)
 
@@ -71,6 +76,22 @@ def with_exclusions(state: SourceState, excluded_rows: bytes, samples: SampleLis
 
 def _runs_that_stay(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """The old starts, the new starts and the lengths of the runs of samples that both lists have."""
+    # Most changes leave both ends as they are, and comparing those is far cheaper than sorting them.
+    head = _equal_at_start(old, new)
+    tail = _equal_at_start(old[head:][::-1], new[head:][::-1])
+    middle = _matching_runs(old[head : len(old) - tail], new[head : len(new) - tail])
+    runs = np.c_[[0, 0, head], middle + np.array([[head], [head], [0]]), [len(old) - tail, len(new) - tail, tail]]
+    return runs[:, runs[2] > 0]
+
+
+def _equal_at_start(one: np.ndarray, other: np.ndarray) -> int:
+    count = min(len(one), len(other))
+    return int(np.append(one[:count] != other[:count], True).argmax())
+
+
+def _matching_runs(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    if not len(new):
+        return np.empty((3, 0), np.int64)
     old_order, new_order = old.argsort(), new.argsort()
     # With both sides sorted, the search reads memory in order, which is several times as fast.
     matches = new_order.take(new[new_order].searchsorted(old[old_order]), mode="clip")
@@ -87,8 +108,9 @@ def _drawn_and_gone(
 ) -> tuple[list[np.ndarray], bool]:
     """The identities of the samples that this pass drew and then lost, and whether all of them are known."""
     found, is_whole = [], True
+    sizes = [*(revision.old_size for revision in revisions[1:]), order.state.size]
     for number, revision in enumerate(revisions):
-        gone = gone_in(revision)
+        gone, _ = gone_and_added(revision, sizes[number])
         slots = order.pass_with(revision.pass_number, revisions[:number], revision.old_size).slots(gone)
         if len(drawn := gone[slots < revision.slot]):
             if (then := samples.earlier(revision.old_kept, revision.old_size)) is None:

@@ -33,6 +33,9 @@ def state_of(sizes, weights=None, *, batch_sizes=((0, 4),), last_batch="drop", e
 
 
 class NoList:
+    def is_numbered_like(self, kept, size):
+        return False
+
     def earlier(self, kept, size):
         return None
 

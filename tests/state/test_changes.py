@@ -4,13 +4,16 @@ import json
 import random
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
-from aligner_data import ConfigError, Cursor, DataError, ResumeError
+from aligner_data import ConfigError, Cursor, DataError, DataModule, ResumeError
 from aligner_data.order.timeline import Timeline
 from tests.modules import blend, chat, module, rows_for, saved, train
+from tests.stored.following import FOLDER as RELEASE
+from tests.stored.following import stored as stored_by_release
 
 
 def rest_of_epoch(data, state):
@@ -116,6 +119,27 @@ def test_a_torch_dataset_is_known_by_its_numbers(length):
     drawn, stored = halfway(0, **keys(20))
     rest = rest_of_epoch(*going_on(0, stored, **keys(length)))
     assert sorted(each.row for each in rest) == sorted({*range(length)} - {*drawn})
+
+
+def test_a_huge_torch_dataset_grows_without_a_list_of_its_numbers():
+    data = module(train={"dataset": range(10**12)})
+    stored = saved(data.skip(data.initial_state(), 10**10))
+    data, state = going_on(0, stored, train={"dataset": range(10**12 + 400)})
+    assert data.total_steps(1, state) == 10**12 // 4 + 100
+
+
+def test_a_run_that_the_release_saved_takes_a_change(tmp_path, monkeypatch):
+    case = stored_by_release("states.json")["strings"]
+    monkeypatch.chdir(shutil.copytree(RELEASE / "data", tmp_path / "data"))
+    before, file = DataModule.from_config(case["config"]), Path(case["config"]["train"])
+    old = file.read_text().splitlines()
+    left = rest_of_epoch(before, before.restore(case["state"]))
+    new = [json.dumps({"prompt": "New?", "completion": " Yes."}), *old[: left[0].row], *old[left[0].row + 1 :]]
+    file.write_text("\n".join(new))
+    data = DataModule.from_config({**case["config"], "on_change": "continue", "last_batch": "pad"})
+    rest = [new[each.row] for each in rest_of_epoch(data, data.restore(case["state"]))]
+    assert [line for line in rest if line != new[0]][: len(left) - 1] == [old[each.row] for each in left[1:]]
+    assert data.config.rules_version == 1 and rest.count(new[0]) == 1
 
 
 def test_an_epoch_of_several_passes_grows_by_the_passes_that_are_left():
