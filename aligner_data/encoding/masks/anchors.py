@@ -17,11 +17,12 @@ from aligner_data.reading.records.example import IMAGE
 
 CONTENT, REASONING, CALL, OPEN, CLOSE = "c", "r", "t", "o", "e"
 # Lower-case letters and digits pass unchanged through JSON and XML escaping.
-_SENTINEL = re.compile(r"zqxj7w([a-z])(\d+)n(\d+)w7jxqz")
+SENTINEL_START = "zqxj7w"
+_SENTINEL = re.compile(rf"{SENTINEL_START}([a-z])(\d+)n(\d+)w7jxqz")
 
 
 def _sentinel(kind: str, message: int = 0, number: int = 0) -> str:
-    return f"zqxj7w{kind}{message}n{number}w7jxqz"
+    return f"{SENTINEL_START}{kind}{message}n{number}w7jxqz"
 
 
 class Anchor(NamedTuple):

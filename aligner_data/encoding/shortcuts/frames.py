@@ -5,18 +5,18 @@ and notes, with slots where the contents were. A conversation is filled in only 
 recorded while the frame was learned (see `templates.trace`). Any other takes the slow path, which defines the result.
 """
 
-import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, groupby, pairwise
-from operator import itemgetter
+from itertools import accumulate, pairwise
 from typing import Any
 
+from aligner_data.encoding.masks.anchors import SENTINEL_START
 from aligner_data.encoding.masks.conversation import Conversation
 from aligner_data.encoding.masks.targets import Render
 from aligner_data.encoding.passage import Passage
 from aligner_data.encoding.shortcuts.shapes import Cutter, Shape, probe_of
+from aligner_data.encoding.templates.reasoning import THINK_END
 from aligner_data.encoding.templates.sandbox import as_json
 from aligner_data.encoding.templates.trace import (
     MARKER_START,
@@ -32,8 +32,8 @@ _SIGHTINGS_TO_LEARN = 3  # Learning costs about as much as this many conversatio
 _CHECKED_EVERY = 1024
 _MOST_FRAMES = 2048
 _MOST_COUNTED_SHAPES = 2**16
-# The slow path plants words that start with "zqx" in a conversation, and counts the tags that end its reasoning.
-_RESERVED = frozenset(["zqx", "</think>"])
+# The slow path plants sentinels in a conversation, and looks for the tag that ends its reasoning.
+_RESERVED = (SENTINEL_START, THINK_END)
 
 
 class Frames:
@@ -43,7 +43,6 @@ class Frames:
         self._render, self._render_traced = render, render_traced
         self._frames: dict[Shape, _Frame | None] = {}
         self._sightings: Counter[int] = Counter()
-        self._searches: dict[frozenset[str], list[tuple[str, Any]]] = {}
         self.opened: set[str] = set()  # the kinds of object that the template looks into
         self._filled = 0
 
@@ -105,22 +104,12 @@ class Frames:
             passages = self._render_traced(probe_of(shape, trace))
             if not trace.is_sound or trace.opened:
                 return None
-            return _Frame(passages, trace, self._searches_for(_RESERVED | trace.absent))
+            return _Frame(passages, trace)
         except (BadRow, Dropped, Untraceable):
             return None
         finally:
             current_trace.reset(token)
             self.opened |= trace.opened  # From here on, such objects are cut into smaller slots.
-
-    def _searches_for(self, needles: frozenset[str]) -> list[tuple[str, Any]]:
-        """For each first character, a search for the needles that start with it, as they are or as JSON has them."""
-        if needles not in self._searches:
-            spellings = sorted({*needles, *(as_json(needle)[1:-1] for needle in needles)})
-            self._searches[needles] = [
-                (initial, re.compile("|".join(map(re.escape, group))).search)
-                for initial, group in groupby(spellings, itemgetter(0))
-            ]
-        return self._searches[needles]
 
 
 class _Frame:
@@ -128,10 +117,11 @@ class _Frame:
 
     is_checked = False  # against the slow path, on a real conversation
 
-    def __init__(self, passages: list[Passage], trace: Trace, searches: list[tuple[str, Any]]) -> None:
+    def __init__(self, passages: list[Passage], trace: Trace) -> None:
         self._passages = [self._with_slots(passage, trace) for passage in passages]
         self._literals = list(trace.literals)[::-1]
-        self._derived, self._guards, self._searches = trace.derived, list(trace.guards.values()), searches
+        self._derived, self._guards = trace.derived, list(trace.guards.values())
+        self._absent = {text for needle in (*_RESERVED, *trace.absent) for text in (needle, as_json(needle)[1:-1])}
 
     @staticmethod
     def _with_slots(passage: Passage, trace: Trace) -> tuple[Any, list[tuple[int, int]], Passage]:
@@ -152,8 +142,8 @@ class _Frame:
         if self._derived:
             slots += [derive(self._literals, objects) for derive in self._derived]
         contents = "\0".join(slots)
-        for initial, search in self._searches:
-            if initial in contents and search(contents):  # The first test is many times quicker than the second.
+        for needle in self._absent:
+            if needle[0] in contents and needle in contents:  # The first test is many times quicker than the second.
                 return None
         texts = slots + self._literals
         try:
