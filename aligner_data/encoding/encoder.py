@@ -28,7 +28,7 @@ from aligner_data.reading.records.example import Chat, Example, Plain, Side, Tok
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong", "TooLong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 9
+VERSION = 10
 
 
 @dataclass(slots=True)
@@ -183,7 +183,7 @@ class Encoder:
 
         overlong = self.lengths.overlong
         # The error says how long the row is, and a document that is split is kept whole.
-        if overlong in (None, "error") or (overlong == "split" and _is_document(example.sides[0])):
+        if overlong in (None, "error") or (overlong == "split" and _is_document(example.sides[0], overlong)):
             return tokenize(passage)
         last = overlong == "truncate" and self._rules.prompt_only
         # Under BPE a word's end reaches only a few tokens back. Its start can shift every token, as in "aaaa".
@@ -230,7 +230,7 @@ class Encoder:
                 part((sequence,), passage.notes, 0 if passage is passages[-1] else None)
                 for passage, sequence in zip(passages, sequences, strict=True)
             ]
-        pieces = self.lengths.pieces(sequences[0]) if _is_document(first) else sequences
+        pieces = self.lengths.pieces(sequences[0]) if _is_document(first, self.lengths.overlong) else sequences
         notes = passages[0].notes if passages else ()
         return [part((piece,), notes, min(number, 1)) for number, piece in enumerate(pieces)]
 
@@ -291,5 +291,8 @@ class Encoder:
         return ids.astype(np.int32), np.array(tokens.loss_mask, dtype=bool)
 
 
-def _is_document(side: Side) -> bool:
-    return isinstance(side, Tokens) or (isinstance(side, Plain) and not side.prompt)
+def _is_document(side: Side, overlong: str | None) -> bool:
+    if isinstance(side, Tokens):
+        # Ids with a prompt would have their reply trained without it, so splitting them has to be asked for.
+        return overlong == "split" or side.loss_mask is None or bool(side.loss_mask[1:].all())
+    return isinstance(side, Plain) and not side.prompt

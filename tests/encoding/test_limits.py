@@ -48,6 +48,12 @@ def test_with_overlong_unset_a_document_is_split_into_pieces_of_a_usable_size(ma
     assert [len(part.sides[0][0]) for part in parts] == lengths
 
 
+def test_with_overlong_unset_ids_are_split_only_if_they_hold_no_prompt():
+    document, answer = (Tokens(np.arange(10), np.arange(10) >= start) for start in (1, 5))
+    assert len(encode_parts(document, max_length=4)) == 3
+    assert encode(answer, max_length=4).fitting_length == 10
+
+
 def test_with_overlong_unset_a_dropped_row_knows_the_limit_that_would_fit_it():
     assert encode(Plain("q" * 50_000, "a"), max_length=8).fitting_length == 50_002
     assert encode(Plain("q" * 100), task="ppo", max_length=50, max_new_tokens=20).fitting_length == 120

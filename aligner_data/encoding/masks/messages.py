@@ -50,7 +50,9 @@ class MessageRules:
         result = message["content"].strip()
         is_wrapped = message["role"] == "tool" and result.startswith(RESULT_START) and result.endswith(RESULT_END)
         if is_wrapped and habits.wraps_results:
-            return message | {"content": result.removeprefix(RESULT_START).removesuffix(RESULT_END).strip("\n")}
+            inner = result.removeprefix(RESULT_START).removesuffix(RESULT_END)
+            # On a line of its own, a result keeps its indentation.
+            return message | {"content": inner.strip("\n") if inner.startswith("\n") else inner.strip()}
         return message
 
     def refuse_forged_turns(self, row: Any) -> None:
