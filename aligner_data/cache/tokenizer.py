@@ -168,7 +168,7 @@ class LazyTokenizer:
         """The tokenizer with the template that the data is rendered with, which is a copy if its own is another."""
         tokenizer = self.load()
         if chat_template is not None:
-            text = TemplateChoice(tokenizer, chat_template, None).text
+            text: Any = TemplateChoice(tokenizer, chat_template, None).text
         else:
             text = (
                 self._as_served().chat_template if self._name or self._processor_template else tokenizer.chat_template

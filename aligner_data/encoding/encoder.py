@@ -167,7 +167,7 @@ class Encoder:
 
     def _prompt(self, chat: Chat) -> dict[str, Any]:
         arguments = self._templates.arguments | (chat.template_kwargs or {})
-        prompt = {"messages": self._targets.conversation(chat)[0].messages, "tools": chat.tools or None}
+        prompt: dict[str, Any] = {"messages": self._targets.conversation(chat)[0].messages, "tools": chat.tools or None}
         prompt |= {"chat_template_kwargs": arguments} if arguments else {}
         return prompt | ({"continue_final_message": True} if chat.ends_open else {})
 

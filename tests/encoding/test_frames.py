@@ -23,6 +23,8 @@ from tests.encoding.helpers import assistant, chat, shared_tokenizer, system, us
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted({path.read_text(encoding="utf-8"): path.stem for path in FOLDER.glob("*.jinja")}.values())
+# A `_training` variant differs from its original only by its markers, so a few of them will do.
+TEMPLATES = [name for number, name in enumerate(TEMPLATES) if not name.endswith("_training") or not number % 5]
 SFT = EncodingRules(task="sft", can_split=True)
 PROMPT = EncodingRules(task="ppo", prompt_only=True, has_targets=False)
 # What templates trim, split at, escape or branch on.
@@ -149,7 +151,7 @@ def is_refused(paths, conversation):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("unchecked")
-def test_frames_give_what_the_slow_path_gives_on_all_of_trls_templates():
+def test_frames_give_what_the_slow_path_gives_on_trls_templates():
     framed, accepted = Counter(), Counter()
     for seed, name in enumerate(TEMPLATES):
         settings = [{}, {"match_inference": True}, {}, {"rules": PROMPT}, {"match_inference": True}][seed % 5]

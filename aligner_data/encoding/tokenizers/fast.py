@@ -131,7 +131,7 @@ class FastBackend:
 
         ids = np.frombuffer(bytearray().join(buffers), dtype="<i4")
         # In bytes, as if all rows were one text. In place and in 32 bits, this takes a third of the time.
-        token_starts = np.zeros(len(ids) + 1, dtype=np.int32 if sum(byte_counts) < 2**30 else np.int64)
+        token_starts: np.ndarray = np.zeros(len(ids) + 1, dtype=np.int32 if sum(byte_counts) < 2**30 else np.int64)
         self._byte_lengths.astype(token_starts.dtype, copy=False).take(ids, out=token_starts[1:], mode="clip")
         token_starts.cumsum(out=token_starts)
         row_edges = [0, *accumulate([len(buffer) // 4 for buffer in buffers])]
