@@ -30,7 +30,9 @@ def _cache(config: DictConfig) -> None:
     for key in ("keep_days", "keep_gb"):
         if config[key] is not None and not config[key] >= 0:
             raise ConfigError(f"{key}={config[key]} must be a number of 0 or more.")
-    folder = Path(cache_folder(config.data.get("cache_dir")))
+    if not isinstance(given := config.data.get("cache_dir"), str | None):
+        raise ConfigError(f"data.cache_dir={given} must be a folder.")
+    folder = Path(cache_folder(given))
     try:
         if config.keep_days is not None or config.keep_gb is not None:
             before = cleaning.size_in_bytes(folder)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from aligner_data.cache.cleaning import size_in_bytes
 from aligner_data.cli.terminal import legend, print_sample, printable
 from aligner_data.dataset.opened import described_in_blocks
 from aligner_data.inspection import describe_sample
@@ -63,7 +64,8 @@ def describe_preparation(run: Run) -> Iterator[str]:
         units, reused = sum(each.units for each in sources), sum(each.reused_units for each in sources)
         size, repaired = sum(each.size_in_bytes for each in sources), sum(each.repaired_units for each in sources)
         verified = f" Every byte was checked, and {repaired:,} damaged units were rebuilt." if corpus.verify else ""
-        yield f"The cache has {decimal(size)} for this data, in {config.cache_dir}."
+        whole = decimal(size_in_bytes(corpus.cache_dir))
+        yield f"The cache has {decimal(size)} for this data, in {config.cache_dir}, and {whole} in all."
         yield f"Reused {reused:,} of {units:,} units.{verified}"
 
 

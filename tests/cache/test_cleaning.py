@@ -7,6 +7,7 @@ import os
 import time
 
 import pytest
+from rich.filesize import decimal
 
 from aligner_data.cache.cleaning import clean, entries, size_in_bytes
 from aligner_data.cache.encode import RowEncoder
@@ -52,6 +53,8 @@ def test_entries_are_listed_and_those_used_longest_ago_are_removed(tmp_path, cac
     assert (len(units_in(cache)), size_in_bytes(cache) <= budget) == (2, True)
     command("cache", f"data.cache_dir={cache}")
     assert "builtin" in capsys.readouterr().out
+    command("prepare", f"data.train={new}", "data.tokenizer=builtin", f"data.cache_dir={cache}")
+    assert f"and {decimal(size_in_bytes(cache))} in all" in " ".join(capsys.readouterr().out.split())
     with pytest.raises(SystemExit):
         command("cache", f"data.cache_dir={cache}", "keep_gb=-1")
     assert "0 or more" in capsys.readouterr().err
