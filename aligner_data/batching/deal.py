@@ -89,7 +89,7 @@ def _cut_by_cost(widths: list[int], count: int) -> list[tuple[int, int, int]]:
     """Cut falling widths into `count` runs, so that the costliest costs least. Each is (-slots, start, stop)."""
 
     def starts_under(cap: int) -> list[int]:
-        starts, start = [], 0
+        starts, start = [0], cap // widths[0]
         while start < len(widths) and len(starts) <= count:
             starts.append(start)
             start += cap // widths[start]
@@ -101,7 +101,8 @@ def _cut_by_cost(widths: list[int], count: int) -> list[tuple[int, int, int]]:
     # Equal micro-batches keep to the last of these caps, so no unequal one is larger than their largest.
     caps = range(max(widths[0], sum(widths) // count), widths[0] * -(-len(widths) // count) + 1)
     cap = caps[bisect_left(caps, True, key=lambda cap: len(starts_under(cap)) <= count)]
-    runs, singles = sorted(starmap(run, pairwise([*starts_under(cap), len(widths)]))), []
+    runs = sorted(starmap(run, pairwise([*starts_under(cap), len(widths)])))
+    singles: list[tuple[int, int, int]] = []
     while runs and len(runs) + len(singles) < count:
         _, start, stop = costliest = heapq.heappop(runs)
         if stop - start == 1:

@@ -35,7 +35,8 @@ class LightningData(LightningDataModule):
         self._config, self._tokenizer, self._collate_fn = config, tokenizer, collate_fn
         self._data: DataModule | None = None
         self._topology: Topology | None = None
-        self._was_loaded = self._is_fitting = False
+        self._loaded_step: int | None = None
+        self._is_fitting = False
         self._standalone_validations = 0
         self._to_exclude: list[Sequence[Any]] = []
         self._next: DataState  # after the last batch that was handed out
@@ -98,8 +99,8 @@ class LightningData(LightningDataModule):
             self._topology = topology
         if is_new or self._before.step > self._finished_steps:
             # The state was an earlier Trainer's, or was loaded only to validate.
-            self._start_at(self.data.initial_state(), was_loaded=False)
-        self._epochs, self._is_fitting = Epochs(self._attached, self.data), False
+            self._before = self._next = self.data.initial_state()
+        self._epochs, self._loaded_step = Epochs(self._attached, self.data), None
         self._check_ranks(self.data.initial_state())
         if stage == TrainerFn.FITTING:
             # No hook comes between the Trainer's restoring of its counters and its first use of them.
@@ -130,7 +131,8 @@ class LightningData(LightningDataModule):
         Raises:
             ResumeError: It belongs to other data.
         """
-        self._start_at(self.data.restore(state_dict), was_loaded=True)
+        self._before = self._next = self.data.restore(state_dict)
+        self._loaded_step = self._next.step
         self._epochs, self._standalone_validations = Epochs(self._attached, self.data), 0
 
     def train_dataloader(self) -> "_TrainingSteps":
@@ -172,28 +174,29 @@ class LightningData(LightningDataModule):
         # `completed` lags behind when a checkpoint is saved at a batch's end, and `global_step` counts optimizers.
         return self._attached.fit_loop.epoch_loop.batch_progress.total.processed
 
-    def _start_at(self, state: DataState, *, was_loaded: bool) -> None:
-        self._before, self._next, self._was_loaded = state, state, was_loaded
-
     def _position(self) -> DataState:
-        if self._next.step < self._finished_steps:
-            self._before = self._next = self.data.skip(self._next, self._finished_steps - self._next.step)
-        return self._next if self._next.step == self._finished_steps else self._before
+        data, finished = self.data, self._finished_steps
+        if self._next.step < finished:
+            self._before = self._next = data.skip(self._next, finished - self._next.step)
+        return self._next if self._next.step == finished else self._before
 
     def _run_fit_loop(self) -> None:
         trainer = self._attached
         del trainer.fit_loop.run
-        if trainer.ckpt_path is not None and not self._was_loaded:
+        if trainer.datamodule is not self:  # the fit that this was set up for has failed
+            trainer.fit_loop.run()
+            return
+        if trainer.ckpt_path is not None and self._loaded_step is None:
             raise ResumeError(
                 f"{trainer.ckpt_path} holds no state under the name {type(self).__qualname__}, so where it stood in "
                 "the data is unknown. Resume with the class that saved it, or load only its weights."
             )
-        state = self._position()
-        if state.step != self._finished_steps:
+        if self._loaded_step not in (None, self._finished_steps):
             raise ResumeError(
-                f"The checkpoint's data state is at step {state.step}, but its Trainer is at step "
+                f"The checkpoint's data state is at step {self._loaded_step}, but its Trainer is at step "
                 f"{self._finished_steps}. Resume from a checkpoint as Lightning saved it."
             )
+        state = self._position()
         if self._to_exclude:
             state, self._to_exclude = self.data.exclude(state, self._to_exclude), []
         self._before = self._next = state

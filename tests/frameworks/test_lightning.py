@@ -324,6 +324,11 @@ def test_a_checkpoint_of_other_data_or_without_a_data_state_is_refused(tmp_path)
     with pytest.raises(ResumeError, match="seed"):
         fit(CONFIG | {"seed": 1}, path, max_steps=3)
     checkpoint = torch.load(path, weights_only=True)
+    for step in (1, 3):
+        checkpoint["LightningData"] = torch.load(tmp_path / f"{step}-batch.ckpt", weights_only=True)["LightningData"]
+        torch.save(checkpoint, path)
+        with pytest.raises(ResumeError, match=f"at step {step}, but its Trainer is at step 2"):
+            fit(CONFIG, path, max_steps=3)
     del checkpoint["LightningData"]
     torch.save(checkpoint, path)
     with pytest.raises(ResumeError, match="holds no state"):
