@@ -308,6 +308,11 @@ class DataModule:
         """
         return batch_of(self._run, sample_ids, parts, group_ids)
 
+    @property
+    def _images(self) -> Any:
+        """For our own adapters: what adds the images to the micro-batches, if any row has one."""
+        return self._run.pool.images if self._run.corpus.has_images else None
+
     def _use_unequal_micro_batches(self) -> None:
         """For our own loops and adapters, which weigh each micro-batch by its share. Call it before any loader."""
         self._run.use_unequal_micro_batches()

@@ -15,7 +15,7 @@ from aligner_data import Batch, ConfigError, Topology
 from aligner_data.huggingface.hooks import replaced, require
 from aligner_data.huggingface.micro_batches import MicroBatch
 from aligner_data.huggingface.opening import Rows
-from aligner_data.huggingface.prompts import Prompt, PromptRows, rendered_prompt
+from aligner_data.huggingface.prompts import Prompt, PromptRows, has_images, rendered_prompt
 from aligner_data.huggingface.rows import Row, column_names
 from aligner_data.huggingface.settings import Keys
 from aligner_data.huggingface.trl_adapters import TrlAdapter
@@ -148,6 +148,12 @@ class GrpoAdapter(TrlAdapter):
         if source in rows and (fetch := rows[source].collate):
             return [Prompt(row) for row in fetch([(batch.sample_ids[place].row, 0) for place in draws])]
         assert batch.prompts is not None
+        is_sharded = self.args.world_size > 1 and (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        if is_sharded and len({bool(prompt.get("images")) for prompt in batch.prompts}) > 1:
+            raise ConfigError(
+                "This step has prompts with images and prompts without. GRPOTrainer would run the vision tower on "
+                "only some ranks, which hangs a sharded model. Use DDP, or give every prompt an image."
+            )
         return [rendered_prompt(batch.prompts[place], batch.extras[place]) for place in draws]
 
     @property
@@ -161,7 +167,18 @@ class GrpoAdapter(TrlAdapter):
 
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[Any, Any, dict[str, Any]]:
         rows = self._generating
-        return (rows.input_ids, None, {}) if rows and rows.input_ids[0] else super()._tokenize_prompts(prompts)
+        if not (rows and rows.input_ids[0]):
+            return super()._tokenize_prompts(prompts)
+        if not any(map(has_images, rows)):
+            return rows.input_ids, None, {}
+        # TRL processes the images once more to score the completions, so its way has to be the data's.
+        input_ids, images, inputs = super()._tokenize_prompts(prompts)
+        if [list(each) for each in input_ids] != rows.input_ids:
+            raise ConfigError(
+                "GRPOTrainer gives prompts with images other tokens than the data has. Set sizes on the processor in "
+                "place of data.processor_kwargs, and give the trainer the rows' tools and template arguments."
+            )
+        return input_ids, [own or [] for own in images], inputs
 
     def _generate(self, prompts: list[Any]) -> Any:
         """Generate for filler too, since ranks may have to generate together, but leave it out of the lengths."""

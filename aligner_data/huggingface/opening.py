@@ -107,6 +107,8 @@ class Opening(Trainer):
         self._check_batches()
         processing_class = tokenizer.for_the_trainer(self.data, keywords.get("processing_class"), args)
         placeholder = self._placeholder_dataset(processing_class)
+        if self.data._images and hasattr(placeholder, "add_column"):  # so that TRL checks the model for images
+            placeholder = placeholder.add_column("images", [None])
         keywords.update(
             args=args, processing_class=processing_class, train_dataset=placeholder, eval_dataset=placeholder
         )
@@ -151,7 +153,8 @@ class Opening(Trainer):
         """The data config without the trainer's datasets."""
         keys = {"task": self.task, **self._settings(self._arguments_on_rows, given).keys()}
         if self._is_port:
-            keys |= {"tokenizer": self._text_tokenizer, "tokenizer_kwargs": None}
+            is_ours = tokenizer.reads_images(self.processing_class) and not self._trl_tokenizes
+            keys |= {"tokenizer": self.processing_class if is_ours else self._text_tokenizer, "tokenizer_kwargs": None}
         if self._keeps_micro_batches:
             keys.setdefault("balance", False)
         if self._trl_tokenizes and self.data_collator is not self._library_collator:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from aligner_data import Batch, DataError
+from aligner_data import Batch, ConfigError, DataError
 from aligner_data.huggingface.hooks import replaced
 from aligner_data.huggingface.micro_batches import IGNORED, MicroBatch, real_tokens, rows_of
 from aligner_data.huggingface.rows import Row, column_names
@@ -84,6 +84,13 @@ class RewardAdapter(PairAdapter):
 
     def _sample_reader(self, dataset: Any) -> Callable[[Row, int], Keys] | None:
         return _scored_sides if "chosen_ids" in column_names(dataset) else None
+
+    def _open(self, given: Keys) -> None:
+        super()._open(given)
+        if self.data._images:
+            raise ConfigError(
+                "The rows have images, and RewardTrainer reads only text. Use DPOTrainer, or your own loop."
+            )
 
     def _inputs_of(self, tensors: dict[str, Any], real: list[int], size: int, extras: list[dict[str, Any]]) -> Any:
         inputs = super()._inputs_of(tensors, real, size, extras)

@@ -61,8 +61,30 @@ class PromptRows(list[dict[str, Any]]):
         return int(self.is_real.sum()) / len(self.is_real)
 
 
+def has_images(row: dict[str, Any]) -> bool:
+    """Whether a row that `rendered_prompt` made has an image."""
+    contents = (message["content"] for message in row["prompt"]) if isinstance(row["prompt"], list) else ()
+    return any(part["type"] == "image" for parts in contents if isinstance(parts, list) for part in parts)
+
+
+def _with_images(prompt: dict[str, Any]) -> list[dict[str, Any]]:
+    """The messages, with each image in its part, where TRL looks for it."""
+    if "messages" not in prompt:
+        raise ConfigError("GRPOTrainer takes images only in conversations. Set data.string_prompts=chat.")
+    images = iter(prompt["images"])
+
+    def filled(content: Any) -> Any:
+        if isinstance(content, str):
+            return content
+        return [part | {"image": next(images)} if part["type"] == "image" else part for part in content]
+
+    return [message | {"content": filled(message["content"])} for message in prompt["messages"]]
+
+
 def rendered_prompt(prompt: dict[str, Any], extras: dict[str, Any]) -> Prompt:
     """One of `Batch.prompts`, with its `Batch.extras`."""
     tools = {"tools": prompt["tools"]} if prompt.get("tools") else {}
     row = {**extras, **tools, "prompt": prompt["messages"] if "messages" in prompt else prompt["text"]}
+    if prompt.get("images"):
+        row["prompt"] = _with_images(prompt)
     return Prompt(row, [int(token) for token in prompt["input_ids"]])

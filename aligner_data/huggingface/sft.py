@@ -38,7 +38,7 @@ class TrainerAdapter(Adapter):
         # No sooner than the first step, because only then is the model on its device, wrapped and able to run.
         if self.data.config.pack_to is not None and not self._has_tried_a_pack:
             with self.compute_loss_context_manager():
-                check_packs_stay_apart(model, self.args)
+                check_packs_stay_apart(model, self.args, self.data._images)
             self._has_tried_a_pack = True
 
     def _leaves_rows_to_the_trainer(self, args: Any, keywords: Mapping[str, Any]) -> bool:
@@ -108,7 +108,9 @@ class SftAdapter(SupervisedAdapter, TrainerAdapter):
 
     def _leaves_rows_to_the_trainer(self, args: Any, keywords: Mapping[str, Any]) -> bool:
         has_our_masks = getattr(args, "assistant_only_loss", False) and keywords.get("data_collator") is None
-        return Adapter._leaves_rows_to_the_trainer(self, args, keywords) and not has_our_masks
+        has_images = not {"image", "images"}.isdisjoint(column_names(keywords["train_dataset"]))
+        packs_images = has_images and (args.packing or args.padding_free)  # which TRL refuses
+        return Adapter._leaves_rows_to_the_trainer(self, args, keywords) and not (has_our_masks or packs_images)
 
     def _refusals(self, args: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
         yield from super()._refusals(args, keywords)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from aligner_data import ConfigError, DataModule
 
@@ -13,23 +13,39 @@ from aligner_data import ConfigError, DataModule
 def tokenizer_keys(given: Mapping[str, Any], keywords: Mapping[str, Any], args: Any) -> dict[str, Any]:
     """The keys that name the tokenizer of a trainer without a dataset: the config's, the trainer's or the model's."""
     theirs = keywords.get("processing_class")
-    if not isinstance(theirs, PreTrainedTokenizerBase | None):
+    if not isinstance(theirs, PreTrainedTokenizerBase | None) and not reads_images(theirs):
         raise ConfigError(
-            f"processing_class is a {type(theirs).__name__}, but the data module reads only text. Pass a tokenizer, "
-            "such as processor.tokenizer."
+            f"processing_class is a {type(theirs).__name__}, but the data module reads only text and images. Pass a "
+            "tokenizer, such as processor.tokenizer."
         )
     if "tokenizer" in given:
         keys = {key: given[key] for key in ("tokenizer", "tokenizer_kwargs") if key in given}
     elif theirs is not None:
         keys = {"tokenizer": theirs, "tokenizer_kwargs": None}
+    elif "processor" in given:
+        keys = {"tokenizer": given["processor"], "tokenizer_kwargs": given.get("tokenizer_kwargs")}
     else:
         keys = _of_the_model(keywords.get("model"), args, given.get("tokenizer_kwargs", {}))
     if eos_token := getattr(args, "eos_token", None):
         tokenizer = copy.deepcopy(loaded({**given, **keys}))
         if eos_token in tokenizer.get_vocab():  # otherwise the trainer refuses it
             tokenizer.eos_token = eos_token
-        keys = {"tokenizer": tokenizer, "tokenizer_kwargs": None}
+        keys = {"tokenizer": with_tokenizer(keys["tokenizer"], tokenizer), "tokenizer_kwargs": None}
     return keys
+
+
+def reads_images(processing_class: Any) -> bool:
+    """Whether it is a processor for text and images."""
+    return isinstance(processing_class, ProcessorMixin) and hasattr(processing_class, "image_processor")
+
+
+def with_tokenizer(processor: Any, tokenizer: Any) -> Any:
+    """A copy of a processor that has this tokenizer and its template. For anything else, the tokenizer alone."""
+    if not reads_images(processor):
+        return tokenizer
+    processor = copy.copy(processor)
+    processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
+    return processor
 
 
 def loaded(keys: Mapping[str, Any]) -> Any:
@@ -39,8 +55,9 @@ def loaded(keys: Mapping[str, Any]) -> Any:
 
 
 def for_the_trainer(data: DataModule, theirs: Any, args: Any) -> Any:
-    """The tokenizer for the trainer to save, which has the template that the data was rendered with."""
-    tokenizer = data.tokenizer
+    """The tokenizer or processor for the trainer to save, which has the template that the data was rendered with."""
+    tokenizer, processor = data.tokenizer, data._images.processor.processor if data._images else theirs
+    theirs = None if reads_images(theirs) else theirs
     if theirs is not None and (theirs.chat_template, theirs.eos_token) == (
         tokenizer.chat_template,
         tokenizer.eos_token,
@@ -48,7 +65,7 @@ def for_the_trainer(data: DataModule, theirs: Any, args: Any) -> Any:
         tokenizer = theirs
     if tokenizer is not None and (tokenizer.pad_token is None or getattr(args, "pad_token", None)):
         tokenizer = copy.deepcopy(tokenizer)  # TRL sets the pad token, and the data's tokenizer must stay as it was
-    return tokenizer
+    return with_tokenizer(processor, tokenizer)
 
 
 def check_equal(processing_class: Any, given: Mapping[str, Any]) -> None:

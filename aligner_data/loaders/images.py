@@ -50,7 +50,7 @@ class ImageCollator(TokenCollator):
         if layout.cp_size > 1:
             raise ConfigError("Images cannot go with context parallelism, which would cut them. Use data parallelism.")
         self._in_memory = {number: each for number, each in readers.items() if each.keeps_images}
-        self._processor, self._blanks = processor, blanks
+        self.processor, self._blanks = processor, blanks
         self._positions = PackPositions(processor) if layout.pack_to else None
 
     def gather(self, plan: Plan) -> Gathered:
@@ -84,24 +84,24 @@ class ImageCollator(TokenCollator):
         """Add all that the processor would give beside the ids. `where` names a sequence for a message."""
         input_ids = micro_batch[INPUT_IDS]
         if any(images):
-            tensors, counts = self._processor.inputs(images)
+            tensors, counts = self.processor.inputs(images)
             rows = input_ids[0].split(micro_batch["cu_seq_lens_q"].diff().tolist()) if self._positions else input_ids
             for number, (count, ids) in enumerate(zip(counts, rows, strict=False)):
-                if count != (own := int(np.isin(ids.numpy(), self._processor.image_ids).sum())):
+                if count != (own := int(np.isin(ids.numpy(), self.processor.image_ids).sum())):
                     raise DataError(
                         f"{where(number)}: the processor gives its images {count} tokens, and gave blank images of "
                         f"their sizes {own}. Lengths cannot be known with this processor and these "
                         "data.processor_kwargs. If it treats an image by its neighbours, set data.micro_batch_size=1."
                     )
             micro_batch |= tensors
-        micro_batch |= self._processor.inputs_of_tokens(input_ids)
+        micro_batch |= self.processor.inputs_of_tokens(input_ids)
         if self._positions:
             micro_batch["position_ids"] = self._positions.of(micro_batch)
         return micro_batch
 
     def probe(self) -> tuple[MicroBatch, list[MicroBatch]]:
         """A pack of a sample with an image, one without and one with, and each of them as the processor gives it."""
-        processor, words = self._processor, np.array(self._processor.ids_of("one two three"))
+        processor, words = self.processor, np.array(self.processor.ids_of("one two three"))
         image, ids = processor.blank
         images = [[image], [], [PIL.Image.radial_gradient("L").convert("RGB").resize(image.size)]]
         samples = [np.concatenate([words, ids, words]), words[::-1], np.concatenate([words[:2], ids, words])]
@@ -138,7 +138,7 @@ class ImageCollator(TokenCollator):
 
     def _add_blank(self, micro_batch: MicroBatch, images: Pixels, real_rows: list[int]) -> None:
         """Put a blank image into the padding, which grows if it has no room. No other token attends to it."""
-        (image, ids), layout = self._processor.blank, self.layout
+        (image, ids), layout = self.processor.blank, self.layout
         width = micro_batch[INPUT_IDS].shape[1]
         if self._positions:
             lengths = micro_batch["cu_seq_lens_q"].diff().tolist()[: len(images)]
