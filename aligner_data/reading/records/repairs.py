@@ -19,7 +19,7 @@ def is_cut_short(reply: str) -> bool:
     return reply.lstrip().startswith("<think>") and "</think>" not in reply
 
 
-def repaired(side: Side, found: Findings, *, imitated: str | None) -> Side:
+def repaired(side: Side, found: Findings, imitated: str | None) -> Side:
     """The side as it should be trained. `imitated` says which replies a model is to learn: "all", the "last" or None.
 
     Raises `Dropped` if all of those were cut short.

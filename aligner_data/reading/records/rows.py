@@ -53,6 +53,7 @@ class RowReader:
     ) -> None:
         self.schema, self.rules, self.takes = schema, rules, reading.takes
         self.label = LABELS.get(reading.takes)
+        self._imitated = "all" if self.takes in ("reply", "pair") else None
         self.defaults = defaults if any(defaults) else None
         self.translator = Translator(rules, cells_are_strings=cells_are_strings)
         self._strings = StringPrompts(string_prompts, rules)
@@ -73,7 +74,7 @@ class RowReader:
                 fields.pop("completion", None)
             others = fields.pop("all_rejected", [])
             if self.takes == "pair" and self.rules.act and len(others) > 1:
-                return [self._part(fields | {"rejected": other}, row, binding) for other in others]
+                return [self.example(fields | {"rejected": other}, row, binding) for other in others]
         return [self.example(fields, row, binding)]
 
     def example(self, fields: Fields, row: Mapping[str, Any], binding: Binding) -> Example:
@@ -87,8 +88,7 @@ class RowReader:
         if binding.watched and self.rules.act:
             adopt(usual, row, binding, found)
         extras = {key: row[key] for key in binding.extra_keys} if binding.extra_keys else {}
-        is_question = "prompt" in binding.required and binding.required["prompt"].name == "question"
-        sides = self._builder.sides(usual, extras, found, is_question)
+        sides = self._builder.sides(usual, extras, found, binding.is_question)
         if found.notes and notes.CONTEXT_LEFT_OUT in found.notes:
             extras |= {key: row[key] for _, key in binding.optional}
         return Example(sides, extras)
@@ -127,15 +127,8 @@ class RowReader:
         return example
 
     def _repaired(self, sides: tuple[Side, ...], values: dict[str, Any], found: Findings) -> tuple[Side, ...]:
-        imitated = "all" if self.takes in ("reply", "pair") else "last" if values.get("desirable") else None
-        first = repaired(sides[0], found, imitated=imitated)
-        return (first,) if len(sides) == 1 else (first, repaired(sides[1], found, imitated=None))
-
-    def _part(self, fields: Fields, row: Mapping[str, Any], binding: Binding) -> Example | Dropped:
-        try:
-            return self.example(fields, row, binding)
-        except Dropped as reason:
-            return reason.with_traceback(None)
+        first = repaired(sides[0], found, "last" if values and values.get("desirable") else self._imitated)
+        return (first,) if len(sides) == 1 else (first, repaired(sides[1], found, None))
 
     def _read_label(self, example: Example, label: Any, key: str, found: Findings) -> None:
         side = example.sides[0]

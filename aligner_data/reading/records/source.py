@@ -95,22 +95,14 @@ class Source(RecordReader):
             return read_prepared(record.value)
         rows = self._rows(record)
         reader = self._readers.get((record.file, reading.task)) or self._reader_of_usable_file(record.file, reading)
-        parts: list[Example | Dropped] = []
-        origins: list[Mapping[str, Any] | None] = []
-        for row in rows:
-            try:
-                parts += [Dropped("transform")] if row is None else reader.examples(row)
-            except Dropped as reason:
-                parts.append(reason.with_traceback(None))
-            except (ConfigError, DataError) as error:
-                raise type(error)(f"{self.where(record.file, record.line)}: {error}") from None
-            origins += [row] * (len(parts) - len(origins))
-        if type(parts[0]) is Dropped and all(isinstance(part, Dropped) for part in parts):
-            raise next(
-                part for part, row in zip(parts, origins, strict=True) if row is not None and isinstance(part, Dropped)
-            )
+        try:
+            if len(rows) > 1:
+                return self._parts(rows, reader)
+            parts = reader.examples(rows[0] or {})
+        except (ConfigError, DataError) as error:
+            raise type(error)(f"{self.where(record.file, record.line)}: {error}") from None
         if self.hold_out_by is not None:
-            assign_group(origins, parts, self.hold_out_by)
+            assign_group(rows * len(parts), parts, self.hold_out_by)
         return parts
 
     def read_images(self) -> None:
@@ -170,6 +162,24 @@ class Source(RecordReader):
             return {"schema": PREPARED}
         reader = self._readers.get((file, reading.task)) or self._detect(file, reading)
         return reader.schema.summary() if reader else None
+
+    def _parts(self, rows: list[Mapping[str, Any] | None], reader: RowReader) -> list[Example | Dropped]:
+        """The parts of a row of which the transform made several records."""
+        parts: list[Example | Dropped] = []
+        origins: list[Mapping[str, Any] | None] = []
+        reasons: list[Dropped] = []
+        for row in rows:
+            try:
+                parts += [Dropped("transform")] if row is None else reader.examples(row)
+            except Dropped as reason:
+                reasons.append(reason.with_traceback(None))
+                parts.append(reason)
+            origins += [row] * (len(parts) - len(origins))
+        if all(isinstance(part, Dropped) for part in parts):
+            raise reasons[0]
+        if self.hold_out_by is not None:
+            assign_group(origins, parts, self.hold_out_by)
+        return parts
 
     def _rows(self, record: Record) -> list[Mapping[str, Any] | None]:
         """The record's values after the transform, with a column for each dotted name."""

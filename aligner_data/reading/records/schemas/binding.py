@@ -17,6 +17,7 @@ class Binding:
     schema: str
     vendor: VendorSchema | None
     required: dict[str, Column]  # by field, the column that must hold a value
+    is_question: bool  # the prompt's column is a `question`
     optional: list[tuple[str, str]]  # each other field that is there, with its key
     extra_keys: list[str]  # the columns that go to the extras
     unused_columns: tuple[str, ...]  # those of them that the schema does not read

@@ -159,6 +159,7 @@ class FileSchema:
             schema=name,
             vendor=vendor,
             required=required,
+            is_question="prompt" in required and required["prompt"].name == "question",
             optional=optional,
             extra_keys=[str(key) if isinstance(key, DottedName) else key for key in extra_keys],
             unused_columns=tuple(map(str, unused)),
