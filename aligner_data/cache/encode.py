@@ -122,10 +122,10 @@ class RowEncoder:
         """For each record its parts or the reason that it has none, and all examples among those parts."""
         read: list[Any] = []
         all_parts: list[Example | Dropped] = []
-        parts_of, reading = self.source.examples, self.task.reading
+        parts_of, needs = self.source.examples, self.task.needs
         for record in records:
             try:
-                read.append(parts := parts_of(record, reading))
+                read.append(parts := parts_of(record, needs))
                 all_parts += parts
             except (BadRow, Dropped) as verdict:
                 read.append(verdict.with_traceback(None))  # A traceback would keep this frame's records alive.

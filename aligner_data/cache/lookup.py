@@ -84,7 +84,7 @@ def open_source(
             )
         with _stopping_at_images(path), transform.watching(source):
             logger.info("Tokenizing source %s into %s", source.name, cache_dir)
-            pieces = content.pieces(task.reading, reading)
+            pieces = content.pieces(task.needs, reading)
             built = Builder(
                 source=source,
                 transform=transform,

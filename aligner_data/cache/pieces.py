@@ -22,7 +22,7 @@ from aligner_data.reading.files.pieces import CutFile, short_digest
 from aligner_data.reading.files.record import Record
 from aligner_data.reading.records.hashes import listed_or_text, to_json
 from aligner_data.reading.records.lookup import folded
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.source import Source
 
 PIECE_BYTES = 2**20
@@ -76,12 +76,12 @@ class FileContent:
         self.key: str = summary.metadata["key"]
         self.warnings: list[str] = []
 
-    def pieces(self, reading: Reading, options: object) -> list[SourcePiece]:
+    def pieces(self, needs: Needs, options: object) -> list[SourcePiece]:
         """All pieces in order. `options` is all that decides what detection finds, beside a file's content."""
         source, cuts = self._source, self._cuts
         # A file of one piece has its head inside that piece.
         jobs = {
-            file: (["detected", [piece.digest for piece in cut.pieces], options], partial(self._detect, file, reading))
+            file: (["detected", [piece.digest for piece in cut.pieces], options], partial(self._detect, file, needs))
             for file, cut in enumerate(cuts)
             if len(cut.pieces) > 1
         }
@@ -123,9 +123,9 @@ class FileContent:
     def _cut(self, file: int) -> Any:
         return self._source.cut(file, PIECE_BYTES).to_json()
 
-    def _detect(self, file: int, reading: Reading) -> Any:
+    def _detect(self, file: int, needs: Needs) -> Any:
         try:
-            return [self._source.detected(file, reading)]
+            return [self._source.detected(file, needs)]
         finally:
             self._source.files[file].check_unchanged()
 
@@ -181,9 +181,9 @@ class MemoryContent:
         self.key = digest("records", [each[3] for each in self._ranges], PIECE_BYTES)
         self.warnings: list[str] = []
 
-    def pieces(self, reading: Reading, options: object) -> list[SourcePiece]:
+    def pieces(self, needs: Needs, options: object) -> list[SourcePiece]:
         """All pieces in order. Detection is not remembered, so it needs no `options`."""
-        detected: Any = [self._source.detected(0, reading)] if len(self._ranges) > 1 else None
+        detected: Any = [self._source.detected(0, needs)] if len(self._ranges) > 1 else None
         return [
             SourcePiece(
                 file=0,

@@ -43,7 +43,7 @@ def read_prompts(
         found: set[int] = set()
         for record in source.read():
             try:
-                parts = source.examples(record, Ppo.reading)
+                parts = source.examples(record, Ppo.needs)
             except Dropped:
                 continue
             except BadRow as error:

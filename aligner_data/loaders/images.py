@@ -65,7 +65,7 @@ class ImageCollator(TokenCollator):
             images = [Image.from_json(digest, each) for digest, each in stored.items()]
             if any(image.content is None for image in images):
                 row = int(cached.describe(indices).rows[0])
-                now = self._in_memory[source].images_of(row, self.task.reading)
+                now = self._in_memory[source].images_of(row, self.task.needs)
                 images = [now.get(image.digest, image) for image in images]
             decoded = {image.digest: image.pixels() for image in images}
         except BadRow as fault:

@@ -6,7 +6,7 @@ import numpy as np
 
 from aligner_data.batching.layout import Layout
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.tasks.task import RankStep, Task, firsts_then_seconds
 
 
@@ -18,7 +18,7 @@ class Dpo(Task):
     judges_replies = True
     sequence_names = ("chosen", "rejected")
     takes_images = True
-    reading = Reading(task=name, takes="pair", detected=("preference",), nearest="preference")
+    needs = Needs(task=name, takes="pair", detected=("preference",), nearest="preference")
     # A pair is compared on its replies alone.
     encoding = EncodingRules(task=name, is_pair=True, train_on={"all": "assistant"})
 

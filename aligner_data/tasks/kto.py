@@ -9,7 +9,7 @@ from aligner_data.batching.sequences import FILLER_LENGTH, Sequences, concatenat
 from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.reading.records.example import Example
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import RankStep, Task, firsts_then_seconds
 
@@ -23,7 +23,7 @@ class Kto(Task):
 
     name = "kto"
     also_serves = ("bco", "unpaired")
-    reading = Reading(
+    needs = Needs(
         task=name,
         takes="judged_reply",
         detected=("messages", "sharegpt", "alpaca", "prompt_completion"),

@@ -8,7 +8,7 @@ from aligner_data.batching.sequences import INPUT_IDS
 from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.reading.records.example import Example, Plain
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import RankStep, Task
 
@@ -23,7 +23,7 @@ class Ppo(Task):
     compares_extras = True  # they hold the answer that the reward is taken from
     sequence_names = ("prompt",)
     takes_images = True
-    reading = Reading(
+    needs = Needs(
         task=name,
         takes="prompt",
         detected=("messages", "sharegpt", "alpaca", "preference", "prompt", "text", "tokens"),

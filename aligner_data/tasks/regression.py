@@ -8,7 +8,7 @@ from aligner_data.batching.layout import Layout, split_by
 from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.reading.records.example import Example
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.tasks.sample import Sample
 from aligner_data.tasks.task import RankStep, Task
 
@@ -18,7 +18,7 @@ class Regression(Task):
 
     name = "regression"
     also_serves = ("regression_rm", "steerlm", "scores")
-    reading = Reading(
+    needs = Needs(
         task=name,
         takes="scored_text",
         detected=("messages", "sharegpt", "alpaca", "prompt_completion", "text", "tokens"),

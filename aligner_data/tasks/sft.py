@@ -4,7 +4,7 @@ from typing import Any
 
 from aligner_data.batching.layout import Layout
 from aligner_data.encoding.rules import EncodingRules
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.tasks.task import RankStep, Task
 
 
@@ -14,7 +14,7 @@ class Sft(Task):
     name = "sft"
     also_serves = ("pretrain", "pt", "cpt", "chat", "instruct", "lm")
     takes_images = True
-    reading = Reading(
+    needs = Needs(
         task=name,
         takes="reply",
         detected=("messages", "sharegpt", "alpaca", "prompt_completion", "text", "tokens"),

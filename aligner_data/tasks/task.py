@@ -9,7 +9,7 @@ from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences
 from aligner_data.encoding.encoder import Encoded
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.reading.records.example import Example
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.tasks.sample import Sample
 
 
@@ -39,7 +39,7 @@ class Task:
         name: The value of `data.task`.
         also_serves: Other methods that take the same data, so that an error can point their users here.
         sequence_names: What `show` calls each sequence of a sample.
-        reading: What the task takes from a record.
+        needs: What the task takes from a record.
         encoding: How its examples become tokens.
         use: What the model does with the sequences, which decides the tensors that a layout makes.
         why_not_packed: The reason, if the task cannot be packed.
@@ -51,7 +51,7 @@ class Task:
     name: ClassVar[str]
     also_serves: ClassVar[tuple[str, ...]] = ()
     sequence_names: ClassVar[tuple[str, ...]] = ("sample",)
-    reading: ClassVar[Reading]
+    needs: ClassVar[Needs]
     encoding: ClassVar[EncodingRules]
     use: ClassVar[Use] = "predict"
     why_not_packed: ClassVar[str | None] = None

@@ -21,7 +21,7 @@ DEFAULT_TOOL_FILE = FOLDER / "lf_glaive_toolcall_en_demo.json"
 
 def _chats_in(path, task):
     source = Source(name="chats", path=str(path))
-    sides = (source.examples(record, TASKS[task].reading)[0].sides[0] for record in source.read())
+    sides = (source.examples(record, TASKS[task].needs)[0].sides[0] for record in source.read())
     return [side for side in sides if isinstance(side, Chat)]
 
 

@@ -25,7 +25,7 @@ def encoder(task, template, *, fast):
 
 def examples_of(name, task):
     source = Source(name="train", path=str(real_file(name)))
-    return [example for record in source.read() for example in source.examples(record, TASKS[task].reading)]
+    return [example for record in source.read() for example in source.examples(record, TASKS[task].needs)]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_broken_json_after_a_blank_line_is_placed_on_line_3(tmp_path):
     first, broken, last = source.read()
     assert source.where(broken.file, broken.line) == f"{tmp_path}/a.jsonl:3"
     with pytest.raises(BadRow, match=r"not valid.*oops"):
-        source.examples(broken, TASKS["sft"].reading)
+        source.examples(broken, TASKS["sft"].needs)
     assert (first.value, last.value, last.line) == ({"text": "a"}, {"text": "b"}, 4)
 
 

@@ -51,7 +51,7 @@ def examples(source, task="sft"):
     results = []
     for record in source.read():
         try:
-            results.append(source.examples(record, TASKS[task].reading)[0])
+            results.append(source.examples(record, TASKS[task].needs)[0])
         except BadRow as error:
             results.append(error)
     return results
@@ -75,7 +75,7 @@ def side_of(row, task="sft", **options):
 def parts_of(row, task="sft", **options):
     """The examples of a source of one row."""
     source = source_of([row], **options)
-    return source.examples(next(source.read()), TASKS[task].reading)
+    return source.examples(next(source.read()), TASKS[task].needs)
 
 
 def refusal_of(rows, task="sft", **options):

@@ -19,8 +19,8 @@ def test_every_example_row_of_the_manual_loads_without_a_note_and_every_schema_h
         source, schemas = Source(name="manual", records=[json.loads(text)]), set()
         for task in TASKS.values():
             with suppress(BadRow, DataError):
-                if not source.examples(next(source.read()), task.reading)[0].notes:
-                    schemas.add(source.detected(0, task.reading)["schema"])
+                if not source.examples(next(source.read()), task.needs)[0].notes:
+                    schemas.add(source.detected(0, task.needs)["schema"])
         assert schemas, text
         shown |= schemas
     assert shown == {*SCHEMAS, *VENDOR_SCHEMAS}

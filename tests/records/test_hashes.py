@@ -30,7 +30,7 @@ def test_under_rules_version_1_every_row_keeps_its_stored_hashes():
             option: value for option, value in cases[name]["config"].items() if option in ("columns", "string_prompts")
         }
         source = source_of(cases[name]["rows"], rules_version=1, **options)
-        parts = source.examples(next(source.read()), TASKS[task].reading)
+        parts = source.examples(next(source.read()), TASKS[task].needs)
         found[key] = f"{source.content_hash(parts):016x} {source.details_hash(parts):016x}"
     assert found == stored
     assert "harmony-analysis-channel sft" in stored
@@ -136,9 +136,9 @@ def test_a_group_is_the_same_in_json_and_in_a_table(tmp_path):
     values = [7, 8.0, 1.5, True, "Doc 7", "007", [1, "a"], {"b": 1, "a": 2}]
     rows = [{"messages": CHAT, "Doc": value} for value in values]
     table = saved_as_csv(tmp_path / "a.csv", rows, hold_out_by="doc")
-    from_table = [group_hash(table.examples(record, TASKS["sft"].reading)) for record in table.read()]
+    from_table = [group_hash(table.examples(record, TASKS["sft"].needs)) for record in table.read()]
     typed = Source(name="train", records=rows, hold_out_by="doc")
-    assert from_table == [group_hash(typed.examples(record, TASKS["sft"].reading)) for record in typed.read()]
+    assert from_table == [group_hash(typed.examples(record, TASKS["sft"].needs)) for record in typed.read()]
     assert len(set(from_table)) == len(values)
     assert from_table[1] == group_hash(parts_of({"text": "t", "a": {"b": 8}}, hold_out_by="a.b")) == first_64_bits("8")
 

@@ -43,11 +43,11 @@ def test_a_transform_reshapes_or_drops_and_leaves_the_records_alone():
     records = [{"words": [""]}, {"words": ["hi"]}, {}]
     source = Source(name="train", records=records, transform=transform)
     dropped, kept, malformed = source.read()
-    assert source.examples(kept, TASKS["sft"].reading)[0].sides == (Plain("", "hi!"),)
+    assert source.examples(kept, TASKS["sft"].needs)[0].sides == (Plain("", "hi!"),)
     with pytest.raises(Dropped, match="transform"):
-        source.examples(dropped, TASKS["sft"].reading)[0]
+        source.examples(dropped, TASKS["sft"].needs)[0]
     with pytest.raises(BadRow, match="the transform raised KeyError"):
-        source.examples(malformed, TASKS["sft"].reading)[0]
+        source.examples(malformed, TASKS["sft"].needs)[0]
     assert records == [{"words": [""]}, {"words": ["hi"]}, {}]
 
 
@@ -61,7 +61,7 @@ def test_a_row_means_the_same_in_a_process_that_starts_with_it(tmp_path):
     source = saved(tmp_path / "a.jsonl", json_lines(rows))
     for record in list(source.read())[2:]:
         with pytest.raises(BadRow, match='no "prompt"'):
-            pickle.loads(pickle.dumps(source)).examples(record, TASKS["sft"].reading)[0]
+            pickle.loads(pickle.dumps(source)).examples(record, TASKS["sft"].needs)[0]
     assert [isinstance(result, BadRow) for result in examples(source)] == [True, False, True, True]
     assert examples(pickle.loads(pickle.dumps(source)))[1].sides == (Plain("a", "b"),)
 
@@ -103,7 +103,7 @@ def test_importing_the_records_layer_loads_no_reader_library():
 def test_a_real_file_loses_no_row(name, tasks, rows):
     source = Source(name="train", path=str(real_file(name)))
     for task in tasks.split():
-        sides = [len(source.examples(record, TASKS[task].reading)[0].sides) for record in source.read()]
+        sides = [len(source.examples(record, TASKS[task].needs)[0].sides) for record in source.read()]
         assert sides == [2 if task == "dpo" else 1] * rows
 
 

@@ -13,7 +13,7 @@ from aligner_data.reading.records.chat.keys import SYSTEM_ROLES
 from aligner_data.reading.records.example import Chat, Example, Plain, Side
 from aligner_data.reading.records.labels import LABELS, judgement
 from aligner_data.reading.records.lookup import folded
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.repairs import repaired
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.schemas.binding import Binding
@@ -44,20 +44,20 @@ class RowReader:
     def __init__(
         self,
         schema: FileSchema,
-        reading: Reading,
+        needs: Needs,
         rules: Rules,
         *,
         string_prompts: str | None,
         cells_are_strings: bool,
         defaults: Defaults,
     ) -> None:
-        self.schema, self.rules, self.takes = schema, rules, reading.takes
-        self.label = LABELS.get(reading.takes)
+        self.schema, self.rules, self.takes = schema, rules, needs.takes
+        self.label = LABELS.get(needs.takes)
         self._imitated = "all" if self.takes in ("reply", "pair") else None
         self.defaults = defaults if any(defaults) else None
         self.translator = Translator(rules, cells_are_strings=cells_are_strings)
         self._strings = StringPrompts(string_prompts, rules)
-        self._builder = Builder("reply" if self.label else reading.takes, self._strings, rules)
+        self._builder = Builder("reply" if self.label else needs.takes, self._strings, rules)
 
     def examples(self, row: Mapping[str, Any]) -> list[Example | Dropped]:
         """The record's example, or several if it ranks more than two replies. Unread columns are its extras.

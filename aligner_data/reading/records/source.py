@@ -14,8 +14,8 @@ from aligner_data.reading.records.chat.tools import read_tools
 from aligner_data.reading.records.example import Example
 from aligner_data.reading.records.groups import assign_group
 from aligner_data.reading.records.lookup import folded, with_paths
+from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.prepared import PREPARED, read_prepared
-from aligner_data.reading.records.reading import Reading
 from aligner_data.reading.records.rows import Defaults, RowReader
 from aligner_data.reading.records.rules import ModelFormat, Rules
 from aligner_data.reading.records.schemas.columns import COLUMN_NAMES, HEADER_NAMES, SCHEMAS
@@ -84,7 +84,7 @@ class Source(RecordReader):
         """What was detected stays behind, since another process finds the same."""
         return {**vars(self), "_readers": {}}
 
-    def examples(self, record: Record, reading: Reading) -> list[Example | Dropped]:
+    def examples(self, record: Record, needs: Needs) -> list[Example | Dropped]:
         """What a row means for the task, whichever rows were asked for before.
 
         There is a part for each record that the transform makes of the row, and at least one is an example. One that is
@@ -94,7 +94,7 @@ class Source(RecordReader):
         if self.schema == PREPARED:
             return read_prepared(record.value)
         rows = self._rows(record)
-        reader = self._readers.get((record.file, reading.task)) or self._reader_of_usable_file(record.file, reading)
+        reader = self._readers.get((record.file, needs.task)) or self._reader_of_usable_file(record.file, needs)
         try:
             if len(rows) > 1:
                 return self._parts(rows, reader)
@@ -125,9 +125,9 @@ class Source(RecordReader):
         """Whether `images_of` can give the images that are no files, so that the cache needs no copy of them."""
         return self.records is not None and self.transform is None
 
-    def images_of(self, row: int, reading: Reading) -> dict[str, "Image"]:
+    def images_of(self, row: int, needs: Needs) -> dict[str, "Image"]:
         """The images of a row in memory, by their digests."""
-        parts = self.examples(next(self.read_records(row, row + 1)), reading)
+        parts = self.examples(next(self.read_records(row, row + 1)), needs)
         sides = [side for part in parts if isinstance(part, Example) for side in part.sides]
         return {image.digest: image for side in sides for image in getattr(side, "images", ())}
 
@@ -156,11 +156,11 @@ class Source(RecordReader):
             "images": self.image_reader is not None or self._images,
         }
 
-    def detected(self, file: int, reading: Reading) -> dict[str, Any] | None:
+    def detected(self, file: int, needs: Needs) -> dict[str, Any] | None:
         """All that detection takes from the head of a file, as JSON for a cache key. None if no row is usable."""
         if self.schema == PREPARED:
             return {"schema": PREPARED}
-        reader = self._readers.get((file, reading.task)) or self._detect(file, reading)
+        reader = self._readers.get((file, needs.task)) or self._detect(file, needs)
         return reader.schema.summary() if reader else None
 
     def _parts(self, rows: list[Mapping[str, Any] | None], reader: RowReader) -> list[Example | Dropped]:
@@ -195,13 +195,13 @@ class Source(RecordReader):
             raise type(error)(f"{self.where(record.file, record.line)}: {error}") from error.__cause__
         return [row and with_paths(row, self._paths) for row in rows] if self._paths else rows
 
-    def _reader_of_usable_file(self, file: int, reading: Reading) -> RowReader:
-        if reader := self._detect(file, reading):
+    def _reader_of_usable_file(self, file: int, needs: Needs) -> RowReader:
+        if reader := self._detect(file, needs):
             return reader
         fix = _NOT_PURE if self.transform else "Its files must not change meanwhile."
         raise DataError(f"The source {self.name} gave other records when it was read again. {fix}")
 
-    def _detect(self, file: int, reading: Reading) -> RowReader | None:
+    def _detect(self, file: int, needs: Needs) -> RowReader | None:
         """Reads from the file's start, so that every process finds the same schema whichever rows are its share."""
         kept: list[Record] = []
         with closing(self.read_file(file)) as records:
@@ -209,14 +209,14 @@ class Source(RecordReader):
             if (first := next(rows, None)) is None:
                 return None
             schema = FileSchema(
-                chain([first], rows), reading=reading, schema=self.schema, columns=self.columns, ignore=self.ignore
+                chain([first], rows), needs=needs, schema=self.schema, columns=self.columns, ignore=self.ignore
             )
         if kept and next(self._usable_rows(iter(kept), []), None) is None:
             raise ConfigError(f"{first[0]}: the transform kept this row once, and then dropped it. {_NOT_PURE}")
-        has_loss = reading.takes not in ("prompt", "scored_text")
-        reader = self._readers[file, reading.task] = self.row_reader(
+        has_loss = needs.takes not in ("prompt", "scored_text")
+        reader = self._readers[file, needs.task] = self.row_reader(
             schema,
-            reading,
+            needs,
             Rules(
                 act=self.rules_version > 1,
                 ignore=self.ignore,

@@ -21,7 +21,7 @@ class LabelKind(NamedTuple):
     other_columns: tuple[str, ...] = ()
 
 
-# By `Reading.takes`.
+# By `Needs.takes`.
 LABELS = {
     "judged_reply": LabelKind(judgement.read, "true or false", judgement.OTHER_COLUMNS),
     "scored_text": LabelKind(scores.read, "a number or a list of numbers"),

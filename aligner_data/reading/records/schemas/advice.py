@@ -21,7 +21,7 @@ _OWN_TURNS = '[{"role": "user", "content": ...}, {"role": "assistant", "content"
 def why_nothing_fits(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     """The problem and its fix, in sentences. `row` is the file's first usable record."""
     needs = "; ".join(" and ".join(finder.required_fields(name)) for name in finder.candidates)
-    target = f"data.schema={finder.chosen}" if finder.chosen else f"data.task={finder.reading.task}"
+    target = f"data.schema={finder.chosen}" if finder.chosen else f"data.task={finder.needs.task}"
     one_of = "" if len(finder.candidates) == 1 else " one of"
     fix = (not finder.chosen and _another_task(row, finder)) or _column_map(row, finder) or _transform(row, finder)
     return f"the columns {listed(row)} do not fit {target}, which needs{one_of}: {needs}. {fix}"
@@ -30,12 +30,12 @@ def why_nothing_fits(row: Mapping[str, Any], finder: ColumnFinder) -> str:
 def why_no_label(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     """The problem and its fix, for a task that needs a label and a file that has none."""
     fix = "For pairs, set data.task=dpo." if finder.is_pair(row) else "Name its column with data.columns.label=COLUMN."
-    holds = LABELS[finder.reading.takes].holds
-    return f"data.task={finder.reading.task} needs a label that is {holds}, but the columns are {listed(row)}. {fix}"
+    holds = LABELS[finder.needs.takes].holds
+    return f"data.task={finder.needs.task} needs a label that is {holds}, but the columns are {listed(row)}. {fix}"
 
 
 def _another_task(row: Mapping[str, Any], finder: ColumnFinder) -> str:
-    takes, fields = finder.reading.takes, by_lower_case_keys(row)
+    takes, fields = finder.needs.takes, by_lower_case_keys(row)
     vendor = next((each for each in VENDOR_SCHEMAS.values() if each.fits(fields)), None)
     if finder.is_pair(row) or (vendor and "pair" in vendor.takes):
         chosen_side = f", or data.schema={vendor.name if vendor else 'preference'} to train on the chosen side"
@@ -66,17 +66,17 @@ def _another_task(row: Mapping[str, Any], finder: ColumnFinder) -> str:
 
 def _column_map(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     """The overrides to set, or nothing if the record's columns do not hold what they would have to."""
-    schema, reading = finder.chosen or finder.reading.nearest, finder.reading
+    schema, needs = finder.chosen or finder.needs.nearest, finder.needs
     fields = finder.required_fields(schema)
     missing = [field for field in fields if not finder.find(field, row)]
     taken = {column.key for field in (*fields, "label") for column in finder.find(field, row)}
     free = [key for key in row if key not in taken and not _METADATA.fullmatch(folded(key))]
     chats = [key for key in free if _holds_messages(row[key])]
-    if not finder.chosen and "messages" in reading.detected and len(chats) == 1 and missing == fields:
+    if not finder.chosen and "messages" in needs.detected and len(chats) == 1 and missing == fields:
         return f"If {printable(chats[0])} holds the conversation, set {setting('data.columns.messages', chats[0])}."
     texts = [key for key in free if isinstance(row[key], (str, int)) and not isinstance(row[key], bool)]
     only_prompts = (
-        " For prompts alone, set data.task=ppo." if reading.takes == "reply" and missing == ["completion"] else ""
+        " For prompts alone, set data.task=ppo." if needs.takes == "reply" and missing == ["completion"] else ""
     )
     if not (finder.chosen or only_prompts) and len({*chats, *texts}) < len(missing):
         return ""
@@ -95,7 +95,7 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _transform(row: Mapping[str, Any], finder: ColumnFinder) -> str:
-    takes = finder.reading.takes
+    takes = finder.needs.takes
     if takes == "pair":
         record = '{"prompt": [{"role": "user", "content": ...}], "chosen": ..., "rejected": ...}'
     elif takes == "prompt":
@@ -108,6 +108,6 @@ def _transform(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     )
     if any(isinstance(value, Mapping) for value in row.values()):
         fix += ". A text inside an object can also be named by a dotted name, such as a.b.0, in data.columns"
-    elif "text" in finder.reading.detected and any(isinstance(value, str) for value in row.values()):
+    elif "text" in finder.needs.detected and any(isinstance(value, str) for value in row.values()):
         fix += ". If one column holds a whole text, name it with data.columns.text=COLUMN instead"
     return f"{fix}."

@@ -7,7 +7,7 @@ from typing import Any
 from aligner_data.errors import BadRow, ConfigError, DataError, setting, show, suggest
 from aligner_data.reading.records.labels import LABELS
 from aligner_data.reading.records.lookup import DottedName, folded, holders_of_paths, key_for, printable
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.schemas.advice import why_no_label, why_nothing_fits
 from aligner_data.reading.records.schemas.binding import Binding, misfit
 from aligner_data.reading.records.schemas.columns import NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS
@@ -36,18 +36,18 @@ class FileSchema:
         self,
         rows: Iterable[tuple[str, Mapping[str, Any]]],
         *,
-        reading: Reading,
+        needs: Needs,
         schema: str | None,
         columns: Mapping[str, str],
         ignore: Collection[str],
     ) -> None:
-        _check_choice(schema, reading)
-        self._takes, self._ignore = reading.takes, {*ignore} - {*map(folded, columns.values())}
+        _check_choice(schema, needs)
+        self._takes, self._ignore = needs.takes, {*ignore} - {*map(folded, columns.values())}
         self.names_label = any(name in columns for name in NAMES["label"])
-        self._finder = ColumnFinder(reading, schema, columns)
+        self._finder = ColumnFinder(needs, schema, columns)
         self._bindings: dict[tuple[str, ...], Binding] = {}
         self._fits: dict[tuple[str, ...], Fit | None] = {}
-        takes = "reply" if reading.takes in LABELS else reading.takes
+        takes = "reply" if needs.takes in LABELS else needs.takes
         self._vendors = [each for each in VENDOR_SCHEMAS.values() if not schema and takes in each.takes]
         self.vendor = VENDOR_SCHEMAS.get(schema or "")
         fits, vendors = self._votes(rows)
@@ -198,11 +198,11 @@ def _is_a_request(row: Mapping[str, Any], fit: Fit) -> bool:
     return isinstance(prompt, Mapping) and "messages" in prompt and "role" not in prompt
 
 
-def _check_choice(schema: str | None, reading: Reading) -> None:
-    takes = "reply" if reading.takes in LABELS else reading.takes
-    vendors = [name for name, each in VENDOR_SCHEMAS.items() if takes in each.takes or reading.takes in each.choosable]
-    if schema and schema not in (*reading.detected, *reading.choosable, *vendors):
+def _check_choice(schema: str | None, needs: Needs) -> None:
+    takes = "reply" if needs.takes in LABELS else needs.takes
+    vendors = [name for name, each in VENDOR_SCHEMAS.items() if takes in each.takes or needs.takes in each.choosable]
+    if schema and schema not in (*needs.detected, *needs.choosable, *vendors):
         raise ConfigError(
-            f"data.schema={schema} does not hold what data.task={reading.task} needs. "
-            f"Use one of: {', '.join([*reading.detected, *vendors])}."
+            f"data.schema={schema} does not hold what data.task={needs.task} needs. "
+            f"Use one of: {', '.join([*needs.detected, *vendors])}."
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from aligner_data.errors import DataError, setting
 from aligner_data.reading.records.labels import LABELS
 from aligner_data.reading.records.lookup import holders_of_paths, key_for, printable
-from aligner_data.reading.records.reading import Reading
+from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.schemas.columns import NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS, names_read_by
 
 _PAIRS_FOR_IMITATION = (
@@ -36,9 +36,9 @@ class Ambiguous(Exception):
 class ColumnFinder:
     """Finds fields among keys, for one task and one source's `schema` and `columns`."""
 
-    def __init__(self, reading: Reading, schema: str | None, columns: Mapping[str, str]) -> None:
-        self.reading, self.chosen, self.columns = reading, schema, columns
-        self.candidates = [schema] if schema else list(reading.detected)
+    def __init__(self, needs: Needs, schema: str | None, columns: Mapping[str, str]) -> None:
+        self.needs, self.chosen, self.columns = needs, schema, columns
+        self.candidates = [schema] if schema else list(needs.detected)
 
     def find(self, field: str, keys: Iterable[str]) -> list[Column]:
         """The columns that could be the field. One that the user named shuts out the rest."""
@@ -51,7 +51,7 @@ class ColumnFinder:
             found = [Column(name, key) for name in NAMES[field] if (key := key_for(name, free)) is not None]
         if field == "prompt" and self.find("instruction", keys):
             return [column for column in found if column.name != "input"]  # Alpaca's, which is not a whole prompt
-        if self.reading.takes == "prompt" and not named and [column.name for column in found] == ["prompt", "question"]:
+        if self.needs.takes == "prompt" and not named and [column.name for column in found] == ["prompt", "question"]:
             return found[:1]  # as in TRL, whose scripts add a prompt that is made from the question
         if field == "completion" and found and found[0].name == "completion":
             return found[:1]  # an `answer` beside it is a reference, not another reply
@@ -59,7 +59,7 @@ class ColumnFinder:
 
     def label_key(self, keys: Iterable[str]) -> str | None:
         """The column of the label, under any name that the task knows for one."""
-        kind = LABELS.get(self.reading.takes)
+        kind = LABELS.get(self.needs.takes)
         others = [key_for(name, keys) for name in kind.other_columns] if kind and "label" not in self.columns else []
         return next(filter(None, [*(column.key for column in self.find("label", keys)), *others]), None)
 
@@ -79,7 +79,7 @@ class ColumnFinder:
     def required_fields(self, schema: str) -> list[str]:
         """The fields that a record must have to fit the schema."""
         # For PPO a completion is left among the extras, so no path leads from it into the prompt.
-        return [field for field in SCHEMAS[schema].required if field != "completion" or self.reading.takes != "prompt"]
+        return [field for field in SCHEMAS[schema].required if field != "completion" or self.needs.takes != "prompt"]
 
     def detect(self, keys: tuple[str, ...]) -> Fit | None:
         """The one schema that the keys fit, or None. Raises `DataError` if they can be read in several ways."""
@@ -88,7 +88,7 @@ class ColumnFinder:
         ]
         if not self.chosen:
             fitting = [name for name in fitting if self.columns.keys() <= names_read_by(name)]
-        if fitting and not self.chosen and self.reading.takes == "reply" and self.is_pair(keys):
+        if fitting and not self.chosen and self.needs.takes == "reply" and self.is_pair(keys):
             fitting.append("preference")  # a conversation beside a pair may be its prompt, with no reply to learn
         elif "preference" in fitting:
             fitting = [name for name in fitting if SCHEMAS[name].required[0] not in PROMPT_FIELDS]
@@ -102,7 +102,7 @@ class ColumnFinder:
             return Fit(schema, required | (self.prompts_of_pair(keys) if schema == "preference" else {}))
         except Ambiguous as error:
             message = f"the columns {listed(keys)} can be read in more than one way. Choose with {error}."
-            if len(fitting) > 1 and "preference" in fitting and self.reading.takes == "reply":
+            if len(fitting) > 1 and "preference" in fitting and self.needs.takes == "reply":
                 message += f" {_PAIRS_FOR_IMITATION}"
             raise DataError(message) from None
 

@@ -26,7 +26,7 @@ class VendorSchema:
     Attributes:
         name: Its value of `data.schema`.
         columns: The columns that it reads, in lower case.
-        takes: The values of `Reading.takes` for which it is detected.
+        takes: The values of `Needs.takes` for which it is detected.
         choosable: Those for which `data.schema` has to name it.
         answers: The columns that stay among the extras when a task takes the prompt alone.
         gives_way_to: The usual schemas over which it does not win where a row fits both.

@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class Needs:
     """Which schemas a task reads, and what it takes from a record.
 
     Attributes:
