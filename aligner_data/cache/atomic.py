@@ -35,17 +35,7 @@ def publishing(path: Path, is_whole: Callable[[Path], bool], *, sync: bool = Tru
     """Write a file that any number of processes may be writing too. The first whole one stays.
 
     Another node may have mapped that one, and replacing it could leave the node with a stale handle on NFS.
-
-    Args:
-        path: The file to write. Its folder is made if it is missing.
-        is_whole: Says whether a whole file lies at a path already. A damaged one is replaced.
-        sync: Whether to wait for the disk. Without it a power cut may damage the file, which its readers must notice.
-
-    Yields:
-        The file, open for writing.
-
-    Raises:
-        OSError: The file cannot be written.
+    Without `sync` a power cut may damage the file, which its readers must notice.
     """
     partial = staging_dir(path.parent) / f"{path.name}.{uuid.uuid4().hex}.partial"
 

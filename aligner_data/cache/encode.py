@@ -20,11 +20,7 @@ from aligner_data.tasks.task import Task
 # A call of the encoder has a fixed cost, so a unit is usually one call. Only very short rows reach this limit.
 _ROWS_AT_A_TIME = 2048
 _PARTICULARS = re.compile(r"\d+|\"[^\"]*\"|\B'[^']*'")  # what differs between rows with one fault
-_HASHES: dict[str, Callable[[Any], int]] = {
-    "prompt": prompt_hash,
-    "turns": turns_hash,
-    "group": group_hash,
-}
+_HASHES: dict[str, Callable[[Any], int]] = {"prompt": prompt_hash, "turns": turns_hash, "group": group_hash}
 
 
 @dataclass(slots=True)
@@ -54,7 +50,7 @@ class EncodedRows:
     refused: list[tuple[Record, BadRow]] = field(default_factory=list)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RowEncoder:
     """Takes the records of one source through its schema, the encoder and the task."""
 
@@ -66,9 +62,8 @@ class RowEncoder:
 
     def encode(self, records: Sequence[Record], lines_before: int) -> EncodedRows:
         """Encode a run of records."""
-        rows = EncodedRows(
-            hashes={kind: [] for kind in ("content", *_HASHES) if kind in ("content", "prompt", *self.hash_kinds)}
-        )
+        kinds = ["content", "prompt", *(kind for kind in self.hash_kinds if kind in _HASHES)]
+        rows = EncodedRows(hashes={kind: [] for kind in kinds})
         longest = self.encoder.lengths.longest_met
         longest[:] = 0, 0
         for first in range(0, len(records), _ROWS_AT_A_TIME):
@@ -171,14 +166,13 @@ class RowEncoder:
         """The error for the first bad row. Skipping is no advice where it would lose much of the file."""
         (record, verdict), faults = refused[0], [_PARTICULARS.sub("", str(each)) for _, each in refused]
         alike = faults.count(faults[0])
-        if isinstance(verdict, Overlong):
+        if isinstance(verdict, Overlong) or rows == 1:
             advice = ""
-        elif alike == rows > 1 or alike > max(2, rows / 10):
+        elif alike == rows or alike > max(2, rows / 10):
             advice = f" {alike} of {rows} rows that were read together have this fault."
         else:
             advice = " Fix the row or set data.bad_rows=skip."
         problem, ending, _ = str(verdict).partition(f" {FOR_SAVED_RUNS}")
-        advice = "" if ending and rows == 1 else advice  # a rule has named the key that settles it
         error = DataError(f"{self.source.where(record.file, record.line)}: {problem}{advice}{ending}")
         error.__cause__ = verdict.__cause__
         return error

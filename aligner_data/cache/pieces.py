@@ -55,13 +55,17 @@ class SourcePiece:
     shows_changes: bool = True
 
 
+def content_of(source: Source, cache_dir: Path, *, threads: int = 1) -> "FileContent | MemoryContent":
+    """A source's files or records, with their digests."""
+    return FileContent(source, cache_dir, threads=threads) if source.records is None else MemoryContent(source)
+
+
 class FileContent:
     """The files of a source. Only those that the cache has not seen as they are listed now are read.
 
     Attributes:
         digest: The digest of their bytes, which goes into a data state.
         key: Covers the bytes and how they are read.
-        warnings: What the user should hear at every start.
     """
 
     def __init__(self, source: Source, cache_dir: Path, *, threads: int) -> None:
@@ -74,7 +78,6 @@ class FileContent:
             summary = remembered_at(path, self._summary, patience=0) or self._summary()
         self.digest: str = summary.metadata["digest"]
         self.key: str = summary.metadata["key"]
-        self.warnings: list[str] = []
 
     def pieces(self, needs: Needs, options: object) -> list[SourcePiece]:
         """All pieces in order. `options` is all that decides what detection finds, beside a file's content."""
@@ -179,7 +182,6 @@ class MemoryContent:
             self._ranges.append((start, stop, size, piece.hexdigest()))
         self.digest = short_digest(total)
         self.key = digest("records", [each[3] for each in self._ranges], PIECE_BYTES)
-        self.warnings: list[str] = []
 
     def pieces(self, needs: Needs, options: object) -> list[SourcePiece]:
         """All pieces in order. Detection is not remembered, so it needs no `options`."""

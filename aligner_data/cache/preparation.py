@@ -10,13 +10,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain, islice
 from typing import NamedTuple
 
 from aligner_data.cache.array_file import Arrays
 from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
 from aligner_data.cache.pieces import SourcePiece
 from aligner_data.cache.processes import children, progress_bar
-from aligner_data.cache.runs import Runs
 from aligner_data.cache.unit_files import UnitFiles
 from aligner_data.errors import AlignerDataError
 from aligner_data.reading.files.record import Record
@@ -30,6 +30,30 @@ class _Step(NamedTuple):
     piece: int
     reached: int
     unit_bytes: int = 0
+
+
+class _Runs:
+    """Reads a piece's records in runs, each of which becomes a unit. Only one is in memory at a time."""
+
+    def __init__(self, records: Iterator[Record], most_rows: int) -> None:
+        self._records, self._most_rows = records, most_rows
+        self._ahead: list[Record] = []  # the record after the last run, which showed that the piece goes on
+        self._row = self.bytes_read = 0
+
+    def take(self, row: int) -> tuple[list[Record], int, bool]:
+        """The run that starts at `row`, its bytes, and whether it ends the piece. Earlier rows are passed over."""
+        records = chain(self._ahead, self._records)
+        self.bytes_read += sum(record.size for record in islice(records, row - self._row))
+        run: list[Record] = []
+        self._ahead, size = [], 0
+        for record in records:
+            if size >= UNIT_BYTES or len(run) == self._most_rows:
+                self._ahead = [record]
+                break
+            run.append(record)
+            size += record.size
+        self._row, self.bytes_read = row + len(run), self.bytes_read + size
+        return run, size, not self._ahead
 
 
 class Preparation:
@@ -100,7 +124,7 @@ class Preparation:
             # The owner of an earlier piece may have failed, and the user should not wait long to hear why.
             while steps and passed:
                 yield from self._begin(passed[0])
-                if not self._units.is_begun(passed[0]):
+                if not self._units.exists(passed[0], 0):
                     break
                 passed.popleft()
         for piece in pieces:
@@ -115,42 +139,38 @@ class Preparation:
             deque(self._work_on(piece, first_patience=PATIENCE_SECONDS, patience=PATIENCE_SECONDS, stop=stop), 0)
 
     def _begin(self, piece: int) -> Iterator[_Step]:
-        if not self._units.is_begun(piece):
+        if not self._units.exists(piece, 0):
             yield from self._work_on(piece)
 
     def _work_on(
         self, piece: int, *, first_patience: float = 0, patience: float = 0, stop: float = math.inf
     ) -> Iterator[_Step]:
         """Make the piece's missing units that start before `stop`. With no patience, one that is claimed is left."""
-        source_piece, row = self.pieces[piece], self._units.first_missing(piece)
-        if row is None:
+        if (row := self._units.first_missing(piece)) is None:
             return
-        with closing(source_piece.read()) as records:
-            runs = Runs(records, most_bytes=UNIT_BYTES, most_rows=self._unit_rows)
+        with closing(self.pieces[piece].read()) as records:
+            runs = _Runs(records, self._unit_rows)
             while row is not None and row < stop:
                 wait = patience if row else first_patience
-                with claiming(self._units.claim_path(piece, row), wait) as ours:
-                    is_there = self._units.exists(piece, row) if row else self._units.is_begun(piece)
-                    if not is_there:
-                        if not (ours or wait or row):
-                            return
-                        self._working_on = (piece, row)
-                        run = runs.take(row)
-                        if ours or wait:
-                            self._store(piece, row, run, is_last=runs.ended)
-                if not is_there:
-                    # The last run of a piece may be any size, and a tiny file is not worth a process.
-                    unit_bytes = UNIT_BYTES // 2 if runs.ended else max(1, runs.last_bytes)
-                    yield _Step(piece, runs.bytes_read, unit_bytes if ours or wait else 0)
-                    if runs.ended:
+                with claiming(self._units.claim_path(piece, row), wait) as is_free:
+                    is_ours = is_free or wait > 0
+                    if self._units.exists(piece, row):
+                        row = self._units.first_missing(piece, row)
+                        continue
+                    if not (is_ours or row):
                         return
-                    row += len(run)
-                row = self._units.first_missing(piece, row)
+                    self._working_on = (piece, row)
+                    run, size, is_last = runs.take(row)
+                    if is_ours:
+                        self._store(piece, row, run, is_last=is_last)
+                # The last run of a piece may be any size, and a tiny file is not worth a process.
+                unit_bytes = UNIT_BYTES // 2 if is_last else max(1, size)
+                yield _Step(piece, runs.bytes_read, unit_bytes if is_ours else 0)
+                row = None if is_last else self._units.first_missing(piece, row + len(run))
 
     def _store(self, piece: int, row: int, run: list[Record], *, is_last: bool) -> None:
-        source_piece = self.pieces[piece]
         try:
-            unit = self._encode(source_piece, run, is_last)
+            unit = self._encode(self.pieces[piece], run, is_last)
         finally:  # A file that changed is also the real cause of any error that its rows gave.
-            source_piece.check_unchanged()
-        self._units.write(piece, None if is_last and not row else row, unit)
+            self.pieces[piece].check_unchanged()
+        self._units.write(piece, row, unit)

@@ -64,12 +64,8 @@ def old_objects_frozen() -> Iterator[None]:
 def children(work: Callable[[], Iterator[object]]) -> Iterator[Callable[[int], None]]:
     """Have child processes help with some work. None outlives the block, or its parent by more than one step.
 
-    Args:
-        work: What each child runs, as a generator that yields after each step. A child that fails just ends. The
-            parent must do whatever is left undone, so that it meets the error itself and reports it.
-
-    Yields:
-        A function that starts children until there are so many, or as many as the system allows.
+    Each child runs `work`, which yields after each step. A child that fails just ends, so the parent must do whatever
+    is left undone, and meet the error itself. The block gets a function that starts children until there are so many.
     """
     started: list[BaseProcess] = []
     parent = os.getpid()

@@ -1,23 +1,29 @@
 """A source's samples as the cache holds them, looked up by their index."""
 
 import json
+import weakref
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aligner_data.batching.grouping import inverse, places_by_value
-from aligner_data.cache.array_file import read_array_file
 from aligner_data.cache.counts import Counts
 from aligner_data.cache.index import FILE, LINES_BEFORE, OPENED_AT_START, Index, index_path, open_index
-from aligner_data.cache.open_units import OpenUnits
 from aligner_data.cache.unit import LENGTHS, LINE, LOSS_TOKENS, PART, ROW, Unit, first_samples_of_rows
 from aligner_data.errors import DataError
 
 # From so many samples for each unit on, it is faster to go unit by unit than sample by sample.
 _SAMPLES_WORTH_A_CALL = 16
+# For all sources together. Linux allows a process 65,530 maps by default.
+_MOST_OPEN_UNITS = 2**14
+
+_opened: deque[tuple[weakref.ref["_OpenUnits"], int]] = deque()
 
 
 class Described(NamedTuple):
@@ -29,100 +35,94 @@ class Described(NamedTuple):
     loss_tokens: np.ndarray
 
 
-class FilePlace(NamedTuple):
-    """How to name a place in a file: its name (None for records in memory), and the text before a line's number."""
+class _OpenUnits(dict[int, Unit]):
+    """A source's units by number. Each is mapped at its first use, and later ones cost no call in Python."""
 
-    name: str | None
-    prefix: str
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def __missing__(self, number: int) -> Unit:
+        self[number] = unit = self.borrow(number)
+        _opened.append((weakref.ref(self), number))
+        while len(_opened) > _MOST_OPEN_UNITS:
+            owner, oldest = _opened.popleft()
+            if (units := owner()) is not None:
+                units.pop(oldest, None)
+        return unit
+
+    def borrow(self, number: int) -> Unit:
+        """A unit for one look, which is not kept open."""
+        if (unit := self.get(number)) is not None:
+            return unit
+        if not 0 <= number < len(self._index):
+            raise IndexError("The source has no such sample.")
+        path = self._index.path_of(number)
+        try:
+            stored = self._index.read_unit(number)
+        except OSError as error:
+            raise DataError(f"The cache file {path} cannot be read: {error.strerror}. Check its folder.") from error
+        if stored is None:
+            with suppress(OSError):  # A start looks only at some units, but without the index it looks at all.
+                self._index.path.unlink()
+            raise DataError(f"The cache file {path} was removed or damaged while in use. Start again to rebuild it.")
+        return Unit(stored)
 
 
+@dataclass(eq=False)
 class CachedSource:
     """The samples of one source, numbered from 0 in the order of their rows and parts.
 
     It keeps no file open, and a pickle holds only paths and names. Every `indices` is an int64 array of sample numbers.
 
     Attributes:
+        places: For each file, its name (None for records in memory) and the text before a line's number.
         fingerprint: What a data state records of the source.
+        reused_units: How many units were in the cache before this start.
+        repaired_units: How many were found damaged, and made again.
         kept_rows: The number of rows that gave a sample.
         kept_digest: A digest of those rows' content, in order.
         key: Names exactly these samples, for remembering what is derived from them.
-        longest: The tokens of the longest sample, all its sequences together.
-        sequences_per_sample: How many sequences each sample has.
+        overlong_rows: The rows that lost a sample as too long.
         value_widths: For each column of values, each width that occurs, with the place where it first does.
         warnings: What the user should hear at every start.
-        units: The number of units.
-        reused_units: Those of them that were in the cache before this start.
-        repaired_units: Those that were found damaged and made again.
-        size_in_bytes: The size of all units.
-        overlong_rows: The rows that lost a sample as too long.
-        fitting_length: The `max_length` that they would all fit.
-        votes: What the kept rows say of their unread columns.
-        added_samples: The samples that splitting added.
-        added_tokens: The tokens that splitting added.
     """
 
-    def __init__(
-        self,
-        index: Index,
-        *,
-        places: Sequence[FilePlace],
-        fingerprint: dict[str, Any],
-        warnings: Sequence[str],
-        files_left_out: dict[str, str],
-        reused_units: int,
-        repaired_units: int,
-    ) -> None:
-        self._index, self._places, self._units = index, places, OpenUnits(index)
-        self.fingerprint, self._warnings, self._files_left_out = fingerprint, warnings, files_left_out
-        self.units, self.reused_units, self.repaired_units = len(index), reused_units, repaired_units
-        metadata, layout = index.metadata, index.metadata["layout"]
-        self._counts = counts = Counts(**metadata["counts"])
-        self.kept_rows, self.longest = counts.totals["kept"], counts.longest
-        self.overlong_rows, self.fitting_length = counts.totals.get("overlong", 0), counts.fitting_length
-        self.votes = counts.votes
-        self.added_samples = counts.totals.get("added_samples", 0)
-        self.added_tokens = counts.totals.get("added_tokens", 0)
-        self.warnings = [*warnings] + [
-            f"{', '.join(self._where(*place) for place in places)}: {text}" for text, places in counts.warnings.items()
-        ]
+    index: Index
+    places: Sequence[tuple[str | None, str]]
+    fingerprint: dict[str, Any]
+    files_left_out: dict[str, str]
+    reused_units: int = 0
+    repaired_units: int = 0
+
+    def __post_init__(self) -> None:
+        metadata = self.index.metadata
+        self.counts = counts = Counts(**metadata["counts"])
+        self.kept_rows, self.overlong_rows = counts.totals["kept"], counts.totals.get("overlong", 0)
+        self.longest, self.fitting_length, self.votes = counts.longest, counts.fitting_length, counts.votes
         self.kept_digest: str = metadata["kept"]
         self.key: str = metadata["key"]
-        self.size_in_bytes: int = metadata["size"]
-        self.sequences_per_sample: int = layout["sequences_per_sample"]
+        self.sequences_per_sample: int = metadata["layout"]["sequences_per_sample"]
+        self.warnings = metadata["warnings"] + [
+            f"{', '.join(self._where(*place) for place in places)}: {text}" for text, places in counts.warnings.items()
+        ]
         self.value_widths = {
             name: {int(width): self._where(*place) for width, place in widths.items()}
             for name, widths in counts.value_widths.items()
         }
-        self._sequence_types = {name: np.dtype(kind) for name, kind in layout["sequences"].items()}
-        self._entry_width = LENGTHS + self.sequences_per_sample
+        self._sequence_types = {name: np.dtype(kind) for name, kind in metadata["layout"]["sequences"].items()}
+        self.units, self._units = len(self.index), _OpenUnits(self.index)
         for number in range(min(self.units, OPENED_AT_START)):
             self._units[number]
 
     def __len__(self) -> int:
-        return self._counts.totals["samples"]
+        return self.counts.totals["samples"]
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        public = {name: getattr(self, name) for name in ("fingerprint", "reused_units", "repaired_units")}
-        private = {name: getattr(self, f"_{name}") for name in ("places", "warnings", "files_left_out")}
-        return self._index.path, self.key, public | private
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        path, key, arguments = state
-        if (stored := read_array_file(path, hold=True)) is None or stored.metadata["key"] != key:
-            raise DataError(
-                f"The cache file {path} was removed while in use, or this machine does not see it. Start again to "
-                "rebuild it, with data.cache_dir set to a folder that all processes share."
-            )
-        CachedSource.__init__(self, Index(path, stored), **arguments)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedSource, tuple(getattr(self, field.name) for field in fields(self))
 
     def reference(self) -> dict[str, Any]:
         """As JSON, what `from_reference` needs to open these samples again."""
-        return {
-            "index": self._index.path.stem,
-            "key": self.key,
-            "places": self._places,
-            "fingerprint": self.fingerprint,
-        }
+        return {"index": self.index.path.stem, "key": self.key, "places": self.places, "fingerprint": self.fingerprint}
 
     @classmethod
     def from_reference(cls, cache_dir: Path, reference: dict[str, Any]) -> "CachedSource | None":
@@ -130,21 +130,17 @@ class CachedSource:
         index = open_index(index_path(cache_dir, reference["index"]))
         if index is None or index.metadata["key"] != reference["key"]:
             return None
-        return cls(
-            index,
-            places=[FilePlace(*place) for place in reference["places"]],
-            fingerprint=reference["fingerprint"],
-            warnings=(),
-            files_left_out={},
-            reused_units=len(index),
-            repaired_units=0,
-        )
+        return cls(index, reference["places"], reference["fingerprint"], {})
+
+    def unmap(self) -> None:
+        """Let go of the units until they are needed again, so that one pass over all takes bounded memory."""
+        self._units.clear()
 
     def describe(self, indices: np.ndarray) -> Described:
         """The row, part, lengths and loss tokens of each of these samples."""
         numbers, own = self._locate(indices)
         entries = self._entries(numbers, own)
-        rows = entries[:, ROW] + self._index.first_rows[numbers]
+        rows = entries[:, ROW] + self.index.first_rows[numbers]
         return Described(rows, entries[:, PART], entries[:, LENGTHS:], entries[:, LOSS_TOKENS])
 
     def sequences(self, indices: np.ndarray) -> dict[str, np.ndarray]:
@@ -162,7 +158,7 @@ class CachedSource:
     def values(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         """Each column of values with a line for each sample. Raises `ValueError` if a column has several widths."""
         found = {}
-        for name, kind in self._index.metadata["layout"]["values"].items():
+        for name, kind in self.index.metadata["layout"]["values"].items():
             (width,) = self.value_widths[name]
             cells = self._cells(indices, f"values/{name}")
             found[name] = np.frombuffer(bytearray().join(cells), kind).reshape(len(cells), width)
@@ -170,7 +166,7 @@ class CachedSource:
 
     def documents(self, indices: np.ndarray, name: str) -> list[Any]:
         """The JSON value of this name for each of these samples, or `{}` where one has none."""
-        if name not in self._index.metadata["documents"]:
+        if name not in self.index.metadata["documents"]:
             return [{} for _ in range(len(indices))]
         cells = self._cells(indices, f"documents/{name}")
         return json.loads(b"[%b]" % b",".join([cell or b"{}" for cell in cells]))
@@ -179,7 +175,7 @@ class CachedSource:
         """Each kept row's first sample, and then the number of samples."""
         if self.kept_rows == len(self):
             return np.arange(len(self) + 1)
-        starts = [first_samples_of_rows(unit.entries) + self._index.first_samples[n] for n, unit in self._each_unit()]
+        starts = [first_samples_of_rows(unit.entries) + self.index.first_samples[n] for n, unit in self._each_unit()]
         return np.concatenate([*starts, [len(self)]])
 
     def row_hashes(self, kind: str) -> np.ndarray:
@@ -206,7 +202,7 @@ class CachedSource:
             return range(0)
         number, row = found
         # numpy's search would first copy the column.
-        rows, first = self._units[number].entries[:, ROW], self._index.first_samples.item(number)
+        rows, first = self._units[number].entries[:, ROW], self.index.first_samples.item(number)
         return range(first + bisect_left(rows, row), first + bisect_right(rows, row))
 
     def why_dropped(self, row_number: int) -> tuple[str, str] | None:
@@ -223,7 +219,7 @@ class CachedSource:
     def location(self, index: int) -> tuple[str | None, int]:
         """A sample's file (None for records in memory), and its line or its record's number."""
         file, line = self._place_of(index)
-        return self._places[file].name, line
+        return self.places[file][0], line
 
     def where(self, index: int) -> str:
         """A sample's place, for a message."""
@@ -231,7 +227,7 @@ class CachedSource:
 
     def report(self) -> dict[str, Any]:
         """What became of every record."""
-        counts = self._counts
+        counts = self.counts
         locations = {
             reason: [self._where(file, line) + (detail and f": {detail}") for file, line, detail in places]
             for reason, places in counts.locations.items()
@@ -245,21 +241,22 @@ class CachedSource:
             **{name: counts.totals[name] for name in ("images", "image_tokens") if name in counts.totals},
             "dropped_parts": {**counts.dropped_parts},
             "unused_columns": [*counts.unused_columns],
-            "files_left_out": {**self._files_left_out},
+            "files_left_out": {**self.files_left_out},
         }
 
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's unit, and its place in that unit."""
-        numbers = self._index.first_samples.searchsorted(indices, "right")
+        numbers = self.index.first_samples.searchsorted(indices, "right")
         numbers -= 1
-        return numbers, indices - self._index.first_samples[numbers]
+        return numbers, indices - self.index.first_samples[numbers]
 
     def _entries(self, numbers: np.ndarray, own: np.ndarray) -> np.ndarray:
         if len(own) < _SAMPLES_WORTH_A_CALL * self.units:
-            size, units = 8 * self._entry_width, self._units
+            width, units = LENGTHS + self.sequences_per_sample, self._units
+            size = 8 * width
             places = zip(numbers.tolist(), (own * size).tolist(), strict=True)
             joined = bytearray().join([units[number].entry_bytes[start : start + size] for number, start in places])
-            return np.frombuffer(joined, np.int64).reshape(-1, self._entry_width)
+            return np.frombuffer(joined, np.int64).reshape(-1, width)
         if self.units == 1:
             return self._units[0].entries.take(own, axis=0)
         groups = list(places_by_value(numbers))
@@ -275,7 +272,7 @@ class CachedSource:
         return ((number, self._units.borrow(number)) for number in range(self.units))
 
     def _unit_of_row(self, row_number: int) -> tuple[int, int] | None:
-        first_rows = self._index.first_rows
+        first_rows = self.index.first_rows
         if not 0 <= row_number < first_rows.item(-1):
             return None
         number = int(first_rows.searchsorted(row_number, "right")) - 1
@@ -286,7 +283,7 @@ class CachedSource:
         return self._file_and_line(numbers.item(), self._units[numbers.item()].entries.item(own.item(), LINE))
 
     def _file_and_line(self, unit: int, line: int) -> tuple[int, int]:
-        return self._index.units.item(unit, FILE), self._index.units.item(unit, LINES_BEFORE) + line
+        return self.index.units.item(unit, FILE), self.index.units.item(unit, LINES_BEFORE) + line
 
     def _where(self, file: int, line: int) -> str:
-        return f"{self._places[file].prefix}{line}"
+        return f"{self.places[file][1]}{line}"

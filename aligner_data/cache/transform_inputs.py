@@ -44,7 +44,7 @@ class WatchedTransform:
     """
 
     def __init__(self, transform: Callable[..., Any] | None, cache_dir: Path) -> None:
-        self.state, self._code, self._memos = transform_digests(transform)
+        self.state, self._code, self._memos, self._paths = transform_digests(transform)
         self._folder = cache_dir.absolute() / "transforms"
         self.key: str | None = None
         self._known: dict[str, list[Any]] = {}  # each path's digest, and the stamp that spares reading it again
@@ -83,6 +83,9 @@ class WatchedTransform:
             self._forgot_for = self.key
             for memo in self._memos:
                 memo.cache_clear()  # or a file that it has read already would go unseen
+        for path in filter(os.path.isfile, self._paths):  # Compiled code and other programs open files unheard.
+            if Path(path).stat().st_size:  # An empty one is a signal, and no input.
+                self._note(path, is_write=False)
 
         def watched(row: dict[str, Any]) -> Any:
             _running.transform = self

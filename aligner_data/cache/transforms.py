@@ -13,9 +13,9 @@ import random
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ class TransformDigests(NamedTuple):
     state: str | None = None
     cache: str | None = None
     memos: tuple[Any, ...] = ()  # the functions under `functools.cache` that it reaches
+    paths: tuple[str, ...] = ()  # the texts in its arguments, code and variables that may name a file
 
 
 def is_installed(file: str) -> bool:
@@ -76,7 +77,10 @@ def transform_digests(transform: Callable[..., Any] | None) -> TransformDigests:
     walk = _Walk(package=str(code.__module__).partition(".")[0])
     for word in walk.words(transform):
         wide.update(word.encode(errors="backslashreplace") + b"\n")
-    return TransformDigests(digest(text), digest(file_text, wide.hexdigest()), tuple(walk.memos))
+    if isinstance(transform, functools.partial):
+        walk.note_paths([*transform.args, *transform.keywords.values()])
+    walk.note_paths(getattr(transform, "__dict__", {}).values())
+    return TransformDigests(digest(text), digest(file_text, wide.hexdigest()), tuple(walk.memos), tuple(walk.paths))
 
 
 class _SteadyPickler(cloudpickle.Pickler):
@@ -94,7 +98,11 @@ class _Walk:
         self._files: set[str] = set()
         self._libraries: set[str] = set()
         self.memos: list[Any] = []
+        self.paths: set[str] = set()
         self._is_users = functools.cache(self._note_module)
+
+    def note_paths(self, values: Iterable[Any]) -> None:
+        self.paths.update(os.path.normpath(value) for value in values if isinstance(value, str | PurePath))
 
     def words(self, start: Any) -> Iterator[str]:
         pending = [start]
@@ -201,6 +209,7 @@ class _Walk:
             if is_users and all(vars(value) is not known for known in namespaces):
                 namespaces.append(vars(value))
                 found += [vars(value)[name] for name in names if name in vars(value)]
+        self.note_paths([*texts, *defaults, *found])
         return found
 
 

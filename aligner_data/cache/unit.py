@@ -8,7 +8,6 @@ import json
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from aligner_data.cache.encode import EncodedRows
 from aligner_data.reading.records.hashes import to_json
 from aligner_data.tasks.sample import INPUT_IDS, LOSS_MASK, Sample
 
-LAYOUT_VERSION = 7  # part of every name in the cache
+LAYOUT_VERSION = 8  # part of every name in the cache
 # A sample's entry is a line of the table `entries`. From LENGTHS on it has the length of each sequence.
 ROW, LINE, PART, LOSS_TOKENS, LENGTHS = range(5)
 
@@ -40,17 +39,6 @@ class Unit:
         if (starts := self.arrays.get(f"starts/{column}")) is None:
             return b""
         return self.arrays[column].data[starts.item(sample) : starts.item(sample + 1)]
-
-
-def unit_path(cache_dir: Path, piece_key: str, first_row: int | None = None) -> Path:
-    """The file of the unit that holds a whole piece, or of the one that starts at `first_row` of a piece of several."""
-    return cache_dir / "units" / (f"{piece_key}.unit" if first_row is None else f"{piece_key}-{first_row}.unit")
-
-
-def chained_units(cache_dir: Path) -> list[tuple[str, int]]:
-    """The piece's key and the first row of every unit in the cache that is one of several of its piece."""
-    names = (path.stem.partition("-") for path in (cache_dir / "units").glob("*-*.unit"))
-    return [(key, int(first_row)) for key, _, first_row in names if first_row.isdecimal()]
 
 
 def lay_out(rows: EncodedRows, *, is_last: bool, compared_documents: Sequence[str] | None) -> Arrays:

@@ -1,124 +1,103 @@
 """Where the units of a source's pieces lie, and which of them are there."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from aligner_data.cache.array_file import ArrayFile, Arrays, read_array_file, write_array_file
 from aligner_data.cache.fingerprints import digest
-from aligner_data.cache.lock import PATIENCE_SECONDS, claiming
-from aligner_data.cache.unit import chained_units, unit_path
 from aligner_data.encoding.lengths import LengthRules
 
 
 class StoredUnit(NamedTuple):
-    """A unit as it was found. `first_row` is None if it holds its whole piece."""
+    """A unit as it was found. Its `first_row` counts from the start of its piece."""
 
     key: str
-    first_row: int | None
+    first_row: int
     path: Path
     contents: ArrayFile
 
 
+def unit_path(cache_dir: Path, key: str, first_row: int) -> Path:
+    """The file of the unit that starts at this row of the piece with this key."""
+    return cache_dir / f"units/{key}-{first_row}.unit"
+
+
 class UnitFiles:
-    """Each piece has two keys. A unit in which the length rules changed nothing lies under the one that leaves them
+    """A piece is a chain of units, usually of one. A damaged unit counts as missing, and writing replaces it.
+
+    Each piece has two keys. A unit in which the length rules changed nothing lies under the one that leaves them
     out, and so serves every limit that its rows fit. Any other lies under the key that covers those rules too.
 
     Attributes:
         keys: The two keys of each piece, in that order.
-        damaged: The units that were found damaged, and removed.
+        damaged: The units that were found damaged. With `verify`, every byte of each is checked.
     """
 
-    def __init__(self, cache_dir: Path, keys: Sequence[str], lengths: LengthRules) -> None:
-        self._cache_dir, self._lengths = cache_dir, lengths
+    def __init__(self, cache_dir: Path, keys: Sequence[str], lengths: LengthRules, *, verify: bool) -> None:
+        self._cache_dir, self._lengths, self._verify = cache_dir, lengths, verify
         self.keys = [(key, digest(key, lengths.key)) for key in keys]
-        self._path = functools.cache(functools.partial(unit_path, cache_dir))  # Making a path takes as long as a look.
-        self._fits: dict[tuple[int, int | None], bool] = {}
         self.damaged: set[Path] = set()
+        self._next_rows: dict[tuple[int, int], int | None] = {}  # after each unit that was found
 
     def claim_path(self, piece: int, row: int) -> Path:
         """What to claim before making the unit that starts at this row."""
-        return self._path(self.keys[piece][1], row)
+        return unit_path(self._cache_dir, self.keys[piece][1], row)
 
-    def exists(self, piece: int, first_row: int | None = None) -> bool:
-        """Whether a file is there for this unit."""
-        return self._place(piece, first_row)[1].exists()
+    def exists(self, piece: int, row: int) -> bool:
+        """Whether the unit that starts at this row is there."""
+        return (piece, row) in self._next_rows or self._open(piece, row) is not None
 
-    def is_begun(self, piece: int) -> bool:
-        """Whether the piece's first unit is there."""
-        return self.exists(piece) or self.exists(piece, 0)
+    def first_missing(self, piece: int, row: int | None = 0) -> int | None:
+        """The first row from `row` on that no unit holds, or None."""
+        while row is not None and self.exists(piece, row):
+            row = self._next_rows[piece, row]
+        return row
 
-    def write(self, piece: int, first_row: int | None, unit: Arrays) -> None:
+    def of_piece(self, piece: int) -> Iterator[StoredUnit]:
+        """A piece's units in order, as far as they are there."""
+        row: int | None = 0
+        while row is not None and (unit := self._open(piece, row)):
+            yield unit
+            row = self._next_rows[piece, row]
+
+    def present(self) -> set[Path]:
+        """The units that are there, also those behind a gap in their chain."""
+        pieces = {key: piece for piece, keys in enumerate(self.keys) for key in keys}
+        if not any(unit_path(self._cache_dir, key, 0).exists() for key in pieces):
+            return set()  # A new source need not list the whole cache.
+        return {unit.path for key, row in self._listed() if key in pieces and (unit := self._open(pieces[key], row))}
+
+    def write(self, piece: int, row: int, unit: Arrays) -> None:
         """Publish a unit under the key that suits it."""
-        general, own = (self._path(key, first_row) for key in self.keys[piece])
+        general, own = (unit_path(self._cache_dir, key, row) for key in self.keys[piece])
         if self._lengths.leaves_alone(*unit.metadata["longest"]):
             write_array_file(general, *unit)
         # A transform that draws random numbers may have put longer rows under the first key.
-        if not self.exists(piece, first_row):
+        if not self.exists(piece, row):
             write_array_file(own, *unit)
-
-    def of_piece(self, piece: int, *, row: int = 0) -> Iterator[StoredUnit]:
-        """A piece's units from the one at `row` on, as far as they are there. A damaged one is removed."""
-        if not row and (whole := self._open(piece, None)):
-            yield whole
-            return
-        while unit := self._open(piece, row):
-            yield unit
-            if unit.contents.metadata["is_last"]:
-                return
-            row += unit.contents.metadata["counts"]["totals"]["rows"]
-
-    def first_missing(self, piece: int, row: int = 0) -> int | None:
-        """The first row from `row` on that no unit holds, or None. A whole piece's unit is taken on trust."""
-        if not row and self.exists(piece):
-            return None
-        for unit in self.of_piece(piece, row=row):
-            if unit.contents.metadata["is_last"]:
-                return None
-            row += unit.contents.metadata["counts"]["totals"]["rows"]
-        return row
-
-    def present(self, *, verify: bool) -> set[Path]:
-        """The units that are there. With `verify`, every byte is checked, and damaged units are removed."""
-        found: list[tuple[int, int | None]] = []
-        chains: dict[str, int] = {}
-        for piece, keys in enumerate(self.keys):
-            if self.exists(piece):
-                found.append((piece, None))
-            elif verify or self.exists(piece, 0) or self._path(keys[0], 0).exists():
-                chains |= dict.fromkeys(keys, piece)
-        if chains:  # Following a chain would stop at its first gap.
-            found += [(chains[key], row) for key, row in chained_units(self._cache_dir) if key in chains]
-        found = [each for each in found if (self._open(*each, verify=True) if verify else self.exists(*each))]
-        return {self._place(*each)[1] for each in found}
 
     def remove(self, pieces: Iterable[int]) -> None:
         """Remove all that is stored for these pieces."""
         keys = {key for piece in pieces for key in self.keys[piece]}
-        chained = [(key, row) for key, row in chained_units(self._cache_dir) if key in keys] if keys else []
-        for key, row in [*chained, *((key, None) for key in keys)]:
-            self._path(key, row).unlink(missing_ok=True)
+        for key, row in self._listed() if keys else ():
+            if key in keys:
+                unit_path(self._cache_dir, key, row).unlink(missing_ok=True)
 
-    def _place(self, piece: int, first_row: int | None) -> tuple[str, Path]:
-        """The key and the path under which to look for a unit."""
-        general, own = self.keys[piece]
-        path = self._path(general, first_row)
-        if (piece, first_row) not in self._fits and path.exists():
-            if (stored := read_array_file(path)) is None:
-                return general, path  # for `_open` to remove
-            self._fits[piece, first_row] = self._lengths.leaves_alone(*stored.metadata["longest"])
-        if self._fits.get((piece, first_row)) and path.exists():
-            return general, path
-        return own, self._path(own, first_row)
+    def _listed(self) -> list[tuple[str, int]]:
+        names = (path.stem.partition("-") for path in (self._cache_dir / "units").glob("*.unit"))
+        return [(key, int(row)) for key, _, row in names if row.isdecimal()]
 
-    def _open(self, piece: int, first_row: int | None, *, verify: bool = False) -> StoredUnit | None:
-        key, path = self._place(piece, first_row)
-        contents = read_array_file(path, verify=verify)
-        if contents is None and path.exists():
-            with claiming(self.claim_path(piece, first_row or 0), PATIENCE_SECONDS):  # Another may have repaired it.
-                if (contents := read_array_file(path, verify=verify)) is None:
-                    path.unlink(missing_ok=True)
-                    self.damaged.add(path)
-                    self._fits.pop((piece, first_row), None)
-        return contents and StoredUnit(key, first_row, path, contents)
+    def _open(self, piece: int, row: int) -> StoredUnit | None:
+        was_found = (piece, row) in self._next_rows
+        for key, is_own in zip(self.keys[piece], (False, True), strict=True):
+            if not (path := unit_path(self._cache_dir, key, row)).exists():
+                continue
+            if (stored := read_array_file(path, verify=self._verify and not was_found)) is None:
+                self.damaged.add(path)
+            elif is_own or self._lengths.leaves_alone(*stored.metadata["longest"]):
+                end = row + stored.metadata["counts"]["totals"]["rows"]
+                self._next_rows[piece, row] = None if stored.metadata["is_last"] else end
+                return StoredUnit(key, row, path, stored)
+        self._next_rows.pop((piece, row), None)
+        return None

@@ -1,6 +1,7 @@
-"""Runs a function as a Hydra app, with the schema, the logging and the error reports that all commands share."""
+"""Runs a command as a Hydra app, with the schema, the logging and the error reports that all commands share."""
 
 import dataclasses
+import importlib
 import logging
 import os
 import shlex
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -39,8 +40,6 @@ from aligner_data.training.trainable import TASKS_WITHOUT_LOOP, no_loop_message
 BUNDLED_CONFIGS = "pkg://aligner_data.conf"
 _FORMATS = ("text", "json")
 _FULL_ERROR = "HYDRA_FULL_ERROR"
-
-
 _SCHEMAS: dict[str, Any] = {
     "": CommandConfig,
     "data": DataConfig,
@@ -51,8 +50,8 @@ _SCHEMAS: dict[str, Any] = {
 }
 
 
-def run(function: Callable[[DictConfig], None]) -> None:
-    """Call `function` with each config of the command line. A mistake prints its message and exits with status 1."""
+def run(command: str) -> None:
+    """Call the `run` of the command's module with each config of the command line. A mistake exits with status 1."""
     full_errors, launch_folder = os.environ.get(_FULL_ERROR) == "1", Path.cwd()
 
     # A launcher may run this in another process, so it sets up all that it needs. Mistakes are caught here as well,
@@ -64,7 +63,8 @@ def run(function: Callable[[DictConfig], None]) -> None:
         move_secrets_out(config)  # a launcher may store the config with the job's result
         with _logging_to_stderr(), _mistakes_as_messages(full_errors):
             _check(config)
-            function(config)
+            # Only now, so that `--cfg job` and a misspelt key do not wait for it.
+            importlib.import_module(f"aligner_data.cli.{command}").run(config)
 
     with tempfile.TemporaryDirectory() as scratch, _mistakes_as_messages(full_errors):
         sys.argv = [sys.argv[0], *rewrite_overrides(sys.argv[1:])]
@@ -78,6 +78,8 @@ def run(function: Callable[[DictConfig], None]) -> None:
                 hydra.main(config_path=BUNDLED_CONFIGS, config_name="sft", version_base="1.3")(job)()
         finally:
             os.environ[_FULL_ERROR] = str(int(full_errors))
+    if ranks := sys.modules.get("aligner_data.training.ranks"):  # The jobs of a sweep share one process group.
+        ranks.leave()
 
 
 def training_config(config: DictConfig) -> TrainingConfig:
@@ -143,7 +145,6 @@ def _own_config_file(error: BaseException) -> Path | None:
 
 def _describe(error: BaseException) -> str:
     """The message of a mistake. Hydra's own, for a misspelt key, would advise adding the key with a plus."""
-    cause = error.__cause__ or error.__context__
     if isinstance(error, AlignerDataError):
         return str(error)
     if (own_file := _own_config_file(error)) is not None:
@@ -154,6 +155,7 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file in TASKS_WITHOUT_LOOP:
         task = error.missing_cfg_file
         return f"There is no config named {task}. Set data.task={task} instead. {no_loop_message(task)}"
+    cause = error.__cause__ or error.__context__
     for candidate in (error, cause):
         if isinstance(candidate, ConfigAttributeError | ConfigKeyError):
             parent, _, key = str(candidate.full_key).rpartition(".")

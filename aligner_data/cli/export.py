@@ -25,19 +25,15 @@ _POLICY_PREFIX = "policy."
 logger = logging.getLogger(__name__)
 
 
-def main() -> None:
-    """Export the run that the command line names."""
-    app.run(_export)
-
-
-def _export(config: DictConfig) -> None:
+def run(config: DictConfig) -> None:
+    """Export the run that the config names."""
     app.required(config, "run", "outputs/sft")
     app.required(config, "to", "my-model")
     stretches, target = recorded_stretches(config), Path(app.local_path("to", config.to))
     if target.exists() and (not target.is_dir() or any(not path.name.startswith(".") for path in target.iterdir())):
         raise ConfigError(f"to={config.to} already exists, and export replaces nothing. Name a new or an empty folder.")
 
-    # These load torch, which `--cfg job` and a mistake should not wait for.
+    # These load torch, which a mistake should not wait for.
     from aligner_data.training import checkpoints
     from aligner_data.training.model import load_model
 

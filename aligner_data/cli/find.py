@@ -5,21 +5,15 @@ import json
 from omegaconf import DictConfig
 
 from aligner_data.cli import app
+from aligner_data.cli.launches import steps_so_far, stretches_of
 from aligner_data.cli.terminal import printable
 from aligner_data.errors import ConfigError, ResumeError, suggest
+from aligner_data.inspection import SourceVersion, deciding_sources
+from aligner_data.order.timeline import Timeline
 
 
-def main() -> None:
-    """Find a row in a run's steps so far, or in the steps that a config would run."""
-    app.run(_find)
-
-
-def _find(config: DictConfig) -> None:
-    # `--cfg job` and a misspelt key should not wait for these.
-    from aligner_data.cli.launches import steps_so_far, stretches_of
-    from aligner_data.inspection import SourceVersion, deciding_sources
-    from aligner_data.order.timeline import Timeline
-
+def run(config: DictConfig) -> None:
+    """Find a row in a run's steps so far, or in the steps that the config would run."""
     app.required(config, "row", 0)
     stretches, trained = stretches_of(config), steps_so_far(config)
     known = sorted({name for stretch in stretches for name in Timeline(stretch.state).drawn_sources})

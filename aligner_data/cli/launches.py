@@ -40,7 +40,7 @@ from aligner_data.topology import Topology
 from aligner_data.training import journal
 from aligner_data.training.last_step import last_step_of
 
-_MOVABLE = ("tokenizer", "chat_template", "cache_dir")
+_MOVABLE = ("tokenizer", "chat_template", "processor", "image_folder", "cache_dir")
 
 
 @dataclass(frozen=True, kw_only=True)

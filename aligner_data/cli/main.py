@@ -1,7 +1,8 @@
-"""The `aligner-data` command. It imports a subcommand only to run it, so that help comes at once."""
+"""The `aligner-data` command. Hydra is imported only to run a subcommand, so that help comes at once."""
 
 import argparse
-import importlib
+import atexit
+import gc
 import importlib.metadata
 import io
 import re
@@ -57,4 +58,7 @@ def main() -> None:
     sys.argv = [f"aligner-data {known.command}", *rest]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a row may hold characters that the terminal lacks
-    importlib.import_module(f"aligner_data.cli.{known.command}").main()
+    atexit.register(gc.freeze)  # or Python's last collection takes a sixth of a warm `show`
+    from aligner_data.cli import app
+
+    app.run(known.command)

@@ -27,6 +27,7 @@ _SECRET_VARIABLE = "ALIGNER_DATA_SECRET_"
 _REFERENCE = re.compile(rf"(\$\{{oc\.decode:)?\$\{{oc\.env:{_SECRET_VARIABLE}\d+\}}(?(1)\}})")
 # In YAML: a login's key with its value, and all lines below that are indented further or are items of its list.
 _LOGIN_BLOCK = re.compile(rf"^( *)({'|'.join(LOGIN_KEYS)}):(?! null$).*(?:\n+\1(?: |- ).*)*", re.MULTILINE)
+_PRINTING_FLAG = re.compile(r"--cf|--i|-[mr]*(i|c(?![dnp]))")  # but not -cd, -cn and -cp, which name a config
 _MULTIRUN_WORDS = {"--multirun", "-m", "hydra.mode=MULTIRUN"}
 _FOLDERS_TO_WRITE = ("trainer.output_dir", "data.cache_dir", "to")
 
@@ -71,7 +72,7 @@ class HideSecrets(Callback):
 @contextmanager
 def printing_without_secrets(words: list[str]) -> Iterator[None]:
     """Hide the secrets in what `--cfg` and `--info` print. Hydra calls no callback for them."""
-    if not any(re.match(r"--cfg?\b|--i|-[ci]", word) for word in words):
+    if not any(map(_PRINTING_FLAG.match, words)):
         yield
         return
     printed = io.StringIO()

@@ -9,44 +9,40 @@ from omegaconf import DictConfig
 
 from aligner_data.cli import app
 from aligner_data.cli.defaults import data_config, describe_settings, open_data
+from aligner_data.cli.summary import describe_preparation, print_summary
 from aligner_data.cli.terminal import new_console
+from aligner_data.dataset.corpus import Corpus
 from aligner_data.errors import ConfigError
+from aligner_data.loaders.run import Run
 from aligner_data.topology import Topology
+from aligner_data.training.last_step import last_step_of
 
 logger = logging.getLogger(__name__)
 
 
-def main() -> None:
-    """Prepare each config that the command line asks for. Under torchrun all ranks work, and the first prints."""
-    app.run(_prepare)
-
-
-def _prepare(config: DictConfig) -> None:
-    # `--cfg job` and a misspelt key should not wait for these.
-    from aligner_data.cli.summary import describe_preparation, print_summary
-    from aligner_data.dataset.corpus import Corpus
-    from aligner_data.loaders.run import Run
-    from aligner_data.training.last_step import last_step_of
-
+def run(config: DictConfig) -> None:
+    """Prepare the config's data. Under torchrun all ranks work, and the first prints."""
     given, target = data_config(config), None if config.to is None else Path(app.local_path("to", config.to))
     if target and given.task != "sft":
         raise ConfigError(f"to= writes input_ids and labels, which data.task={given.task} has no place for. Remove it.")
+    if target and config.run is not None:
+        raise ConfigError("prepare does not read a run's folder. Remove run=, and give the run's data keys instead.")
     # Ranks share the work through the cache folder, so they need no process group.
-    run = open_data(given, lambda data: Run(data, Topology(), corpus=Corpus(data, verify=config.verify)))
+    data = open_data(given, lambda keys: Run(keys, Topology(), corpus=Corpus(keys, verify=config.verify)))
     if os.environ.get("RANK", "0") != "0":
         return
-    if config.verify and run.pool.images:
-        run.pool.images.decode_all()
+    if config.verify and data.pool.images:
+        data.pool.images.decode_all()
         logger.info("Every image was decoded.")
     if target:
         from aligner_data.cli.sample_files import write_sample_files
 
-        for path, samples in write_sample_files(run, target).items():
+        for path, samples in write_sample_files(data, target).items():
             logger.info("Wrote %s samples to %s.", f"{samples:,}", path)
     if config.format == "json":
-        logger.info("%s", "\n".join([describe_settings(run.config), *describe_preparation(run)]))
-        print(json.dumps(run.report()))
+        logger.info("%s", "\n".join([describe_settings(data.config), *describe_preparation(data)]))
+        print(json.dumps(data.report()))
     else:
         console = new_console()
-        console.print(describe_settings(run.config))
-        print_summary(console, run, last_step_of(run, run.start, config.trainer))
+        console.print(describe_settings(data.config))
+        print_summary(console, data, last_step_of(data, data.start, config.trainer))

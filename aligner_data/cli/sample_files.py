@@ -1,10 +1,10 @@
 """`prepare to=DIR`: the samples as Parquet files, so that any trainer can use their masks."""
 
 import os
-import tempfile
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from aligner_data.cache.lock import Lock, locking
 from aligner_data.cache.source import CachedSource
 from aligner_data.dataset.selection import Selection
 from aligner_data.errors import ConfigError, DataError
@@ -26,6 +27,7 @@ _NO_LOSS = -100
 _GROUP_TOKENS, _GROUP_SAMPLES = 2**20, 2**14  # a row group is all that is in memory at a time
 _SEAL = b"aligner_data"  # a key of a file's metadata: its name and a checksum, which an edited copy no longer matches
 _TRAIN = "train.parquet"
+_STAGING = ".aligner-data-unfinished"
 
 
 def write_sample_files(run: Run, folder: Path) -> dict[Path, int]:
@@ -44,12 +46,10 @@ def write_sample_files(run: Run, folder: Path) -> dict[Path, int]:
         while file_name.casefold() in map(str.casefold, selections) or file_name.startswith((".", "_")):
             file_name = f"validation-{file_name}"
         selections[file_name] = selection
-    is_new = not folder.exists()
     try:
         _own_files(folder, selections)  # before the long work, and again after it
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".prepare-", dir=folder) as staging:
-            staged = {name: Path(staging) / str(number) for number, name in enumerate(selections)}
+        with _staging(folder) as staging:
+            staged = {name: staging / str(number) for number, name in enumerate(selections)}
             for name, selection in selections.items():
                 _write(staged[name], name, _groups(run, selection))
             # train.parquet goes first and comes last, so a folder that has it is whole, whenever this is killed.
@@ -59,11 +59,23 @@ def write_sample_files(run: Run, folder: Path) -> dict[Path, int]:
                 staged[name].rename(folder / name)
     except OSError as error:
         raise DataError(f"to={folder} cannot be written: {error}. Free some space, or name another folder.") from error
-    finally:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()  # only if nothing arrived
     return {folder / name: len(selection) for name, selection in selections.items()}
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """A hidden folder in `folder`. It has one name, so that the next call reclaims what a killed one left."""
+    is_new, staging = not folder.exists(), folder / _STAGING
+    staging.mkdir(parents=True, exist_ok=True)
+    with locking(staging / "lock") as lock:
+        if lock is Lock.BUSY:
+            raise ConfigError(f"Another prepare is writing to {folder}. Wait for it, or name another folder in to=.")
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
 
 
 def _own_files(folder: Path, needed: Iterable[str]) -> list[Path]:
@@ -115,6 +127,7 @@ def _groups(run: Run, selection: Selection) -> Iterator[pa.Table]:
             numbers = source.describe(indices).lengths[:, 0].cumsum() // _GROUP_TOKENS
             for group in np.split(indices, np.flatnonzero(np.diff(numbers)) + 1):
                 yield _table(name, source, group)
+                source.unmap()
 
 
 def _table(name: str, source: CachedSource, indices: np.ndarray) -> pa.Table:

@@ -7,8 +7,10 @@ from omegaconf import DictConfig
 
 from aligner_data.cli import app
 from aligner_data.cli.defaults import describe_settings
+from aligner_data.cli.launches import steps_so_far, stretches_of
 from aligner_data.cli.terminal import legend, new_console, print_sample
 from aligner_data.errors import ConfigError
+from aligner_data.inspection import describe_step
 
 _REMARKS = {
     "skipped": "It is in trainer.skip_steps, so they were passed over.",
@@ -18,16 +20,8 @@ _REMARKS = {
 logger = logging.getLogger(__name__)
 
 
-def main() -> None:
-    """Show a step of a run's folder, or of a config alone."""
-    app.run(_show)
-
-
-def _show(config: DictConfig) -> None:
-    # `--cfg job` and a misspelt key should not wait for these.
-    from aligner_data.cli.launches import steps_so_far, stretches_of
-    from aligner_data.inspection import describe_step
-
+def run(config: DictConfig) -> None:
+    """Show a step of a run's folder, or of the config alone."""
     app.required(config, "step", 1)
     step, stretches = config.step, stretches_of(config)
     if step < 1:
@@ -38,19 +32,19 @@ def _show(config: DictConfig) -> None:
             f"{stretches[-1].last_step}. For a later step, leave out run= and give the data's config."
         )
     stretch = [each for each in stretches if each.state.step < step][-1]
-    run = stretch.run()
-    *_, (state, _) = stretch.courses(run, step)
-    state = run.timeline(state).skip(step - 1 - state.step)
-    samples, trained = describe_step(run, state), steps_so_far(config)
+    data = stretch.run()
+    *_, (state, _) = stretch.courses(data, step)
+    state = data.timeline(state).skip(step - 1 - state.step)
+    samples, trained = describe_step(data, state), steps_so_far(config)
 
     status = "planned" if trained is None else "trained" if step <= trained else "to_come"
     status = "skipped" if stretch.is_skipped(step) else status
     if config.format == "json":
-        logger.info("%s", describe_settings(run.config))
+        logger.info("%s", describe_settings(data.config))
         print(json.dumps([{**sample, "status": status} for sample in samples]))
         return
     console = new_console()
-    console.print(describe_settings(run.config))
+    console.print(describe_settings(data.config))
     heading = f"Step {step}, in epoch {state.epoch}, holds {len(samples)} samples. {_REMARKS.get(status, '')}"
     console.print(heading.rstrip(), legend(console))
     if stretch.is_outdated:

@@ -50,8 +50,8 @@ def describe_preparation(run: Run) -> Iterator[str]:
             "template, set data.tokenizer to its name or folder."
         )
     for name, source in corpus.tokenized.items():
-        if source.added_samples:
-            yield f"{name}: splitting adds {source.added_samples:,} samples and {source.added_tokens:,} tokens."
+        if added := source.counts.totals.get("added_samples"):
+            yield f"{name}: splitting adds {added:,} samples and {source.counts.totals['added_tokens']:,} tokens."
     if corpus.trains_on_text:
         steps = takewhile(lambda step: step.first_sample < _SAMPLES_FOR_FILL, run.timeline(run.start).steps())
         fill = run.planner.fill(own := list(steps), run.split_of(None).training)
@@ -62,7 +62,8 @@ def describe_preparation(run: Run) -> Iterator[str]:
         yield f"decontaminate gave {prompts:,} prompts, and {matched:,} training rows matched."
     if sources := corpus.tokenized.values():
         units, reused = sum(each.units for each in sources), sum(each.reused_units for each in sources)
-        size, repaired = sum(each.size_in_bytes for each in sources), sum(each.repaired_units for each in sources)
+        size = sum(each.index.metadata["size"] for each in sources)
+        repaired = sum(each.repaired_units for each in sources)
         verified = f" Every byte was checked, and {repaired:,} damaged units were rebuilt." if corpus.verify else ""
         whole = decimal(size_in_bytes(corpus.cache_dir))
         yield f"The cache has {decimal(size)} for this data, in {config.cache_dir}, and {whole} in all."

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from typing import Any
 
 from rich.console import Console
@@ -18,8 +19,9 @@ def printable(text: str) -> str:
 
 
 def new_console() -> Console:
-    """Standard output, with none of rich's markup, emoji codes or highlighting."""
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """Standard output, with none of rich's markup, emoji codes or highlighting. Only a terminal has a width."""
+    width = None if sys.stdout.isatty() else 10_000
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
 
 
 def print_sample(console: Console, sample: dict[str, Any]) -> None:

@@ -16,16 +16,10 @@ from aligner_data.config.check import check_config
 from aligner_data.training.trainable import check_trainable
 
 
-def main() -> None:
-    """Train, or resume, each run that the command line asks for."""
-    app.run(_train)
-    if ranks := sys.modules.get("aligner_data.training.ranks"):  # `--cfg job` has not loaded it
-        ranks.leave()
-
-
-def _train(config: DictConfig) -> None:
+def run(config: DictConfig) -> None:
+    """Train, or resume, the config's run."""
     check_trainable(check_config(config.data))
-    # These load torch, which `--cfg job` and a mistake should not wait for.
+    # These load torch, which a mistake should not wait for.
     from aligner_data.training import checkpoints, ranks
     from aligner_data.training.loop import train
 

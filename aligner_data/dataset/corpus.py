@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from aligner_data.cache.building import Recipe
 from aligner_data.cache.lookup import open_source
 from aligner_data.cache.processes import old_objects_frozen, usable_cores
 from aligner_data.cache.remember import Arrays, remembered
@@ -209,8 +210,8 @@ class Corpus:
                 getattr(getattr(config.tokenizer, "tokenizer", config.tokenizer), "name_or_path", config.tokenizer)
             ),
         }
-        return open_source(
-            reader,
+        recipe = Recipe(
+            source=reader,
             task=self.task,
             transform=transform,
             encoder=functools.partial(self._encoder, config, encoders, repr((settings, config.ignore))),
@@ -225,6 +226,7 @@ class Corpus:
             hash_kinds=tuple(hash_kinds),
             verify=self.verify,
         )
+        return open_source(recipe)
 
     def _encoder(self, config: DataConfig, made: dict[tuple[str, bool], Encoder], key: str, fast: bool) -> Encoder:
         """Sources with equal settings share one, since it takes a moment to set up."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aligner_data.cache.fingerprints import digest_of_hashes
-from aligner_data.cache.lookup import content_digest
+from aligner_data.cache.pieces import content_of
 from aligner_data.cache.remember import Arrays
 from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.compat.rows import Version1Source
@@ -65,7 +65,7 @@ def read_prompts(
         return Arrays({"hashes": hashes}, {"digest": digest_of_hashes([hashes])})
 
     read = [
-        content_digest(source, cache_dir),
+        content_of(source, cache_dir).digest,
         source.options(),
         spec.format,
         spec.encoding,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from aligner_data.cache.building import Recipe
 from aligner_data.cache.lookup import open_source
 from aligner_data.cache.processes import old_objects_frozen
 from aligner_data.cache.transform_inputs import WatchedTransform
@@ -25,10 +26,10 @@ def warm_preparer(sample):
     options = {"task": task, "lengths": encoder.lengths, "encoding": {}, "fast": True, "skip_bad_rows": False}
 
     def prepare(path, cache, processes=1):
-        source = Source(name="train", path=str(path))
-        options["transform"] = WatchedTransform(None, Path(cache))
+        own = {"source": Source(name="train", path=str(path)), "cache_dir": Path(cache), "processes": processes}
+        own["transform"] = WatchedTransform(None, Path(cache))
         with old_objects_frozen():
-            return open_source(source, encoder=lambda _: encoder, cache_dir=Path(cache), processes=processes, **options)
+            return open_source(Recipe(encoder=lambda _: encoder, labels={}, **own, **options))
 
     with tempfile.TemporaryDirectory() as cache:
         prepare(sample, cache)

@@ -1,6 +1,6 @@
 import pytest
 
-from aligner_data.cache import lookup, pieces, preparation
+from aligner_data.cache import pieces, preparation
 from aligner_data.cache.encode import RowEncoder
 
 
@@ -13,8 +13,7 @@ def cache(tmp_path):
 def small_units(monkeypatch):
     """A piece is about 30 rows, so that a few hundred rows behave as gigabytes do."""
     monkeypatch.setattr(pieces, "PIECE_BYTES", 3000)
-    for user in (preparation, lookup):
-        monkeypatch.setattr(user, "UNIT_BYTES", 6000)
+    monkeypatch.setattr(preparation, "UNIT_BYTES", 6000)
 
 
 @pytest.fixture

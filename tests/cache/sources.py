@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+from aligner_data.cache.building import Recipe
 from aligner_data.cache.lookup import open_source
 from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.encoding.encoder import Encoder
@@ -27,11 +28,11 @@ def encoder_for(rules_of, fast, **keys):
 def opened(cache, data, *, task=TASKS["sft"], transform=None, limits=None, source=None, **options):
     """`data` is a path or a list of records. `limits` are keys of the encoder, and `source` keys of the source."""
     limits = limits or {}
-    defaults = {"fast": False, "skip_bad_rows": False, "processes": 1}
+    defaults = {"fast": False, "skip_bad_rows": False, "processes": 1, "labels": {}}
     defaults["encoder"] = lambda fast: encoder_for(task.name, fast, **limits)
     place = {"records": data} if isinstance(data, list) else {"path": str(data)}
-    return open_source(
-        Source(name="train", transform=transform, **place, **source or {}),
+    recipe = Recipe(
+        source=Source(name="train", transform=transform, **place, **source or {}),
         task=task,
         transform=WatchedTransform(transform, cache),
         encoding={},
@@ -39,6 +40,7 @@ def opened(cache, data, *, task=TASKS["sft"], transform=None, limits=None, sourc
         cache_dir=cache,
         **{**defaults, **options},
     )
+    return open_source(recipe)
 
 
 def samples(source):

@@ -9,6 +9,7 @@ import time
 import pytest
 from rich.filesize import decimal
 
+from aligner_data import DataError
 from aligner_data.cache.cleaning import clean, entries, size_in_bytes
 from aligner_data.cache.encode import RowEncoder
 from tests.cache.sources import ROWS, exit_codes, forked, opened, samples, units_in
@@ -52,7 +53,7 @@ def test_entries_are_listed_and_those_used_longest_ago_are_removed(tmp_path, cac
     assert listed(capsys, cache, f"keep_gb={budget / 1e9:.9f}") == found[:2]
     assert (len(units_in(cache)), size_in_bytes(cache) <= budget) == (2, True)
     command("cache", f"data.cache_dir={cache}")
-    assert "builtin" in capsys.readouterr().out
+    assert f"{new}  " in capsys.readouterr().out
     command("prepare", f"data.train={new}", "data.tokenizer=builtin", f"data.cache_dir={cache}")
     assert f"and {decimal(size_in_bytes(cache))} in all" in " ".join(capsys.readouterr().out.split())
     with pytest.raises(SystemExit):
@@ -71,7 +72,7 @@ def test_only_the_caches_own_files_go_and_the_lists_of_row_hashes_stay(tmp_path,
     stay = {
         path for path in cache.rglob("*") if path.is_file() and (path.read_bytes() == b"mine" or "row-" in str(path))
     }
-    clean(cache, keep_days=None, keep_bytes=0)
+    clean(cache, keep_gb=0)
     assert {path for path in cache.rglob("*") if path.is_file()} == stay
 
 
@@ -83,7 +84,7 @@ def test_units_that_a_kept_entry_shares_stay(tmp_path, cache, small_units, encod
     gc.collect()
     os.utime(entries(cache)[1].path, (0, 0))
     before = len(units_in(cache))
-    clean(cache, keep_days=1, keep_bytes=None)
+    clean(cache, keep_days=1)
     encoded.clear()
     assert (len(units_in(cache)), len(opened(cache, path)), encoded) == (before - 1, 400, [])
 
@@ -111,12 +112,22 @@ def test_a_job_is_unharmed_and_its_units_go_once_it_has_ended(tmp_path, cache, s
 
     process = forked(job)
     assert waits.wait(60)
-    clean(cache, keep_days=0, keep_bytes=0)
+    clean(cache, keep_days=0, keep_gb=0)
     (entry,) = entries(cache)
     assert (entry.source != unused, entry.is_in_use(), entry.is_finished) == (True, True, moment == "running")
     cleaned.set()
     assert exit_codes([process]) == [0]
-    clean(cache, keep_days=None, keep_bytes=0)
+    clean(cache, keep_gb=0)
     assert size_in_bytes(cache) == 0
     again = opened(cache, path)
     assert (samples(again), again.reused_units) == (expected, 0)
+
+
+def test_a_preparation_that_stopped_is_listed_if_it_left_units(tmp_path, cache, small_units, capsys):
+    for name, rows in {"early": [{"messages": 7}], "late": [*ROWS, {"messages": 7}]}.items():
+        with pytest.raises(DataError):
+            module(train=write_rows(tmp_path / f"{name}.jsonl", rows), cache_dir=str(cache))
+    gc.collect()
+    assert [(each["source"], each["finished"]) for each in listed(capsys, cache)] == [
+        (str(tmp_path / "late.jsonl"), False)
+    ]

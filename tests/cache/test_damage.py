@@ -102,7 +102,7 @@ def test_publishing_keeps_the_first_whole_file_and_replaces_a_damaged_one(tmp_pa
 def test_a_unit_that_vanishes_during_a_run_is_an_error_and_the_next_start_makes_it(cache, small_units, monkeypatch):
     monkeypatch.setattr("aligner_data.cache.index._CHECKED_AT_START", 1)
     expected, running = samples(opened(cache, ROWS)), opened(cache, ROWS)
-    running._index.path_of(running.units - 1).unlink()
+    running.index.path_of(running.units - 1).unlink()
     with pytest.raises(DataError, match=r"\.unit was removed or damaged while in use\. Start again"):
         samples(running)
     assert samples(opened(cache, ROWS)) == expected
@@ -114,7 +114,7 @@ def test_an_index_is_not_used_with_a_unit_that_was_made_again_with_other_rows(tm
 
     first = opened(cache, ROWS, transform=unless_listed)
     (tmp_path / "0").touch()
-    first._index.path_of(0).unlink()
+    first.index.path_of(0).unlink()
     second = opened(cache, ROWS, transform=unless_listed)
     assert second.describe(np.arange(len(second))).rows.tolist() == list(range(1, len(ROWS)))
     assert second.key != first.key

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aligner_data.cache import mapping, open_units
+from aligner_data.cache import array_file
 from aligner_data.tasks import TASKS
 from tests.cache.sources import ROWS, exit_codes, forked, opened, samples
 from tests.modules import blend, chat, module, rows_for, train
@@ -83,7 +83,8 @@ def test_parts_keep_their_numbers_when_others_are_dropped(cache):
 def test_what_splitting_adds_is_counted(cache):
     rows = [{"input_ids": list(range(1, length + 1))} for length in (25, 4)]
     source = opened(cache, rows, limits={"max_length": 10, "overlong": "split"})
-    assert (len(source), source.added_samples, source.added_tokens, source.longest) == (4, 2, 2, 10)
+    totals = source.counts.totals
+    assert (len(source), totals["added_samples"], totals["added_tokens"], source.longest) == (4, 2, 2, 10)
 
 
 @pytest.mark.parametrize(("task", "equal"), [("sft", [0, 0, 0, 3]), ("ppo", [0, 0, 2, 3])])
@@ -107,9 +108,9 @@ def test_no_file_stays_open_and_the_maps_of_all_sources_are_bounded(cache, small
     def maps():
         return Path("/proc/self/maps").read_text().count(str(cache / "units"))
 
-    monkeypatch.setattr(mapping, "_SMALLEST_MAP", 1)
+    monkeypatch.setattr(array_file, "_SMALLEST_MAP", 1)
     expected = samples(opened(cache, ROWS))
-    monkeypatch.setattr(open_units, "MOST_OPEN_UNITS", 5)
+    monkeypatch.setattr("aligner_data.cache.source._MOST_OPEN_UNITS", 5)
     descriptors = len(list(Path("/proc/self/fd").iterdir()))
     sources = [opened(cache, ROWS) for _ in range(3)]
     assert [samples(source) for source in sources] == [expected] * 3
@@ -118,12 +119,12 @@ def test_no_file_stays_open_and_the_maps_of_all_sources_are_bounded(cache, small
     assert maps() == 0
 
 
-def test_1300_sources_open_under_a_limit_of_1024_files(cache):
+def test_300_sources_open_under_a_limit_of_200_files(cache):
     def prepare_and_train():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-        mapping._SMALLEST_MAP = 1
-        sources = blend(**{f"s{number}": 2 for number in range(1300)})
-        (step,), _ = train(module(blend=sources, train=None, cache_dir=cache, global_batch_size=2600), 1)
-        assert len(set(step)) == 2600
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        array_file._SMALLEST_MAP = 1
+        sources = blend(**{f"s{number}": 2 for number in range(300)})
+        (step,), _ = train(module(blend=sources, train=None, cache_dir=cache, global_batch_size=600), 1)
+        assert len(set(step)) == 600
 
     assert exit_codes([forked(prepare_and_train)]) == [0]

@@ -1,11 +1,13 @@
 """A change to the code or the data that a transform uses must miss the cache."""
 
+import functools
 import importlib
 import os
 import shutil
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 
 from aligner_data import DataError
@@ -118,6 +120,11 @@ READ = "int(open('limit.txt').read())"
 LATE = {
     "file": ("", READ),
     "memo": (f"import functools\n@functools.cache\ndef limit():\n    return {READ}", "limit()"),
+    "file that compiled code reads": ("import pyarrow", "int(pyarrow.OSFile('limit.txt').read())"),
+    "file that a thread reads": (
+        "import concurrent.futures, pathlib\nFILE = pathlib.Path('limit.txt')",
+        "int(concurrent.futures.ThreadPoolExecutor().submit(FILE.read_text).result())",
+    ),
     "folder": ("import glob", "len(glob.glob('marks/*'))"),
     "missing file": (
         "def limit():\n    try:\n        return len(open('marks/8').name) + 2\n    except OSError:\n        return 5",
@@ -153,6 +160,16 @@ def test_a_change_in_what_the_transform_reads_while_it_runs_misses_and_nothing_e
         encoded.clear()
         data = module(ROWS, transform="cleaning.keep", cache_dir=str(folder / "cache"))
         assert (data.report()["train"]["kept"], bool(encoded)) == (limit, is_new)
+
+
+def test_a_table_that_an_argument_names_counts_though_compiled_code_reads_it(tmp_path, cache):
+    def unless_listed(row, table):
+        return None if row["n"] in pyarrow.parquet.read_table(table)["n"].to_pylist() else row
+
+    for listed in ([1], [2, 3, 4]):
+        pyarrow.parquet.write_table(pyarrow.table({"n": listed}), tmp_path / "listed.parquet")
+        transform = functools.partial(unless_listed, table=str(tmp_path / "listed.parquet"))
+        assert opened(cache, ROWS, transform=transform).kept_rows == len(ROWS) - len(listed)
 
 
 def test_a_file_that_only_another_process_reads_counts_too(tmp_path, cache, small_units):

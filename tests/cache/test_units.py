@@ -78,7 +78,11 @@ def test_an_append_costs_only_the_last_unit_and_the_new_rows(tmp_path, cache, sm
     assert after.reused_units == before.units - 1
     assert len(encoded) < 45
     assert samples(after) == samples(opened(tmp_path / "cold", path))
-    assert after.size_in_bytes < sum(unit.stat().st_size for unit in units_in(cache)) < 1.2 * after.size_in_bytes
+    assert (
+        after.index.metadata["size"]
+        < sum(unit.stat().st_size for unit in units_in(cache))
+        < 1.2 * after.index.metadata["size"]
+    )
 
 
 def test_a_file_that_moved_or_is_there_twice_is_stored_once_and_named_where_it_lies(tmp_path, cache, encoded):
@@ -107,7 +111,7 @@ def test_a_warm_start_reads_no_data_and_looks_at_a_bounded_number_of_units(tmp_p
     for name in ("cut", "read_file", "read_piece"):
         monkeypatch.setattr(Source, name, None)
     monkeypatch.setattr("aligner_data.cache.index._CHECKED_AT_START", 1)
-    units_in_order = [opened(cache, path)._index.path_of(unit) for unit in range(units)]
+    units_in_order = [opened(cache, path).index.path_of(unit) for unit in range(units)]
     units_in_order[-1].unlink()
     warm = opened(cache, path, encoder=None)
     assert (len(warm), warm.reused_units) == (len(ROWS), units)

@@ -5,6 +5,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
+from aligner_data.cache.lock import locking
 from aligner_data.cli import sample_files
 from tests.modules import module, rows_for, write_rows
 from tests.training.launching import command, contents
@@ -80,7 +81,19 @@ def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, refusal, monkeypatch)
     assert (contents(tmp_path / "out"), names(tmp_path)) == (before, ["a.jsonl", "out"])
 
 
-def test_another_task_is_refused(refusal):
+def test_what_a_killed_call_left_is_reclaimed_and_a_running_one_is_left_alone(tmp_path, refusal):
+    staging = tmp_path / "out" / sample_files._STAGING
+    staging.mkdir(parents=True)
+    (staging / "7").write_text("half a file")
+    with locking(staging / "lock"):
+        assert "Another prepare is writing" in refusal(*WORDS)
+        assert (staging / "7").exists()
+    command(*WORDS)
+    assert names(tmp_path / "out") == ["train.parquet", "validation.parquet"]
+
+
+def test_another_task_and_a_runs_folder_are_refused(refusal):
+    assert "Remove run=" in refusal("prepare", "run=run", "to=out")
     assert "data.task=dpo" in refusal("prepare", "--config-name=dpo", "to=out")
 
 

@@ -227,6 +227,12 @@ def test_a_row_stays_text_and_its_mask_is_marked_with_or_without_colour(tmp_path
     assert "\x1b[1;32mé<|im_end|>\x1b[0m" in capsys.readouterr().out
 
 
+def test_a_short_flag_that_names_a_config_hides_nothing_in_a_row(tmp_path, ask):
+    row = {"text": "See https://example.invalid/a?b=1 there."}
+    words = [f"data.train={write_rows(tmp_path / 'a.jsonl', [row])}", "data.validation=0", "data.tokenizer=builtin"]
+    assert ask("show", "-cn", "sft", *words, "step=1")[0]["text"].startswith(row["text"])
+
+
 def test_a_terminal_that_lacks_a_character_gets_its_escape(monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
     command("show", "step=1")
