@@ -1,12 +1,13 @@
 """Refuse each argument of a trainer that would silently do nothing, or do something else than in TRL."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
+from torch.utils.data import IterableDataset
 
 from aligner_data import ConfigError, Topology
-from aligner_data.huggingface.hooks import changed_fields
+from aligner_data.huggingface.hooks import changed_fields, overrides
 from aligner_data.huggingface.settings import is_template_file
 
 _TRL_ROWS = "It acts on rows that the trainer tokenizes itself, and here the data module does that."
@@ -32,6 +33,10 @@ REFUSED_ON_OUR_ROWS = {
     "precompute_ref_log_probs": f"{_TRL_ROWS} With a peft_config, the reference model takes no memory either.",
     "label_names": 'The labels are named "labels".',
 }
+_NEVER_CALLED = (
+    *("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "_get_dataloader", "get_batch_samples"),
+    *("set_initial_training_values", "_get_train_sampler", "_get_eval_sampler"),
+)
 _ACCELERATOR_FIELDS = ("split_batches", "dispatch_batches", "even_batches", "use_seedable_sampler", "non_blocking")
 _MICRO_BATCH_LOSS_TYPES = ("sft", "aot", "aot_unpaired", "bnpo")
 _MICRO_BATCH_FIELDS = ("average_tokens_across_devices", "top_entropy_quantile", "entropy_coef", "use_adaptive_entropy")
@@ -49,8 +54,9 @@ def refusals(args: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
     """A line for each argument that cannot work, wherever the rows come from."""
     yield from _set_among(REFUSED, args, keywords)
     yield from _set_among(dict.fromkeys(_ACCELERATOR_FIELDS, _OWN_LOADER), args.accelerator_config, {})
-    if args.train_sampling_strategy == "group_by_length":
-        yield "train_sampling_strategy='group_by_length': Leave it out. Each step is dealt by length already."
+    yield from streams(keywords.get("train_dataset"), keywords.get("eval_dataset"))
+    if (strategy := args.train_sampling_strategy) not in ("random", "sequential", "batch_rebalance"):
+        yield f"train_sampling_strategy={str(strategy)!r}: Leave it out. Each step is dealt by length already."
     if getattr(args, "packing", False) and args.max_length is None:
         yield "max_length=None: With packing, it is the length of a pack. Set it."
     if (args.accelerator_config.gradient_accumulation_kwargs or {}).get("num_steps", 1) != 1:
@@ -59,6 +65,34 @@ def refusals(args: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
         yield "optimizers: A scheduler that accelerate has prepared steps once for each process. Pass the plain one."
     if args.optim in ("lomo", "adalomo"):
         yield f"optim={args.optim.value!r}: It updates the weights after each micro-batch, not once for each step."
+
+
+def streams(*datasets: Any) -> Iterator[str]:
+    """A line for each stream among some datasets, or dicts of them."""
+    for dataset in datasets:
+        if isinstance(dataset, Mapping):
+            yield from streams(*dataset.values())
+        elif isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized | None):
+            yield (
+                f"{type(dataset).__name__}: It has no rows to look up by number, so a run on it cannot resume exactly. "
+                "Load the dataset without streaming, or name its files in data.train."
+            )
+
+
+def refusals_of_a_subclass(cls: type, tokenizes: bool) -> Iterator[str]:
+    """A line for each method of the user's that would never be called, or not with a micro-batch."""
+    for name in (*_NEVER_CALLED, *(() if tokenizes else ("_prepare_dataset", "_tokenize_prompts"))):
+        if overrides(cls, name):
+            yield (
+                f"{cls.__name__} overrides {name}, which would never be called: the data module makes the batches. "
+                "Remove it, and use the data config for the samples and compute_loss for the loss."
+            )
+    for name in ("training_step", "prediction_step"):
+        if not getattr(cls, name).__module__.startswith("aligner_data."):
+            yield (
+                f"{cls.__name__}.{name} would get a whole step in place of one micro-batch. Derive the class from the "
+                "plain trainer, and pass it to with_data_module."
+            )
 
 
 def refusals_on_our_rows(args: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
@@ -87,8 +121,8 @@ def refuse(problems: Iterable[str]) -> None:
         raise ConfigError(f"with_data_module cannot follow these arguments of the trainer.{listed}")
 
 
-def check_processes(args: Any) -> None:
-    """Refuse a launch in which the trainer would not average the gradients of exactly the data's ranks."""
+def place_among_ranks(args: Any, model: Any) -> Topology:
+    """This process's share of a step. Tensor-parallel peers are neighbours, and have the same."""
     ranks = Topology.detect().dp_size
     if ranks != args.world_size:
         raise ConfigError(
@@ -100,15 +134,17 @@ def check_processes(args: Any) -> None:
             f"This process sees {args.n_gpu} GPUs, so the trainer would cut each micro-batch up with DataParallel. "
             f"Launch with torchrun --nproc_per_node={args.n_gpu}, or leave one GPU in CUDA_VISIBLE_DEVICES."
         )
+    peers = getattr(model, "tp_size", None) or getattr(args.parallelism_config, "tp_size", None) or 1
+    return Topology(dp_rank=args.process_index // peers, dp_size=ranks // peers)
 
 
-def check_parallelism(trainer: Any) -> None:
-    """Refuse the kinds of parallelism under which a process is not a data-parallel rank."""
-    sizes = {"tensor": trainer.get_tp_size(), "context": trainer.get_cp_size(), "sequence": trainer.get_sp_size()}
-    if refused := [name for name, size in sizes.items() if size > 1]:
+def check_parallelism(trainer: Any, place: Topology) -> None:
+    """Refuse the kinds of parallelism that `place` does not describe."""
+    peers = 1 if trainer.task == "ppo" else trainer.args.world_size // place.dp_size
+    if (trainer.get_tp_size(), trainer.get_cp_size(), trainer.get_sp_size()) != (peers, 1, 1):
         raise ConfigError(
-            f"with_data_module does not support {' or '.join(refused)} parallelism. Use DDP, FSDP or DeepSpeed's "
-            "ZeRO, or write a loop of your own with Topology.from_mesh."
+            "with_data_module does not support context or sequence parallelism. Tensor parallelism needs a model that "
+            "is loaded already or a parallelism_config, and not GRPO. Write a loop of your own with Topology.from_mesh."
         )
 
 

@@ -1,22 +1,22 @@
 """`GRPOTrainer`: each step generates from the prompts of one `Batch`, and trains on the completions once."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
 import torch
 from transformers.utils import get_json_schema
 
-from aligner_data import Batch, ConfigError, Topology
-from aligner_data.huggingface.hooks import replaced, require
+from aligner_data import Batch, ConfigError, DataModule
+from aligner_data.huggingface.hooks import library_module, replaced, require
 from aligner_data.huggingface.micro_batches import MicroBatch
 from aligner_data.huggingface.opening import Rows
 from aligner_data.huggingface.prompts import Prompt, PromptRows, has_images, rendered_prompt
-from aligner_data.huggingface.rows import Row, column_names
+from aligner_data.huggingface.rows import PROMPT_IDS, Reader, Row, as_table, column_names
 from aligner_data.huggingface.settings import Keys
 from aligner_data.huggingface.trl_adapters import TrlAdapter
 
@@ -34,17 +34,18 @@ class GrpoAdapter(TrlAdapter):
         *TrlAdapter.required_methods,
         *("_calculate_rewards", "_generate", "_generate_and_score_completions", "_tokenize_prompts", "_tool_call_loop"),
     )
-    _topology = Topology()  # every rank loads the whole step, since a prompt's generations may lie on several
+    _columns: frozenset[str] = frozenset()
+    _generating: PromptRows | None = None
 
     def compute_loss(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> torch.Tensor:
         """TRL's loss, with filler taken out of its denominator."""
         loss = super().compute_loss(model, inputs, *others, **keywords)
         return loss / self._prompt_rows.real_share if self.loss_type in _MEANS_OVER_COMPLETIONS else loss
 
-    def _refusals(self, args: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
-        require(self._library_module, ["gather"])
-        yield from super()._refusals(args, keywords)
-        given, self._tool_functions = self._given, keywords.get("tools")
+    def _refusals(self, keywords: Mapping[str, Any]) -> Iterator[str]:
+        require(library_module(type(self)), ["gather"])
+        yield from super()._refusals(keywords)
+        args, given, self._tool_functions = self.args, self._given, keywords.get("tools")
         generations = given.get("samples_per_prompt", args.num_generations)
         says_the_step = args.generation_batch_size == given.get("global_batch_size", 0) * generations
         if args.steps_per_generation != args.gradient_accumulation_steps and not says_the_step:
@@ -55,38 +56,36 @@ class GrpoAdapter(TrlAdapter):
         if generations < 2 or given.get("max_new_tokens", 1) < 1:
             yield "data.samples_per_prompt, data.max_new_tokens: GRPO needs at least 2 completions of 1 token."
 
-    def _keys(self, given: Keys) -> Keys:
-        keys = super()._keys(given)
-        if self._is_port and "last_batch" not in given:
-            keys["last_batch"] = "drop"
+    def _module(self, keys: Keys, rows: Mapping[str, Rows]) -> DataModule:
         if self._tool_functions and not self._trl_tokenizes:
-            tools = [get_json_schema(function) for function in self._tool_functions]
-            keys |= {key: _with_tools(keys[key], tools) for key in ("train", "validation") if key in keys}
+            add = partial(_with_tools, [get_json_schema(function) for function in self._tool_functions])
+            keys = keys | {key: add(keys[key]) for key in {"train", "validation"} & keys.keys()}
             for key in {"blend", "validation_sets"} & keys.keys():
-                keys[key] = {name: _with_tools(node, tools) for name, node in keys[key].items()}
-        return keys
+                keys[key] = {name: add(node) for name, node in keys[key].items()}
+        data = super()._module(keys, rows)
+        # So that the rewards get the same arguments in every step.
+        self._columns |= {name for source in data.report().values() for name in source["unused_columns"]}
+        return data
 
     def _rows_of(self, dataset: Any, size: int = 0) -> Rows:
         rows = super()._rows_of(dataset, size)
-        if "dataset" in rows.source:  # each rank fetches the rows itself, once for each prompt
-            return rows._replace(source={"dataset": [{}] * len(dataset)})
-        if self._tool_functions and not self._trl_tokenizes:
-            return Rows(_with_tools(rows.source, [get_json_schema(function) for function in self._tool_functions]))
-        return rows
+        # Each rank fetches such rows itself, once for each prompt.
+        return rows._replace(source={"dataset": [{}] * len(dataset)}) if "dataset" in rows.source else rows
 
-    def _sample_reader(self, dataset: Any) -> Callable[[Row, int], Keys] | None:
+    def _prepared(self, dataset: Any) -> Any:
         names = column_names(dataset)
         if "prompt" not in names or {"image", "images"} & set(names):
-            return None
-        ids: list[np.ndarray] = []
-        for start in range(0, len(dataset), _PROMPTS_AT_A_TIME):
-            some = dataset[start : start + _PROMPTS_AT_A_TIME]
-            prompts = [row["prompt"] for row in some] if isinstance(some, list) else list(some["prompt"])
-            ids += [np.array(each, np.int32) for each in self._tokenize_prompts(prompts)[0]]
-        return partial(_prompt_sample, ids)
+            return dataset
+        table = as_table(dataset)
+        parts = (self._tokenize_prompts(list(rows["prompt"]))[0] for rows in table.iter(_PROMPTS_AT_A_TIME))
+        return table.add_column(PROMPT_IDS, pa.chunked_array(pa.array(ids, pa.list_(pa.int32())) for ids in parts))
 
-    def _arguments_to_build(self, args: Any, keys: Keys) -> dict[str, Any]:
+    def _reader(self, dataset: Any) -> Reader | None:
+        return _prompt_sample if PROMPT_IDS in column_names(dataset) else None
+
+    def _arguments_to_build(self, keys: Keys) -> dict[str, Any]:
         """TRL sizes its generation, its tables and vLLM by these."""
+        args = self.args
         generations = keys.get("samples_per_prompt", args.num_generations)
         fields = {"num_generations": generations, "pad_to_multiple_of": args.pad_to_multiple_of}
         fields["max_completion_length"] = keys.get("max_new_tokens") or args.max_completion_length
@@ -107,9 +106,6 @@ class GrpoAdapter(TrlAdapter):
                 self.vllm_generation.max_completion_length = length
             else:
                 self.generation_config.max_new_tokens = self.generation_kwargs["max_new_tokens"] = length
-        self._columns = {name for source in self.data.report().values() for name in source["unused_columns"]}
-
-    _columns: set[str] = set()  # noqa: RUF012 (those of every source, so that each step's rewards get the same arguments)
 
     def _step_of(self, batch: Batch) -> list[MicroBatch]:
         rows = PromptRows(self._prompts_of(batch, self._rows), self.num_generations, self.args, self._columns)
@@ -156,29 +152,25 @@ class GrpoAdapter(TrlAdapter):
             )
         return [rendered_prompt(batch.prompts[place], batch.extras[place]) for place in draws]
 
-    @property
-    def _keeps_micro_batches(self) -> bool:
-        return self._is_port
-
     def _running(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
         self._prompt_rows: PromptRows = micro_batch.inputs
         # In training, TRL measures a whole step's completions at once.
         return nullcontext() if self.model.training else self._weighing_metrics(micro_batch)
 
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[Any, Any, dict[str, Any]]:
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[Any, ...]:
         rows = self._generating
         if not (rows and rows.input_ids[0]):
             return super()._tokenize_prompts(prompts)
         if not any(map(has_images, rows)):
-            return rows.input_ids, None, {}
+            return rows.input_ids, *super()._tokenize_prompts(["."])[1:]  # what this version of TRL gives beside text
         # TRL processes the images once more to score the completions, so its way has to be the data's.
-        input_ids, images, inputs = super()._tokenize_prompts(prompts)
+        input_ids, images, *others = super()._tokenize_prompts(prompts)
         if [list(each) for each in input_ids] != rows.input_ids:
             raise ConfigError(
                 "GRPOTrainer gives prompts with images other tokens than the data has. Set sizes on the processor in "
                 "place of data.processor_kwargs, and give the trainer the rows' tools and template arguments."
             )
-        return input_ids, [own or [] for own in images], inputs
+        return input_ids, [own or [] for own in images], *others
 
     def _generate(self, prompts: list[Any]) -> Any:
         """Generate for filler too, since ranks may have to generate together, but leave it out of the lengths."""
@@ -186,14 +178,11 @@ class GrpoAdapter(TrlAdapter):
 
         def gather_real(values: torch.Tensor) -> torch.Tensor:
             gathered = gather(values)
-            return (
-                gathered[is_real.to(gathered.device)] if values.ndim and gathered.shape == is_real.shape else gathered
-            )
+            is_by_row = values.ndim and gathered.shape == is_real.shape
+            return gathered[is_real.to(gathered.device)] if is_by_row else gathered
 
         with replaced(self.accelerator, gather=gather_real), replaced(self, _generating=self._prompt_rows):
             return super()._generate(prompts)
-
-    _generating: PromptRows | None = None
 
     def _tool_call_loop(self, prompts: Any, prompt_ids: Any, ids: Any, completions: Any, *others: Any) -> Any:
         for completion in completions[self._prompt_rows.real :]:
@@ -205,7 +194,7 @@ class GrpoAdapter(TrlAdapter):
         real = self._prompt_rows.real
         rewards = torch.full((len(prompts), len(self.reward_funcs)), torch.nan, device=self.accelerator.device)
         if real:
-            with replaced(self._library_module, gather=lambda local: local):
+            with replaced(library_module(type(self)), gather=lambda local: local):
                 columns = (inputs, prompts, completions, completion_ids_list)
                 rewards[:real] = super()._calculate_rewards(*(column[:real] for column in columns))
         for values in self._pending_extra_logs.values():
@@ -216,7 +205,7 @@ class GrpoAdapter(TrlAdapter):
         # TRL sizes some columns of its table of completions as it is built, and the others here.
         with replaced(self.args, generation_batch_size=self._logs["prompt"].maxlen):
             scored, rows = super()._generate_and_score_completions(inputs), self._prompt_rows
-        if rows.has_filler:
+        if rows.real_share < 1:
             scored["completion_mask"][rows.real :] = 0
             targets = scored["completion_mask"] * scored.get("tool_mask", 1)
             scored["num_items_in_batch"] = self.accelerator.gather(targets.sum()).sum()
@@ -224,17 +213,16 @@ class GrpoAdapter(TrlAdapter):
         return scored
 
 
-def _prompt_sample(ids: list[np.ndarray], row: Row, index: int) -> Keys:
-    return {"input_ids": [ids[index].tolist()], "extras": {name: row[name] for name in row if name != "prompt"}}
+def _prompt_sample(row: Row) -> Keys:
+    extras = {name: row[name] for name in row if name not in ("prompt", PROMPT_IDS)}
+    return {"input_ids": [row[PROMPT_IDS]], "extras": extras}
 
 
-def _with_tools(node: Any, tools: list[dict[str, Any]]) -> Any:
+def _with_tools(tools: list[dict[str, Any]], node: Any) -> Any:
     """A source of the data config, with the trainer's tools for the chats that have none."""
     if node is None or isinstance(node, int | float):
         return node
     if isinstance(node, Mapping) and {"path", "records"} & node.keys():
         return {"tools": tools, **{key: node[key] for key in node if node[key] is not None}}
-    is_path = isinstance(node, str | os.PathLike) or (
-        hasattr(node, "append") and isinstance(next(iter(node), None), str | os.PathLike)
-    )
-    return {"path" if is_path else "records": node, "tools": tools}
+    first = next(iter(node), None) if isinstance(node, MutableSequence) else node
+    return {"path" if isinstance(first, str | os.PathLike) else "records": node, "tools": tools}

@@ -1,6 +1,7 @@
 """What the adapters rely on in transformers and TRL, much of which is private there."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -14,20 +15,15 @@ def library_class(cls: type) -> type | None:
     return next((each for each in cls.__mro__ if _package(each) in ("transformers", "trl")), None)
 
 
+def library_module(cls: type) -> Any:
+    """The module that defines `library_class(cls)`."""
+    return inspect.getmodule(library_class(cls))
+
+
 def overrides(cls: type, name: str) -> bool:
     """Whether the user's own code defines this method of a trainer."""
     owners = (each for each in cls.__mro__ if name in vars(each))
     return any(_package(each) not in ("transformers", "trl", "aligner_data") for each in owners)
-
-
-def refuse_overrides(cls: type, names: Iterable[str]) -> None:
-    """Refuse a user's subclass whose own method would never be called."""
-    for name in names:
-        if overrides(cls, name):
-            raise ConfigError(
-                f"{cls.__name__} overrides {name}, which would never be called: the data module makes the batches. "
-                "Remove it, and use the data config for the samples and compute_loss for the loss."
-            )
 
 
 def require(owner: Any, names: Iterable[str]) -> None:
@@ -37,7 +33,7 @@ def require(owner: Any, names: Iterable[str]) -> None:
         raise ConfigError(
             f"{label} has no {', '.join(missing)}, which with_data_module relies on. This is transformers "
             f"{version('transformers')}. It needs transformers 5.15 or a later 5, and TRL 1.10 or a later 1: "
-            "pip install 'aligner-data[huggingface]'. The newest that it was tested on are 5.27 and 1.20."
+            "pip install 'aligner-data[huggingface]'. The newest that it was tested on are 5.27 and 1.21."
         )
 
 

@@ -1,6 +1,5 @@
 """A micro-batch as a trainer runs it, and means that weigh each one by what it really holds."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,33 +8,22 @@ import torch
 from accelerate.utils import gather_object
 
 IGNORED = -100
+Sample = tuple[str, int, int]  # its source, row and part
 
 
 @dataclass(kw_only=True)
 class MicroBatch:
-    """One forward pass. The trainer's own `compute_loss` gives its loss, and these numbers say what that is worth.
+    """One forward pass. The trainer's own `compute_loss` gives its loss, and these numbers say what that is worth."""
 
-    Attributes:
-        inputs: What the trainer's own `training_step` takes.
-        count: The targets, pairs or completions that its mean loss is over. It is 0 if all is filler.
-        samples: The source, row and part of each real sample.
-        tokens: Its tokens, without padding and filler.
-        metric_counts: For each metric that is a mean over something else than the loss is, the number of those.
-        weight: The factor for its loss with which the average over the ranks is the whole step's loss.
-        items: The `num_items_in_batch` for `compute_loss`.
-        passes: The number of passes by which the trainer divides a loss that `items` has not divided.
-        real_ranks: For each rank, whether it has a real sample in this pass.
-    """
-
-    inputs: Any
-    count: float
-    samples: list[tuple[str, int, int]] = field(default_factory=list)
-    tokens: int = 0
-    metric_counts: dict[str, int] = field(default_factory=dict)
-    weight: float = 1.0
-    items: torch.Tensor | None = None
-    passes: float = 1
-    real_ranks: torch.Tensor | None = None
+    inputs: Any  # what the trainer's own `training_step` takes
+    count: float  # the targets, pairs or completions that its mean loss is over, and 0 if all is filler
+    samples: list[Sample] = field(default_factory=list)  # the real ones
+    tokens: int = 0  # without padding and filler
+    metric_counts: dict[str, int] = field(default_factory=dict)  # of the metrics that are no mean over `count` things
+    weight: float = 1.0  # with this factor, the average of the loss over the ranks is the whole step's loss
+    items: torch.Tensor | None = None  # the `num_items_in_batch` for `compute_loss`
+    passes: float = 1  # by which the trainer divides a loss that `items` has not divided
+    real_ranks: torch.Tensor | None = None  # for each process, whether it has a real sample in this pass
 
 
 def rows_of(tensors: dict[str, Any], rows: list[int]) -> dict[str, Any]:
@@ -63,13 +51,6 @@ class Means:
         if count:
             self._sums[name] += mean * count
             self._counts[name] += count
-
-    def add_metrics(self, metrics: dict[str, list[float]], micro_batch: MicroBatch) -> None:
-        """Take in what TRL recorded for one micro-batch. Its NaN says that there was nothing to measure."""
-        for name, values in metrics.items():
-            for value in values:
-                if not math.isnan(value):
-                    self.add(name, value, micro_batch.metric_counts.get(name, micro_batch.count))
 
     def update(self, other: "Means") -> None:
         """Take in all that `other` has."""

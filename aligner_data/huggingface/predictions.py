@@ -14,13 +14,7 @@ from aligner_data.huggingface.micro_batches import IGNORED, MicroBatch
 
 
 class Predictions:
-    """Collects one evaluation's outputs from all processes, on the CPU.
-
-    Args:
-        args: The trainer's arguments.
-        compute_metrics: The user's function, if any.
-        keeps_all: Whether the outputs are wanted even if `batch_eval_metrics` has no more use for them.
-    """
+    """Collects one evaluation's outputs from all processes, on the CPU. `predict` has it keep all of them."""
 
     def __init__(self, args: Any, compute_metrics: Callable[..., dict[str, Any]] | None, keeps_all: bool) -> None:
         self._compute = compute_metrics

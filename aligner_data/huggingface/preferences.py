@@ -1,6 +1,6 @@
 """`DPOTrainer`, `RewardTrainer` and `KTOTrainer`: the loss is the mean over the real samples of the whole step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 
 from aligner_data import Batch, ConfigError, DataError
 from aligner_data.huggingface.hooks import replaced
-from aligner_data.huggingface.micro_batches import IGNORED, MicroBatch, real_tokens, rows_of
-from aligner_data.huggingface.rows import Row, column_names
+from aligner_data.huggingface.micro_batches import IGNORED, MicroBatch, Sample, rows_of
+from aligner_data.huggingface.rows import Reader, Row, column_names
 from aligner_data.huggingface.settings import Keys
 from aligner_data.huggingface.trl_adapters import SupervisedAdapter
 
@@ -19,23 +19,9 @@ class PairAdapter(SupervisedAdapter):
 
     task = "dpo"
 
-    def _refusals(self, args: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
-        yield from super()._refusals(args, keywords)
-        if "pack_to" in self._given:
-            yield f"data.pack_to: {type(self).__name__} cannot take packed batches. Remove it."
-
-    def _keys(self, given: Keys) -> Keys:
-        keys = super()._keys(given)
-        is_free = given.get("rules_version") != 1 and self._trains_on_tokens and not self._keeps_micro_batches
-        return {"equal_micro_batches": False, **keys} if is_free else keys
-
-    @property
-    def _trains_on_tokens(self) -> bool:
-        return not self._trl_tokenizes or self._sample_reader(self.train_dataset) is not None
-
     def _step_of(self, batch: Batch) -> list[MicroBatch]:
         ids = batch.global_sample_ids
-        if self._is_port and self.args.world_size == 1 and len(ids) % self.data.config.micro_batch_size:
+        if self._is_port and self._place.dp_size == 1 and len(ids) % self.data.config.micro_batch_size:
             # TRL gives an epoch's short last micro-batch the weight of a full one.
             in_order = self.data.batch_of(ids, parts=batch.global_sample_parts)
             return self._weighted_as_in_trl(self._passes(in_order, self._rows))
@@ -43,14 +29,7 @@ class PairAdapter(SupervisedAdapter):
 
     def _inputs_of(self, tensors: dict[str, Any], real: list[int], size: int, extras: list[dict[str, Any]]) -> Any:
         pairs = real or [0]
-        inputs = rows_of(tensors, [*pairs, *(size + place for place in pairs)])
-        inputs["completion_mask"] = (inputs.pop("labels") != IGNORED).long()
-        return inputs
-
-    def _measured(self, inputs: Any, samples: list[tuple[str, int, int]]) -> MicroBatch:
-        return MicroBatch(
-            inputs=inputs, count=len(samples), samples=samples, tokens=real_tokens(inputs) * bool(samples)
-        )
+        return _trls_rows(tensors, [*pairs, *(size + place for place in pairs)])
 
 
 class DpoAdapter(PairAdapter):
@@ -58,22 +37,17 @@ class DpoAdapter(PairAdapter):
 
     arguments_class = "DPOConfig"
 
-    def _sample_reader(self, dataset: Any) -> Callable[[Row, int], Keys] | None:
+    def _reader(self, dataset: Any) -> Reader | None:
         if "prompt_ids" not in column_names(dataset):
             return None
         keeps_end = self.args.truncation_mode == "keep_end" and self.data_collator is self._library_collator
         return partial(_replies_of, ("chosen_ids", "rejected_ids"), keeps_end and self.data_collator.max_length)
 
-    def _measured(self, inputs: Any, samples: list[tuple[str, int, int]]) -> MicroBatch:
-        micro_batch = super()._measured(inputs, samples)
+    def _measured(self, inputs: Any, samples: list[Sample]) -> MicroBatch:
         chosen, rejected = (int(side.sum()) * bool(samples) for side in inputs["completion_mask"][:, 1:].chunk(2))
-        micro_batch.metric_counts = {
-            "entropy": chosen + rejected,
-            "mean_token_accuracy": chosen,
-            "logits/chosen": chosen,
-            "logits/rejected": rejected,
-        }
-        return micro_batch
+        counts = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
+        counts |= {"logits/chosen": chosen, "logits/rejected": rejected}
+        return replace(super()._measured(inputs, samples), metric_counts=counts)
 
 
 class RewardAdapter(PairAdapter):
@@ -82,15 +56,13 @@ class RewardAdapter(PairAdapter):
     arguments_class = "RewardConfig"
     overlong = "drop"
 
-    def _sample_reader(self, dataset: Any) -> Callable[[Row, int], Keys] | None:
+    def _reader(self, dataset: Any) -> Reader | None:
         return _scored_sides if "chosen_ids" in column_names(dataset) else None
 
     def _open(self, given: Keys) -> None:
         super()._open(given)
         if self.data._images:
-            raise ConfigError(
-                "The rows have images, and RewardTrainer reads only text. Use DPOTrainer, or your own loop."
-            )
+            raise ConfigError("The rows have images, and RewardTrainer reads only text. Use DPOTrainer or your loop.")
 
     def _inputs_of(self, tensors: dict[str, Any], real: list[int], size: int, extras: list[dict[str, Any]]) -> Any:
         inputs = super()._inputs_of(tensors, real, size, extras)
@@ -111,30 +83,24 @@ class KtoAdapter(SupervisedAdapter):
     task = "kto"
     arguments_class = "KTOConfig"
 
-    @property
-    def _keeps_micro_batches(self) -> bool:
-        return self._is_port  # each micro-batch has its own reference point
-
-    def _sample_reader(self, dataset: Any) -> Callable[[Row, int], Keys] | None:
+    def _reader(self, dataset: Any) -> Reader | None:
         return _judged_reply if "completion_ids" in column_names(dataset) else None
 
     def _inputs_of(self, tensors: dict[str, Any], real: list[int], size: int, extras: list[dict[str, Any]]) -> Any:
         places, inputs = real or [0], {}
         for prefix, first in (("KL_", size), ("", 0)):
-            rows = rows_of(tensors, [first + place for place in places])
-            rows["completion_mask"] = (rows.pop("labels") != IGNORED).long()
+            rows = _trls_rows(tensors, [first + place for place in places])
             inputs |= {prefix + name: value for name, value in rows.items() if name != "desirable"}
         return inputs | {"label": tensors["desirable"][places]}
 
-    def _measured(self, inputs: Any, samples: list[tuple[str, int, int]]) -> MicroBatch:
+    def _measured(self, inputs: Any, samples: list[Sample]) -> MicroBatch:
         counts = dict.fromkeys(("entropy", "logits/chosen", "logits/rejected"), 0)
         targets, good = inputs["completion_mask"][:, 1:].sum(1), torch.as_tensor(inputs["label"]).bool()
         for side, rows in (("chosen", good), ("rejected", ~good)) if samples else ():
             counts |= dict.fromkeys((f"rewards/{side}", f"logps/{side}"), int(rows.sum()))
             counts[f"logits/{side}"] = int(targets[rows].sum())
             counts["entropy"] += counts[f"logits/{side}"]
-        tokens = real_tokens(inputs) * bool(samples)
-        return MicroBatch(inputs=inputs, count=len(samples), samples=samples, tokens=tokens, metric_counts=counts)
+        return replace(super()._measured(inputs, samples), metric_counts=counts)
 
     def _gathering(self, micro_batch: MicroBatch) -> Any:
         """The reference point is a mean over the ranks, so the gathers stay, less the ranks with only filler."""
@@ -142,7 +108,13 @@ class KtoAdapter(SupervisedAdapter):
         return replaced(self.accelerator, gather_for_metrics=lambda value, **_: gather(value.reshape(1))[real])
 
 
-def _replies_of(names: tuple[str, ...], last: int | None, row: Row, index: int) -> Keys:
+def _trls_rows(tensors: dict[str, Any], places: list[int]) -> dict[str, Any]:
+    rows = rows_of(tensors, places)
+    rows["completion_mask"] = (rows.pop("labels") != IGNORED).long()
+    return rows
+
+
+def _replies_of(names: tuple[str, ...], last: int | None, row: Row) -> Keys:
     """The prompt before each reply. With `last`, only so many tokens at the end of each are kept."""
     prompt, kept = row["prompt_ids"], slice(-last if last else None, None)
     return {
@@ -151,10 +123,10 @@ def _replies_of(names: tuple[str, ...], last: int | None, row: Row, index: int) 
     }
 
 
-def _scored_sides(row: Row, index: int) -> Keys:
+def _scored_sides(row: Row) -> Keys:
     extras = {"margin": row["margin"]} if "margin" in row else {}
     return {"input_ids": [row["chosen_ids"], row["rejected_ids"]], "extras": extras}
 
 
-def _judged_reply(row: Row, index: int) -> Keys:
-    return _replies_of(("completion_ids",), None, row, index) | {"values": {"desirable": bool(row["label"])}}
+def _judged_reply(row: Row) -> Keys:
+    return _replies_of(("completion_ids",), None, row) | {"values": {"desirable": bool(row["label"])}}

@@ -20,17 +20,7 @@ class PromptRows(list[dict[str, Any]]):
     """This rank's slice of the rows of all ranks, among which each prompt stands once for each of its generations.
 
     As in TRL, a prompt's generations may lie on several ranks. Filler, in whole groups at the end, evens the slices.
-
-    Args:
-        prompts: The prompts of all ranks.
-        generations: The completions of each.
-        args: The trainer's arguments, which have the rank and the number of ranks.
-        columns: Columns that every row gets, as None if it has no value.
-
-    Attributes:
-        input_ids: The tokens of each row's prompt.
-        real: The number of this rank's rows that are not filler.
-        is_real: The same as a flag for each row of all ranks, in the order in which TRL gathers them.
+    Each row has all of `columns`, since TRL takes their names from the first, and the sources of a blend may differ.
     """
 
     def __init__(self, prompts: Sequence[Prompt], generations: int, args: Any, columns: Iterable[str]) -> None:
@@ -40,25 +30,15 @@ class PromptRows(list[dict[str, Any]]):
                 "completions as one kind. Set data.string_prompts=chat."
             )
         groups = next(number for number in count(len(prompts)) if number * generations % args.world_size == 0)
-        self.is_real = torch.arange(groups * generations) < len(prompts) * generations
+        self.is_real = torch.arange(groups * generations) < len(prompts) * generations  # for the rows of all ranks
+        self.real_share = len(prompts) / groups
         size = len(self.is_real) // args.world_size
         places = range(args.process_index * size, (args.process_index + 1) * size)
         own = [prompts[min(place // generations, len(prompts) - 1)] for place in places]
-        self.real = int(self.is_real[places.start : places.stop].sum())
+        self.real = int(self.is_real[places.start : places.stop].sum())  # of this rank's rows
         self.input_ids = [each.input_ids for each in own]
-        # TRL takes the names of the columns from the first row, and the sources of a blend may have different ones.
         empty = dict.fromkeys(sorted(set(columns).union(*(each.row for each in prompts))))
         super().__init__({**empty, **each.row} for each in own)
-
-    @property
-    def has_filler(self) -> bool:
-        """Whether any rank has filler."""
-        return not self.is_real.all()
-
-    @property
-    def real_share(self) -> float:
-        """The share of the rows of all ranks that are not filler."""
-        return int(self.is_real.sum()) / len(self.is_real)
 
 
 def has_images(row: dict[str, Any]) -> bool:

@@ -1,12 +1,16 @@
 """A trainer's dataset as a source of the data module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from aligner_data.huggingface.micro_batches import IGNORED
+
 ROW = "aligner_data_row"  # the column that carries a row's number through TRL's filters and shuffles
+PROMPT_IDS = "aligner_data_prompt_ids"  # the column for the tokens of GRPO's prompts
 Row = Mapping[str, Any]
+Reader = Callable[[Row], dict[str, Any]]  # gives the tokens of a prepared row, in the form that `read_prepared` takes
 
 _ROLES = {"human": "user", "gpt": "assistant"}
 _COLUMNS_OF_A_CHAT = (
@@ -18,16 +22,13 @@ _COLUMNS_OF_A_CHAT = (
 class PreparedRows(Sequence[dict[str, Any]]):
     """A dataset that the trainer has tokenized, as the records of `schema=prepared`, numbered as the user's rows are.
 
-    Args:
-        dataset: What the trainer made of the user's dataset. Without the column `ROW`, its rows count in order.
-        sample_of: Gives the tokens of the row of `dataset` at an index, in the form that `read_prepared` takes.
-        size: The number of the user's rows, if it is known.
+    Without the column `ROW`, its rows count in order. `size` is the number of the user's rows, if that is known.
     """
 
-    def __init__(self, dataset: Any, sample_of: Callable[[Row, int], dict[str, Any]], size: int = 0) -> None:
+    def __init__(self, dataset: Any, reader: Reader, size: int) -> None:
         is_numbered = ROW in column_names(dataset)
         self._dataset = dataset.with_format(None) if hasattr(dataset, "with_format") else dataset
-        self._sample_of = sample_of
+        self._reader = reader
         numbers = self._dataset.with_format("numpy")[ROW][:] if is_numbered else np.arange(len(dataset))
         self._order = numbers.argsort(kind="stable")
         self._starts = np.concatenate([[0], np.bincount(numbers, minlength=size if is_numbered else 0).cumsum()])
@@ -41,7 +42,7 @@ class PreparedRows(Sequence[dict[str, Any]]):
         if not indices:
             return {"samples": [], "dropped": "too_long"}  # each of TRL's filters follows from its max_length
         rows = [self._dataset[index] for index in indices]
-        return {"samples": list(map(self._sample_of, rows, indices)), "prompt": _prompt_of(rows[0])}
+        return {"samples": list(map(self._reader, rows)), "prompt": _prompt_of(rows[0])}
 
     def index_of(self, number: int, part: int) -> int:
         """Where a sample stands in the trainer's dataset."""
@@ -50,26 +51,49 @@ class PreparedRows(Sequence[dict[str, Any]]):
 
 def numbered(dataset: Any) -> Any:
     """A `datasets.Dataset` with the column `ROW`."""
-    return without_numbers(dataset).add_column(ROW, np.arange(len(dataset)))
+    return without_our_columns(dataset).add_column(ROW, np.arange(len(dataset)))
 
 
-def without_numbers(dataset: Any) -> Any:
+def without_our_columns(dataset: Any) -> Any:
     """The dataset as the trainer would have had it."""
-    return dataset.remove_columns(ROW) if ROW in column_names(dataset) else dataset
+    ours = [name for name in column_names(dataset) if name in (ROW, PROMPT_IDS)]
+    return dataset.remove_columns(ours) if ours else dataset
+
+
+def as_table(rows: Any) -> Any:
+    """Rows as a `datasets.Dataset`."""
+    from datasets import Dataset
+
+    return rows if isinstance(rows, Dataset) else Dataset.from_list(list(rows))
 
 
 def column_names(dataset: Any) -> list[str]:
     """The stored columns of a `datasets.Dataset`, or the keys of a list's rows. What is computed on access has none."""
     if isinstance(dataset, list | tuple):
         return list(dataset[0]) if dataset and isinstance(dataset[0], Mapping) else []
-    is_stored = hasattr(dataset, "column_names") and dataset.format["type"] != "custom"
+    is_stored = hasattr(dataset, "format") and dataset.format["type"] != "custom"
     return dataset.column_names if is_stored else []
+
+
+def is_only_tokens(dataset: Any, names: Collection[str]) -> bool:
+    """Whether `labels` only masks the ids, and `attention_mask` hides none, as far as they are among `names`."""
+    if not hasattr(dataset, "column_names"):
+        return all(_is_only_tokens({name: np.ravel(row[name]) for name in names}) for row in dataset)
+    batches = dataset.data.to_batches(1024)
+    return all(_is_only_tokens({name: np.asarray(rows[name].flatten()) for name in names}) for rows in batches)
+
+
+def _is_only_tokens(columns: Mapping[str, np.ndarray]) -> bool:
+    ids, labels = columns["input_ids"], columns.get("labels", columns["input_ids"])
+    only_masks = len(labels) == len(ids) and np.all((labels == ids) | (labels == IGNORED))
+    return bool(only_masks and np.all(columns.get("attention_mask", 1)))
 
 
 def chat_columns(dataset: Any, *, has_labels: bool) -> Any:
     """The columns that TRL reads of a dataset of conversations. Any other dataset stays whole."""
     names = column_names(dataset)
-    if not hasattr(dataset, "select_columns") or not {"messages", "conversations", "prompt", "chosen"} & set(names):
+    is_trls = {"messages", "conversations", "chosen"} & set(names) or {"prompt", "completion"} <= set(names)
+    if not is_trls or not hasattr(dataset, "select_columns"):
         return dataset
     unread = [] if has_labels else ["label"]
     if "prompt" in names and "completion" not in names and "messages" in names:

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -10,9 +11,9 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from aligner_data import ConfigError, DataModule
 
 
-def tokenizer_keys(given: Mapping[str, Any], keywords: Mapping[str, Any], args: Any) -> dict[str, Any]:
+def tokenizer_keys(given: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that name the tokenizer of a trainer without a dataset: the config's, the trainer's or the model's."""
-    theirs = keywords.get("processing_class")
+    theirs, args = keywords.get("processing_class"), keywords["args"]
     if not isinstance(theirs, PreTrainedTokenizerBase | None) and not reads_images(theirs):
         raise ConfigError(
             f"processing_class is a {type(theirs).__name__}, but the data module reads only text and images. Pass a "
@@ -57,13 +58,10 @@ def loaded(keys: Mapping[str, Any]) -> Any:
 def for_the_trainer(data: DataModule, theirs: Any, args: Any) -> Any:
     """The tokenizer or processor for the trainer to save, which has the template that the data was rendered with."""
     tokenizer, processor = data.tokenizer, data._images.processor.processor if data._images else theirs
-    theirs = None if reads_images(theirs) else theirs
-    if theirs is not None and (theirs.chat_template, theirs.eos_token) == (
-        tokenizer.chat_template,
-        tokenizer.eos_token,
-    ):
+    rendering = attrgetter("chat_template", "eos_token")
+    if isinstance(theirs, PreTrainedTokenizerBase) and rendering(theirs) == rendering(tokenizer):
         tokenizer = theirs
-    if tokenizer is not None and (tokenizer.pad_token is None or getattr(args, "pad_token", None)):
+    if tokenizer.pad_token is None or getattr(args, "pad_token", None):
         tokenizer = copy.deepcopy(tokenizer)  # TRL sets the pad token, and the data's tokenizer must stay as it was
     return with_tokenizer(processor, tokenizer)
 

@@ -9,7 +9,7 @@ import torch
 
 from aligner_data import Batch
 from aligner_data.huggingface.hooks import replaced
-from aligner_data.huggingface.micro_batches import IGNORED, MicroBatch
+from aligner_data.huggingface.micro_batches import IGNORED, MicroBatch, Sample, real_tokens
 from aligner_data.huggingface.opening import Rows
 from aligner_data.huggingface.position import Position
 
@@ -64,9 +64,10 @@ class Training(Position):
 
     def _step_of(self, batch: Batch) -> list[MicroBatch]:
         """The forward passes of a training step, weighted so that its loss is the mean over the whole step."""
+        micro_batches = self._passes(batch, self._rows)
         if self._keeps_micro_batches:
-            return self._weighted_as_in_trl(self._passes(batch, self._rows))
-        micro_batches, each = self._passes(batch, self._rows), self.args.world_size / max(self._total_count(batch), 1)
+            return self._weighted_as_in_trl(micro_batches)
+        each = self._place.dp_size / max(self._total_count(batch), 1)
         for micro_batch in micro_batches:
             micro_batch.weight, micro_batch.items = micro_batch.count * each, self._items_in(micro_batch)
         return micro_batches
@@ -84,8 +85,7 @@ class Training(Position):
         """This rank's forward passes. Every rank makes each, so one with no real sample runs on filler."""
         samples = iter(zip(batch.sample_ids, batch.sample_parts, batch.extras, strict=True))
         is_real = torch.tensor([[any(ids) for ids in batch.micro_batch_ids]], dtype=torch.int32)
-        if self.args.world_size > 1:
-            is_real = self.accelerator.gather(is_real.to(self.args.device)).cpu()
+        is_real = self.accelerator.gather(is_real.to(self.args.device)).cpu()
         source, first = batch.global_sample_ids[0]
         collate = rows[source].collate if source in rows else None
         micro_batches = []
@@ -112,7 +112,8 @@ class Training(Position):
             self.state.num_input_tokens_seen += self._sum_over_ranks(tokens)
 
     def _sum_over_ranks(self, number: int) -> int:
-        return int(self.accelerator.reduce(torch.tensor(number, device=self.args.device), "sum"))
+        total = int(self.accelerator.reduce(torch.tensor(number, device=self.args.device), "sum"))
+        return total // self.get_tp_size()
 
     # What follows differs from trainer to trainer.
 
@@ -120,9 +121,10 @@ class Training(Position):
         """One of our micro-batches, of `size` samples, as the trainer takes it: the `real` ones, or else one filler."""
         raise NotImplementedError
 
-    def _measured(self, inputs: Any, samples: list[tuple[str, int, int]]) -> MicroBatch:
+    def _measured(self, inputs: Any, samples: list[Sample]) -> MicroBatch:
         """A pass over these real samples, with its counts."""
-        raise NotImplementedError
+        tokens = real_tokens(inputs) if samples else 0
+        return MicroBatch(inputs=inputs, count=len(samples), samples=samples, tokens=tokens)
 
     def _total_count(self, batch: Batch) -> int:
         """The sum of the counts of a step's passes on all ranks."""

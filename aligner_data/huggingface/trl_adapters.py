@@ -1,17 +1,19 @@
 """What the adapters of TRL's trainers share: its preparation of the rows, and metrics without filler."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any, ClassVar
 
 import torch
 
-from aligner_data.huggingface.adapter import Adapter
+from aligner_data.huggingface.evaluation import Adapter
 from aligner_data.huggingface.hooks import replaced
 from aligner_data.huggingface.micro_batches import Means, MicroBatch
-from aligner_data.huggingface.rows import ROW, column_names, numbered
+from aligner_data.huggingface.rows import ROW, as_table, column_names, numbered
 from aligner_data.huggingface.settings import Keys
 
 
@@ -26,12 +28,11 @@ class TrlAdapter(Adapter):
             for model in filter(None, (self.model, getattr(self, "ref_model", None))):
                 _declare_the_heads_weights(self.accelerator.unwrap_model(model))
 
-    def _placeholder_dataset(self, processing_class: Any) -> Any:
-        from datasets import Dataset
-
-        # From a conversation TRL learns to add the template's end of a turn to the tokens that stop generation.
+    def _placeholder(self, processing_class: Any) -> Any:
+        # From a conversation TRL learns to add the template's end of a turn to the tokens that stop generation, and
+        # from the column of images to check the model for them.
         prompt = [{"role": "user", "content": ""}] if processing_class.chat_template else ""
-        return Dataset.from_list([{"prompt": prompt}])
+        return as_table([{"prompt": prompt, **({"images": None} if self.data._images else {})}])
 
     @contextmanager
     def _weighing_metrics(self, micro_batch: MicroBatch) -> Iterator[None]:
@@ -40,7 +41,9 @@ class TrlAdapter(Adapter):
         with replaced(self, _metrics={"train": recorded, "eval": recorded}):
             yield
         recorded.pop("num_tokens", None)  # a running total of training, and no mean
-        self._means.add_metrics(recorded, micro_batch)
+        for name, values in recorded.items():
+            for value in filterfalse(math.isnan, values):  # which says that there was nothing to measure
+                self._means.add(name, value, micro_batch.metric_counts.get(name, micro_batch.count))
 
 
 class SupervisedAdapter(TrlAdapter):
@@ -62,11 +65,9 @@ class SupervisedAdapter(TrlAdapter):
         self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
         return loss
 
-    def _arguments_to_build(self, args: Any, keys: Keys) -> dict[str, Any]:
+    def _arguments_to_build(self, keys: Keys) -> dict[str, Any]:
         if self._trl_tokenizes:
-            return {
-                key: keys[key] for key in ("max_length", "pad_to_multiple_of") if key in keys and hasattr(args, key)
-            }
+            return {key: keys[key] for key in ("max_length", "pad_to_multiple_of") if key in keys}
         # For "auto" TRL would put a number there, which a second trainer would take for the user's.
         return {} if self._is_port else {"pad_to_multiple_of": None}
 
@@ -84,7 +85,7 @@ class SupervisedAdapter(TrlAdapter):
 
     def _prepared(self, dataset: Any) -> Any:
         is_done = dataset is self.train_dataset or {ROW, "seq_lengths"} & set(column_names(dataset))
-        return dataset if is_done or self._prepare_again is None else self._prepare_again(_as_table(dataset))
+        return dataset if is_done or self._prepare_again is None else self._prepare_again(as_table(dataset))
 
     @contextmanager
     def _running(self, micro_batch: MicroBatch) -> Iterator[None]:
@@ -103,9 +104,3 @@ def _declare_the_heads_weights(model: Any) -> None:
     head = model.get_output_embeddings()
     for parameter in () if head is None else head.parameters():
         register_external_parameter(model, parameter)
-
-
-def _as_table(rows: Any) -> Any:
-    from datasets import Dataset
-
-    return rows if isinstance(rows, Dataset) else Dataset.from_list(list(rows))

@@ -6,11 +6,14 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
 
-from tests.huggingface.trainers import StopAfter, trainer
+from tests.huggingface.trainers import StopAfter, tiny_model, trainer
 
 # With Adam's usual epsilon, a gradient that is only rounding noise would move its weight by a whole step.
 FIELDS = {"optim": "adamw_torch", "adam_epsilon": 0.1, "max_steps": 4, "ddp_backend": "gloo"}
@@ -55,6 +58,24 @@ def with_fsdp(folder):
 
     with mock.patch.object(AcceleratorState, "__init__", with_the_plugin), mock.patch.dict(os.environ):
         return unbroken_and_resumed(folder, {"fsdp": True, "fsdp_config": {"version": 2}})
+
+
+def with_tensor_parallelism(folder):
+    """By trainer, the weights and the metrics after an epoch. accelerate only takes accelerators for devices."""
+    if torch.distributed.get_rank() == 0:
+        tiny_model(vocabulary=260).save_pretrained(folder)
+    torch.distributed.barrier()
+    results, options = {}, {"compute_metrics": lambda prediction: {"rows": len(prediction.label_ids)}}
+    for kind in ("plain", "sft", "dpo"):
+        AcceleratorState._reset_state()
+        model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
+        others = {"ref_model": tiny_model(vocabulary=260)} if kind == "dpo" else {}
+        with mock.patch.object(Accelerator, "multi_device", True):
+            run = trainer(kind, folder, model=model, fields={"max_steps": 3}, **options, **others)
+            run.train()
+            results[kind] = _weights(run), run.evaluate()
+    AcceleratorState._reset_state()
+    return results
 
 
 def with_zero(folder, stage):

@@ -159,11 +159,11 @@ def test_sizes_that_agree_with_the_data_are_accepted_and_the_arguments_serve_a_s
         assert (run.data.config.global_batch_size, run.args.generation_batch_size) == (size, 6)
 
 
-def test_tensor_parallelism_is_refused(tmp_path):
-    model = torch.nn.Linear(1, 1)
-    model._tp_size = 2
-    with pytest.raises(ConfigError, match="tensor parallelism"):
-        trainer("plain", tmp_path, model=model)
+@pytest.mark.parametrize("kind", ["tp", "cp", "sp"])
+def test_parallelism_that_the_datas_ranks_do_not_describe_is_refused(kind, tmp_path):
+    base = type("Parallel", (transformers.Trainer,), {f"get_{kind}_size": lambda self: 2})
+    with pytest.raises(ConfigError, match="context or sequence parallelism"):
+        trainer("plain", tmp_path, base=base)
 
 
 @pytest.mark.parametrize("other", [trl.RLOOTrainer, transformers.Seq2SeqTrainer, dict, "SFTTrainer"])

@@ -16,6 +16,7 @@ from aligner_data.huggingface import with_data_module
 from tests.huggingface.trainers import (
     Reseed,
     StopAfter,
+    arguments,
     distance,
     logged,
     mean_loss,
@@ -55,6 +56,11 @@ ODD_CHATS = [
 ]
 ODD_PAIRS = [*PAIRS[:6], {"prompt": "p", "chosen": "same", "rejected": "same"}, {**PAIRS[0], "chosen": ""}]
 TOKENS = [{"input_ids": [*range(3, 8 + row % 5)], "labels": [-100, *range(4, 8 + row % 5)]} for row in range(19)]
+OTHER_LABELS = [{**row, "labels": [-100, *row["input_ids"][:0:-1]]} for row in TOKENS]
+LEFT_PADDED = [
+    {"input_ids": [0] * pad + ids, "labels": [-100] * pad + ids, "attention_mask": [0] * pad + [1] * len(ids)}
+    for ids, pad in ((row["input_ids"], 9 - len(row["input_ids"])) for row in TOKENS)
+]
 ACCUMULATED = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
 MARKED = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
@@ -90,6 +96,9 @@ PORTS = {
     "replies": ("sft", CHATS, {"assistant_only_loss": True, "max_length": 36, **ACCUMULATED}, {"template": MARKED}),
     "no padding": ("sft", CHATS, {"padding_free": True, "max_length": None, **ACCUMULATED}, {}),
     "last rows dropped": ("sft", CHATS, {"dataloader_drop_last": True}, {}),
+    "other labels": ("sft", OTHER_LABELS, ACCUMULATED, {}),
+    "other labels, packed": ("sft", OTHER_LABELS, {"packing": True, "max_length": 16, **ACCUMULATED}, {}),
+    "padding that TRL attends to": ("sft", LEFT_PADDED, {}, {}),
     "collator": ("sft", CHATS, ACCUMULATED, {"data_collator": without_the_first_target}),
     "own loss": ("sft", CHATS, ACCUMULATED, {"base": MeanOfRows}),
     "pairs": ("dpo", PAIRS, {}, {}),
@@ -106,6 +115,7 @@ PORTS = {
     ),
     "tokens": ("plain", TOKENS, ACCUMULATED, {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer())}),
     "tokens of one length": ("plain", TOKENS[::5], {"per_device_train_batch_size": 3}, {}),
+    "tokens, padded": ("plain", LEFT_PADDED, {}, {}),
     "classes": ("classifier", [{**row, "labels": len(row["labels"]) % 2} for row in TOKENS], ACCUMULATED, {}),
 }
 
@@ -192,6 +202,13 @@ def test_assistant_only_loss_needs_no_marks_in_the_template_and_reads_only_trls_
     assert run.args.assistant_only_loss
 
 
+@pytest.mark.parametrize("row", [{"instruction": "q", "output": "a"}, {"prompt": "q", "response": "a"}])
+def test_assistant_only_loss_makes_turns_of_strings(row, tmp_path):
+    run = ported("sft", tmp_path, [row], {"assistant_only_loss": True}, template=MARKED)
+    ids = run.data.batch_of([("train", 0)]).micro_batches[0]["input_ids"][0]
+    assert run.processing_class.decode(ids).startswith("<|im_start|>user\nq<|im_end|><|im_start|>assistant\na")
+
+
 def test_data_beside_a_dataset_adds_and_overrides_keys(tmp_path):
     rows = [chat(row // 2, row) for row in range(20)]  # each prompt twice
     data = {"validation": 6, "global_batch_size": 4, "max_length": 40}
@@ -225,9 +242,26 @@ def test_a_dataset_or_a_batch_size_that_a_script_sets_later_holds(tmp_path):
     assert (run.state.global_step, run.data_state.consumed_samples) == (3, 6)
 
 
-def test_a_stream_is_refused_when_the_trainer_is_built(tmp_path):
+def test_an_eval_dataset_that_a_script_sets_later_holds(tmp_path):
+    run = ported("sft", tmp_path, CHATS, eval_dataset=table(CHATS[:3]))
+    run.eval_dataset = table(CHATS[3:7])
+    expected = ported("sft", tmp_path, CHATS, adapt=False, eval_dataset=table(CHATS[3:7])).evaluate()
+    assert run.evaluate()["eval_loss"] == pytest.approx(expected["eval_loss"])
+
+
+def test_a_hold_out_serves_eval_strategy_and_plain_training_arguments_serve_sft(tmp_path):
+    args = arguments("plain", tmp_path, max_steps=1, eval_strategy="epoch")
+    run = ported("sft", tmp_path, CHATS, args=args, data={"validation": 4})
+    run.train()
+    assert (len(logged(run.state.log_history, "eval_loss")), run.data.report()["train"]["held_out"]) == (1, 4)
+
+
+def test_a_stream_is_refused(tmp_path):
+    stream = table(CHATS).to_iterable_dataset()
     with pytest.raises(ConfigError, match="without streaming"):
-        ported("sft", tmp_path, table(CHATS).to_iterable_dataset())
+        ported("sft", tmp_path, stream)
+    with pytest.raises(ConfigError, match="without streaming"):
+        ported("sft", tmp_path, CHATS).evaluate(stream)
 
 
 def test_a_model_that_is_named_brings_its_tokenizer(tmp_path):

@@ -97,26 +97,26 @@ def test_a_checkpoint_without_its_own_data_state_is_refused(tmp_path):
         run.train(resume_from_checkpoint=True)
 
 
-def watched(folder, callback=None, **fields):
+def watched(folder, callback=None, rows=None, data=None, **fields):
     """A port on 12 rows in order, 2 to a step, and the rows of each step that it trains."""
     steps = []
 
     class Watch(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, **others):
-            steps.append([row for _, row in run._data_progress.batch.global_sample_ids])
+            steps.append([row for _, row in run._batch.global_sample_ids])
 
     sizes = {
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": 2,
         "train_sampling_strategy": "sequential",
     }
-    run = ported("sft", folder, rows_for("sft", 12), sizes | fields, callbacks=[Watch()])
+    run = ported("sft", folder, rows or rows_for("sft", 12), sizes | fields, data=data, callbacks=[Watch()])
     if callback:
-        event, step, rows = callback
+        event, step, excluded = callback
 
         def exclude(self, args, state, control, **others):
             if state.global_step == step:
-                run.exclude([("train", row) for row in rows])
+                run.exclude([("train", row) for row in excluded])
 
         run.add_callback(type("Exclude", (transformers.TrainerCallback,), {event: exclude}))
     return run, steps
@@ -149,17 +149,34 @@ def test_rows_are_excluded_before_a_resume_and_max_steps_stays(tmp_path):
     assert steps == [[10, 11], [0, 1], [2, 3], [10, 11], [0, 1]]
 
 
+def test_one_epoch_stays_one_pass_when_the_rows_change_and_show_follows(tmp_path, capsys):
+    rows, fields = rows_for("sft", 12), {"num_train_epochs": 1, "train_sampling_strategy": "random"}
+    run, before = watched(tmp_path, rows=rows, **fields)
+    run.add_callback(StopAfter(3))
+    run.train()
+    seen = [rows[row] for step in before for row in step]
+    changed = [*rows_for("sft", 5, "new"), *(row for row in reversed(rows) if row != seen[0])]
+    run, after = watched(tmp_path, rows=changed, data={"on_change": "continue"}, **fields)
+    run.train(resume_from_checkpoint=True)
+    seen += [changed[row] for step in after for row in step]
+    assert sorted(map(str, seen)) == sorted(map(str, [seen[0], *changed]))
+    assert (run.state.global_step, run.state.epoch) == (9, 1)
+    assert logged(run.state.log_history, "learning_rate")[-1] == pytest.approx(0.1 / 9)
+    for step, expected in ((2, before[1]), (5, after[1])):
+        assert [sample["row"] for sample in ask(capsys, tmp_path, "show", f"step={step}")] == expected
+
+
+def ask(capsys, folder, *words):
+    capsys.readouterr()
+    command(*words, f"run={folder}", "format=json")
+    return json.loads(capsys.readouterr().out)
+
+
 def test_show_and_find_open_the_output_dir_of_a_port_whose_rows_were_in_memory(tmp_path, capsys):
     run, steps = watched(tmp_path, ("on_step_end", 2, [5, 6]))
     run.train()
     assert steps[2] == [4, 7]
-
-    def ask(*words):
-        capsys.readouterr()
-        command(*words, f"run={tmp_path}", "format=json")
-        return json.loads(capsys.readouterr().out)
-
-    shown = ask("show", "step=3")
+    shown = ask(capsys, tmp_path, "show", "step=3")
     assert [(sample["source"], sample["row"]) for sample in shown] == [("train", 4), ("train", 7)]
     assert "q7" in json.dumps(shown[1])
-    assert ask("find", "row=7") == {"steps": [step for step, rows in enumerate(steps, 1) if 7 in rows]}
+    assert ask(capsys, tmp_path, "find", "row=7")["steps"] == [step for step, rows in enumerate(steps, 1) if 7 in rows]

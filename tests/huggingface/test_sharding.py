@@ -1,4 +1,4 @@
-"""FSDP and DeepSpeed's ZeRO on two processes, against the plain loop that test_weights.py holds DDP to."""
+"""FSDP, tensor parallelism and ZeRO on two processes, against the plain loop that test_weights.py holds DDP to."""
 
 from importlib.util import find_spec
 
@@ -26,6 +26,14 @@ def check(results):
 
 def test_fsdp_gives_the_plain_loops_weights_and_resumes_bitwise(two_ranks):
     check(two_ranks.results[1]["fsdp"])
+
+
+@pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
+def test_tensor_parallel_peers_share_their_samples_and_give_the_plain_loops_weights(kind, two_ranks):
+    (weights, metrics), model = two_ranks.results[1]["tensor parallel"][kind], tiny_model(vocabulary=260)
+    plain_loop(kind, data_config(kind), model, 3)
+    torch.testing.assert_close(weights, model.state_dict(), atol=1e-5, rtol=0)
+    assert metrics["eval_rows"] == (22 if kind == "dpo" else 11)
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed: make test-deepspeed")

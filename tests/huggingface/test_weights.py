@@ -49,10 +49,10 @@ def test_two_processes_resumed_on_one_end_with_a_plain_loops_weights_and_losses(
     resumed = trainer(kind, two_ranks.folder / name, **options)
     resumed.train(resume_from_checkpoint=True)
     expected = start_of(name, two_ranks)
-    losses = plain_loop(kind, data_config(kind), expected)
+    losses = plain_loop(kind, data_config(kind, **options.get("keys", {})), expected)
     assert distance(resumed.model, expected) < 1e-5 < 1e-3 < distance(expected, start_of(name, two_ranks))
     assert logged(resumed.state.log_history, "loss") == pytest.approx(losses, abs=1e-5)
-    assert (resumed.data_state.step, resumed.data_state.consumed_samples) == (7, 42)
+    assert resumed.data_state == resumed.data.skip(resumed.data.initial_state(), 7)
 
 
 def test_two_processes_resumed_on_two_keep_adams_moments(two_ranks):
@@ -173,6 +173,22 @@ def test_a_loss_of_the_users_own_is_weighted_by_its_targets(way, tmp_path):
     run.train()
     plain_loop("plain", data_config("plain"), expected)
     assert distance(run.model, expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward"])
+def test_micro_batches_are_unequal_by_default_and_give_the_weights_of_equal_ones(kind, tmp_path):
+    rows = [{"prompt": f"q{row}", "chosen": "a" * (80 if row < 2 else 2), "rejected": "b"} for row in range(8)]
+    if kind == "sft":
+        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+    keys = {"train": {"records": rows}, "micro_batch_size": 4}
+    runs = [
+        trainer(kind, tmp_path, keys=keys | {"equal_micro_batches": equal}, fields={"max_steps": 2})
+        for equal in (None, True)
+    ]
+    for run, sizes in zip(runs, ([2, 6], [4, 4]), strict=True):
+        assert sorted(map(len, next(iter(run.get_train_dataloader())).micro_batch_ids)) == sizes
+        run.train()
+    assert distance(runs[0].model, runs[1].model) < 1e-5
 
 
 def test_each_validation_set_has_its_own_loss_and_eval_loss_covers_them_all(tmp_path):

@@ -34,10 +34,10 @@ CHECKPOINTING = next(
 datasets.disable_progress_bars()
 
 
-def tiny_model(lora=False, classes=None):
+def tiny_model(lora=False, classes=None, vocabulary=259):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=259, initializer_range=0.2, **sizes)
+    config = transformers.LlamaConfig(vocab_size=vocabulary, initializer_range=0.2, **sizes)
     if classes:
         config.num_labels, config.pad_token_id = classes, tokenizer().pad_token_id
     model = (transformers.LlamaForSequenceClassification if classes else transformers.LlamaForCausalLM)(config)
@@ -75,7 +75,7 @@ def data_config(kind, **keys):
         "seed": 42,
     }
     generation = {"samples_per_prompt": 3, "max_new_tokens": 3, "string_prompts": "chat"} if task == "ppo" else {}
-    return {**config, **generation, **keys}
+    return {key: value for key, value in {**config, **generation, **keys}.items() if value is not None}
 
 
 def arguments(kind, folder, **fields):
@@ -138,8 +138,14 @@ class Reseed(transformers.TrainerCallback):
 
 
 def alone(config):
-    """The same samples on one rank, one to a micro-batch and not packed."""
-    return DataModule.from_config({**config, "micro_batch_size": 1, "pack_to": None}, topology=Topology())
+    """The same steps on one rank, one sample to a micro-batch unless tokens make the steps."""
+    padded = {} if "global_batch_tokens" in config else {"pack_to": None, "pack_fixed_shape": False}
+    return DataModule.from_config({**config, **padded, "micro_batch_size": 1}, topology=Topology())
+
+
+def samples_of(data, batch):
+    """Each of a step's samples as a micro-batch of its own."""
+    return [data.batch_of([each]).micro_batches[0] for each in batch.global_sample_ids]
 
 
 def real_micro_batches(batches):
@@ -149,7 +155,7 @@ def real_micro_batches(batches):
 
 def log_probabilities(model, tensors):
     """For each row, the sum over its targets."""
-    logits = model(input_ids=tensors["input_ids"], attention_mask=tensors["attention_mask"]).logits[:, :-1]
+    logits = model(input_ids=tensors["input_ids"], attention_mask=tensors.get("attention_mask")).logits[:, :-1]
     return -functional.cross_entropy(logits.transpose(1, 2), tensors["labels"][:, 1:], reduction="none").sum(1)
 
 
@@ -167,7 +173,7 @@ def plain_loop(kind, config, model, steps=7, optimizer=None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
     for batch, _ in islice(walk(data, data.initial_state()), steps):
-        loss = mean_loss(kind, model, real_micro_batches([batch]), reference)
+        loss = mean_loss(kind, model, samples_of(data, batch), reference)
         loss.backward()
         optimizer.step()
         schedule.step()

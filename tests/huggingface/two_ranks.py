@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from trl.chat_template_utils import qwen3_chat_template
 
 from aligner_data import ConfigError, Cursor, DataModule, build_dataloader, distribute
-from tests.huggingface.sharded import with_fsdp
+from tests.huggingface.sharded import with_fsdp, with_tensor_parallelism
 from tests.huggingface.trainers import (
     CHECKPOINTING,
     Reseed,
@@ -34,6 +34,7 @@ RUNS = {
     "plain-packed": ("plain", {"keys": {"pack_to": 128}}),
     "sft": ("sft", {"fields": {"include_num_input_tokens_seen": "non_padding"}}),
     "sft-packed": ("sft", {"keys": {"pack_to": 128, "pack_fixed_shape": True}}),
+    "sft-tokens": ("sft", {"keys": {"pack_to": 96, "global_batch_tokens": 384, "global_batch_size": None}}),
     "sft-lora": ("sft", {"peft_config": lora_config(), "fields": {"seed": 0, CHECKPOINTING: True}}),
     "dpo": ("dpo", {}),
     "dpo-lora": ("dpo", {"peft_config": lora_config(), "fields": {"seed": 0}}),
@@ -191,6 +192,7 @@ def main(folder):
     example("accelerate_loop.py")(folder / "accelerate", 3)
     example("fsdp_resume.py")(folder / "fsdp", 3)
     results["without use_cpu"] = refusal(lambda: trainer("plain", folder / "alone", fields={"use_cpu": False}))
+    results["tensor parallel"] = with_tensor_parallelism(folder / "tensor")
     results["fsdp"] = with_fsdp(folder / "sharded")
     torch.save(results, folder / f"rank-{rank}.pt")
     torch.distributed.barrier()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from aligner_data import Batch, ConfigError
+from aligner_data.huggingface import arguments
 from aligner_data.huggingface.hooks import replaced
 from aligner_data.huggingface.micro_batches import Means, MicroBatch
 from aligner_data.huggingface.opening import Rows
@@ -21,19 +22,12 @@ _TRAINING_KEYS = (
 
 
 class Sets(NamedTuple):
-    """What one evaluation goes through.
+    """What one evaluation goes through."""
 
-    Attributes:
-        loaders: Each set's loader, by name.
-        rows: The datasets behind them, by the name of their source.
-        are_named: Whether each set gets metrics under its own name.
-        are_the_runs: Whether this counts as one of the run's validations.
-    """
-
-    loaders: dict[str, Any]
-    rows: Mapping[str, Rows]
-    are_named: bool = False
-    are_the_runs: bool = False
+    loaders: dict[str, Any]  # by the name of the set
+    rows: Mapping[str, Rows]  # the datasets behind them, by the name of their source
+    are_named: bool = False  # whether each set gets metrics under its own name
+    are_the_runs: bool = False  # whether this counts as one of the run's validations
 
 
 class Adapter(Training):
@@ -54,6 +48,9 @@ class Adapter(Training):
         Raises:
             ConfigError: If there is nothing to evaluate on.
         """
+        if eval_dataset is None and self.eval_dataset is not self._datasets[1]:  # the script has replaced it
+            eval_dataset = self.eval_dataset
+        arguments.refuse(arguments.streams(eval_dataset))
         if not self.is_in_train:
             self.data.check_ranks(self.data_state)
         with replaced(self, eval_dataset=None):  # or the trainer would go through a dict of sets by itself
@@ -72,11 +69,12 @@ class Adapter(Training):
 
     def get_test_dataloader(self, test_dataset: Any) -> Sets:
         """A loader of all of a dataset's rows in order, read as the rows to train on are."""
+        arguments.refuse(arguments.streams(test_dataset))
         config, rows = self.data.config, {"train": self._rows_of(test_dataset)}
-        keys = {key: value for key, value in self._opened[0].items() if key not in _TRAINING_KEYS}
+        keys = {key: value for key, value in self._opened.items() if key not in _TRAINING_KEYS}
         micro = config.validation_micro_batch_size or config.micro_batch_size
         keys |= {"train": rows["train"].source, "shuffle": False, "last_batch": "pad", "micro_batch_size": micro}
-        keys["global_batch_size"] = config.validation_global_batch_size or micro * self.args.world_size
+        keys["global_batch_size"] = config.validation_global_batch_size or micro * self._place.dp_size
         data = self._module(keys, rows)
         return Sets({"test": data.train_dataloader(data.initial_state())}, rows)
 
@@ -103,8 +101,8 @@ class Adapter(Training):
             metrics |= {prefix + key.removeprefix(prefix): value for key, value in found.items()}
         metrics = {f"{metric_key_prefix}_{key}": value for key, value in pooled.result().items()} | metrics
         # eval_on_start runs again at each resume, which must not change the order of later evaluations.
-        if dataloader.are_the_runs and (not self.is_in_train or self.data_state.step > self._data_progress.first_step):
-            self._data_progress.state = self.data_state.advance_validation()
+        if dataloader.are_the_runs and (not self.is_in_train or self.data_state.step > self._first_step):
+            self.data_state = self.data_state.advance_validation()
         return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), metrics, self._validation_samples)
 
     def prediction_step(
@@ -113,7 +111,8 @@ class Adapter(Training):
         """Add a batch to the means. The trainer gets no loss, since it would weigh all batches alike."""
         self._validation_samples += len(inputs.global_sample_ids)
         for micro_batch in self._validation_passes(inputs, by_row=not prediction_loss_only):
-            ids = None if prediction_loss_only else self._main_input(micro_batch)
+            name = getattr(self.model, "main_input_name", "input_ids")
+            ids = micro_batch.inputs.get(name) if isinstance(micro_batch.inputs, Mapping) else None
             with self._running(micro_batch):
                 loss, logits, labels = super().prediction_step(
                     model, micro_batch.inputs, prediction_loss_only, ignore_keys=ignore_keys
@@ -122,14 +121,11 @@ class Adapter(Training):
                 self._means.add("loss", loss.item(), micro_batch.count)
             if logits is not None and self.preprocess_logits_for_metrics is not None:
                 logits = self.preprocess_logits_for_metrics(logits, labels)
-            self._predictions.add(micro_batch, loss, logits, labels, ids)
+            if self.args.process_index % self.get_tp_size() == 0:  # its peers have the same rows
+                self._predictions.add(micro_batch, loss, logits, labels, ids)
         if not prediction_loss_only:
             self._predictions.end_step(inputs)
         return None, None, None
-
-    def _main_input(self, micro_batch: MicroBatch) -> Any:
-        inputs = micro_batch.inputs
-        return inputs.get(getattr(self.model, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
 
     def _validation_passes(self, batch: Batch, *, by_row: bool) -> list[MicroBatch]:
         """The passes of a validation step. With `by_row`, each sample must have rows of its own."""
