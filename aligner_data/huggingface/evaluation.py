@@ -34,20 +34,7 @@ class Adapter(Training):
     """Evaluates on a `Batch` at a time, and weighs each pass by its real targets or pairs."""
 
     def evaluate(self, eval_dataset: Any = None, *others: Any, **keywords: Any) -> dict[str, float]:
-        """Take the mean loss over some rows, each counted once. Every process must call it.
-
-        Args:
-            eval_dataset: A dataset, a dict of them, or the name of a validation set. By default, all validation sets.
-            *others: As for `Trainer.evaluate`.
-            **keywords: As for `Trainer.evaluate`.
-
-        Returns:
-            `eval_loss` over all validation sets together, `eval_NAME_loss` for each named set, TRL's metrics likewise,
-            and what `compute_metrics` gives for each set.
-
-        Raises:
-            ConfigError: If there is nothing to evaluate on.
-        """
+        """Count each row once. Several sets give `eval_NAME_loss` for each, and `eval_loss` over all together."""
         if eval_dataset is None and self.eval_dataset is not self._datasets[1]:  # the script has replaced it
             eval_dataset = self.eval_dataset
         arguments.refuse(arguments.streams(eval_dataset))

@@ -1,7 +1,7 @@
 """`GRPOTrainer`: each step generates from the prompts of one `Batch`, and trains on the completions once."""
 
 import os
-from collections.abc import Iterator, Mapping, MutableSequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import count
@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+from accelerate.utils import gather_object
 from transformers.utils import get_json_schema
 
 from aligner_data import Batch, ConfigError, DataModule
@@ -16,7 +17,7 @@ from aligner_data.huggingface.hooks import library_module, replaced, require
 from aligner_data.huggingface.micro_batches import MicroBatch
 from aligner_data.huggingface.opening import Rows
 from aligner_data.huggingface.prompts import Prompt, PromptRows, has_images, rendered_prompt
-from aligner_data.huggingface.rows import PROMPT_IDS, Reader, Row, as_table, column_names
+from aligner_data.huggingface.rows import PROMPT_IDS, Reader, Row, column_names
 from aligner_data.huggingface.settings import Keys
 from aligner_data.huggingface.trl_adapters import TrlAdapter
 
@@ -29,7 +30,7 @@ class GrpoAdapter(TrlAdapter):
 
     task = "ppo"
     arguments_class = "GRPOConfig"
-    required_attributes = (*TrlAdapter.required_attributes, "_logs", "_step", "_buffered_inputs", "_pending_extra_logs")
+    required_attributes = ("_metrics", "_logs", "_step", "_buffered_inputs", "_pending_extra_logs", "_pending_metrics")
     required_methods = (
         *TrlAdapter.required_methods,
         *("_calculate_rewards", "_generate", "_generate_and_score_completions", "_tokenize_prompts", "_tool_call_loop"),
@@ -74,11 +75,10 @@ class GrpoAdapter(TrlAdapter):
 
     def _prepared(self, dataset: Any) -> Any:
         names = column_names(dataset)
-        if "prompt" not in names or {"image", "images"} & set(names):
+        if isinstance(dataset, Sequence) or "prompt" not in names or {"image", "images"} & set(names):
             return dataset
-        table = as_table(dataset)
-        parts = (self._tokenize_prompts(list(rows["prompt"]))[0] for rows in table.iter(_PROMPTS_AT_A_TIME))
-        return table.add_column(PROMPT_IDS, pa.chunked_array(pa.array(ids, pa.list_(pa.int32())) for ids in parts))
+        parts = (self._tokenize_prompts(rows["prompt"])[0] for rows in dataset.iter(_PROMPTS_AT_A_TIME))
+        return dataset.add_column(PROMPT_IDS, pa.chunked_array(pa.array(ids, pa.list_(pa.int32())) for ids in parts))
 
     def _reader(self, dataset: Any) -> Reader | None:
         return _prompt_sample if PROMPT_IDS in column_names(dataset) else None
@@ -195,10 +195,17 @@ class GrpoAdapter(TrlAdapter):
         rewards = torch.full((len(prompts), len(self.reward_funcs)), torch.nan, device=self.accelerator.device)
         if real:
             with replaced(library_module(type(self)), gather=lambda local: local):
-                columns = (inputs, prompts, completions, completion_ids_list)
-                rewards[:real] = super()._calculate_rewards(*(column[:real] for column in columns))
-        for values in self._pending_extra_logs.values():
-            values += [None] * (len(prompts) - real)
+                by_row = (inputs, prompts, completions, completion_ids_list)
+                rewards[:real] = super()._calculate_rewards(*(each[:real] for each in by_row))
+        if self._prompt_rows.real_share < 1:
+            # Older versions of TRL gather what was logged name by name, and hang if a rank with only filler has none.
+            columns, metrics = self._pending_extra_logs, self._pending_metrics
+            for name in set(gather_object(list(columns))):
+                columns[name] += [None] * (len(prompts) - real)
+            logged = gather_object(list(metrics.items()))
+            metrics.clear()
+            for name, values in logged:
+                metrics[name] += values
         return self.accelerator.gather(rewards)
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:

@@ -56,18 +56,7 @@ class Opening(Trainer):
     )
 
     def __init__(self, *positional: Any, data: Mapping[str, Any] | DataConfig | None = None, **keywords: Any) -> None:
-        """Build the trainer and the data module.
-
-        Args:
-            *positional: The trainer's own arguments.
-            data: Keys of the data config. Without a `train_dataset` they name the rows, and beside one they add to
-                what the trainer's arguments say, or override it.
-            **keywords: The trainer's own arguments.
-
-        Raises:
-            ConfigError: If an argument cannot be followed or contradicts `data`, if the data does not suit this
-                trainer, or if `processing_class` and `data` name two different tokenizers.
-        """
+        """Build the trainer and the data module. `data` has keys of the data config, and all else is the trainer's."""
         keywords = self._by_name(positional) | keywords
         self.args = self._arguments(keywords.get("args"))
         if keywords.get("args") or data:  # otherwise TRL names the output_dir after the model

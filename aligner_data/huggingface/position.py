@@ -45,17 +45,7 @@ class Position(Opening):
     def train(self, resume_from_checkpoint: str | bool | None = None, *others: Any, **keywords: Any) -> Any:
         """Train from the start of the data, or from where a checkpoint stood. Every process must call it.
 
-        Args:
-            resume_from_checkpoint: A checkpoint's folder, or True for the newest one in `output_dir`.
-            *others: As for `Trainer.train`.
-            **keywords: As for `Trainer.train`.
-
-        Returns:
-            The trainer's `TrainOutput`.
-
-        Raises:
-            ResumeError: If the checkpoint holds no data state, or one that belongs to other data.
-            ConfigError: If the processes disagree on the data or on the position.
+        Raises `ResumeError` if the checkpoint holds no data state, or one that belongs to other data.
         """
         checkpoint: Any = resume_from_checkpoint
         if checkpoint is True:

@@ -1,6 +1,7 @@
 """A trainer's dataset as a source of the data module."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ PROMPT_IDS = "aligner_data_prompt_ids"  # the column for the tokens of GRPO's pr
 Row = Mapping[str, Any]
 Reader = Callable[[Row], dict[str, Any]]  # gives the tokens of a prepared row, in the form that `read_prepared` takes
 
+_ROWS_AT_A_TIME = 256
 _ROLES = {"human": "user", "gpt": "assistant"}
 _COLUMNS_OF_A_CHAT = (
     *("messages", "conversations", "prompt", "completion", "chosen", "rejected", "label", "margin"),
@@ -29,6 +31,7 @@ class PreparedRows(Sequence[dict[str, Any]]):
         is_numbered = ROW in column_names(dataset)
         self._dataset = dataset.with_format(None) if hasattr(dataset, "with_format") else dataset
         self._reader = reader
+        self._block: dict[int, list[dict[str, Any]]] = {}  # the last that was read
         numbers = self._dataset.with_format("numpy")[ROW][:] if is_numbered else np.arange(len(dataset))
         self._order = numbers.argsort(kind="stable")
         self._starts = np.concatenate([[0], np.bincount(numbers, minlength=size if is_numbered else 0).cumsum()])
@@ -37,12 +40,20 @@ class PreparedRows(Sequence[dict[str, Any]]):
         return len(self._starts) - 1
 
     def __getitem__(self, number: Any) -> Any:
-        number = range(len(self))[number]
-        indices = self._order[self._starts[number] : self._starts[number + 1]].tolist()
-        if not indices:
-            return {"samples": [], "dropped": "too_long"}  # each of TRL's filters follows from its max_length
-        rows = [self._dataset[index] for index in indices]
-        return {"samples": list(map(self._reader, rows)), "prompt": _prompt_of(rows[0])}
+        block, place = divmod(range(len(self))[number], _ROWS_AT_A_TIME)
+        if block not in self._block:
+            self._block = {block: self._records(self._starts[block * _ROWS_AT_A_TIME :][: _ROWS_AT_A_TIME + 1])}
+        return self._block[block][place]
+
+    def _records(self, starts: np.ndarray) -> list[dict[str, Any]]:
+        indices, dataset = self._order[starts[0] : starts[-1]].tolist(), self._dataset
+        rows = dataset.__getitems__(indices) if hasattr(dataset, "__getitems__") else [dataset[i] for i in indices]
+        return [
+            {"samples": list(map(self._reader, rows[start:end])), "prompt": _prompt_of(rows[start])}
+            if start < end
+            else {"samples": [], "dropped": "too_long"}  # each of TRL's filters follows from its max_length
+            for start, end in pairwise(starts - starts[0])
+        ]
 
     def index_of(self, number: int, part: int) -> int:
         """Where a sample stands in the trainer's dataset."""

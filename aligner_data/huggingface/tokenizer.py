@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from aligner_data import ConfigError, DataModule
+from aligner_data import ConfigError, DataModule, Topology
 
 
 def tokenizer_keys(given: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,7 +52,8 @@ def with_tokenizer(processor: Any, tokenizer: Any) -> Any:
 def loaded(keys: Mapping[str, Any]) -> Any:
     """The tokenizer that these keys name, before any rows are at hand."""
     names = ("tokenizer", "tokenizer_kwargs", "cache_dir")
-    return DataModule.from_config({"train": {"dataset": [0]}, **{key: keys.get(key) for key in names}}).tokenizer
+    config = {"train": {"dataset": [0]}, **{key: keys.get(key) for key in names}}
+    return DataModule.from_config(config, topology=Topology()).tokenizer
 
 
 def for_the_trainer(data: DataModule, theirs: Any, args: Any) -> Any:

@@ -40,7 +40,8 @@ class TrlAdapter(Adapter):
         recorded: dict[str, list[float]] = defaultdict(list)
         with replaced(self, _metrics={"train": recorded, "eval": recorded}):
             yield
-        recorded.pop("num_tokens", None)  # a running total of training, and no mean
+        if tokens := recorded.pop("num_tokens", None):  # a running total of training, and no mean
+            self._metrics["train" if self.model.training else "eval"]["num_tokens"] = tokens
         for name, values in recorded.items():
             for value in filterfalse(math.isnan, values):  # which says that there was nothing to measure
                 self._means.add(name, value, micro_batch.metric_counts.get(name, micro_batch.count))

@@ -64,6 +64,7 @@ def test_evaluation_scores_each_prompt_once_and_no_filler(two_ranks):
     assert Counter(answer for _, _, answer, _ in seen) == {str(row): 3 for row in range(11)}
     metrics = two_ranks.results[0]["dapo"]["metrics"]
     assert metrics["eval_reward"] == pytest.approx(sum(sum(ids) % 5 + int(answer) for *_, answer, ids in seen) / 33)
+    assert metrics["eval_five"] == pytest.approx(5)
     assert metrics["eval_completions/mean_length"] == pytest.approx(sum(len(ids) for *_, ids in seen) / 33)
 
 

@@ -115,7 +115,8 @@ class Reward:
     def __init__(self):
         self.seen = []
 
-    def __call__(self, prompts, completion_ids, answer, trainer_state, log_extra, **others):
+    def __call__(self, prompts, completion_ids, answer, trainer_state, log_extra, log_metric, **others):
+        log_metric("five", 5)
         log_extra("answer", answer)
         self.seen += [(trainer_state.global_step, *row) for row in zip(prompts, answer, completion_ids, strict=True)]
         return [sum(ids) % 5 + float(number) for ids, number in zip(completion_ids, answer, strict=True)]
