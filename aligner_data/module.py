@@ -17,7 +17,6 @@ from aligner_data.errors import AlignerDataError, ConfigError
 from aligner_data.loaders.chosen import batch_of
 from aligner_data.loaders.ranks import check_ranks
 from aligner_data.loaders.run import Run
-from aligner_data.loaders.saved_rules import under_rules_of, values_unlike
 from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.loaders.steps import LoaderSteps, Position, TrainingSteps, ValidationSteps, known_state
 from aligner_data.order.state import DataState
@@ -135,7 +134,7 @@ class DataModule:
                 or the program has read a number of steps that differs under the saved run's rules.
         """
         saved = read_state(mapping)
-        run = under_rules_of(self._run, saved)
+        run = self._run.under_rules_of(saved)
         state = run.resume(saved)
         self._follow(run)
         return state
@@ -321,7 +320,7 @@ class DataModule:
     def _run_of(self, state: object) -> Run:
         """An unpickled state needs no `restore` if the data is the same, so the first one brings its rules along."""
         if isinstance(state, DataState) and state.rules_version == 1 and not self._has_restored:
-            run = under_rules_of(self._run, state)
+            run = self._run.under_rules_of(state)
             if run is not self._run:
                 run.own(state)
                 self._follow(run)
@@ -332,7 +331,7 @@ class DataModule:
             self._run.is_replaced = True
             self.__setstate__(run)
         if run.config.rules_version == 1 and not self._has_restored:
-            kept = ", ".join(values_unlike(run, RULES_VERSION))
+            kept = ", ".join(run.values_unlike(RULES_VERSION))
             logger.warning("This run keeps its rules, in place of a new run's defaults: %s.", kept)
         self._has_restored = True
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -19,6 +20,12 @@ _CHECKED_KEYS = (
     *("format_version", "order_version", "step", "consumed_samples", "epoch", "offset", "validation_runs", "seed"),
     *("settings", "sources", "changes"),
 )
+_FORMS = {
+    "string_prompts": '"(auto|chat|plain)"',
+    "overlong": '"(drop|truncate|split|error)"',
+    "max_length": "[2-9]|[1-9][0-9]+",
+    "cutoff": '"[0-9a-f]+"',
+}
 
 
 def read_old_state(saved: Mapping[str, Any]) -> DataState:
@@ -39,6 +46,7 @@ def state_of(stored: Mapping[str, Any], *, recompute: bool) -> DataState:
     first, *later = stored["changes"]
     mix, entries = first["mix"], {name: as_recorded(entry) for name, entry in sorted(stored["sources"].items())}
     record = Record(as_recorded(stored["settings"]), entries, _course(first, mix, seed))
+    _check_what_opens_the_data(record)
     if record.course.at != Progress() or first["draw"] or any(source["drawn"] for source in mix):
         raise ValueError("its first change must have 0 for its position, its draw and each source's drawn")
     for change in later:
@@ -56,6 +64,14 @@ def state_of(stored: Mapping[str, Any], *, recompute: bool) -> DataState:
     if last.schedule.after(last.at, at.step - last.at.step) != at:
         raise ValueError("its step, consumed_samples, epoch and offset do not agree")
     return DataState(seed=seed, validation_runs=_count(stored, "validation_runs"), _record=record)._at(at)
+
+
+def _check_what_opens_the_data(record: Record) -> None:
+    """These values are used, where the others are only compared."""
+    values = [(key, value) for key, value in record.settings.items() if key in _FORMS]
+    for key, value in values + [("cutoff", each["cutoff"]) for each in record.entries.values() if "cutoff" in each]:
+        if not re.fullmatch(_FORMS[key], json.dumps(value)):
+            raise ValueError(f"its {key} is {value!r}")
 
 
 def _follows(before: Course, course: Course, seed: int) -> bool:

@@ -9,8 +9,6 @@ from aligner_data.encoding.lengths import check_room_for_prompt
 from aligner_data.errors import ConfigError, suggest
 from aligner_data.tasks import TASKS
 
-_MOST_TOKENS = 2**28
-
 
 def check_combinations(config: DataConfig) -> None:
     """Refuse keys of the `data` node that cannot hold together."""
@@ -49,8 +47,9 @@ def check_sources(config: DataConfig, training: Sequence[SourceSpec], validation
 
 
 def trains_on_all(config: DataConfig, specs: Sequence[SourceSpec]) -> bool:
-    """Whether `train_on=all` holds in every source, which leaves `match_inference` nothing to do."""
-    return all((spec.train_on or config.train_on) == "all" for spec in specs)
+    """Whether the task follows `train_on=all` in every source, which leaves `match_inference` nothing to do."""
+    is_followed = "all" not in TASKS[config.task].encoding.train_on
+    return is_followed and all((spec.train_on or config.train_on) == "all" for spec in specs)
 
 
 def _check_task(config: DataConfig) -> None:
@@ -91,8 +90,6 @@ def _check_token_budget(config: DataConfig) -> None:
         raise ConfigError(
             f"data.global_batch_tokens={tokens} is not a multiple of data.pack_to={pack_to}. Use {nearest}."
         )
-    if tokens > _MOST_TOKENS:
-        raise ConfigError(f"data.global_batch_tokens={tokens} is too large. Use {_MOST_TOKENS} or less.")
     if config.batch_size_schedule:
         raise ConfigError(
             "data.batch_size_schedule counts samples, and data.global_batch_tokens counts tokens. Remove one of the "

@@ -11,20 +11,7 @@ from aligner_data.config.training import TrainingConfig
 
 @dataclass(kw_only=True)
 class CommandConfig(TrainingConfig):
-    """What `train` needs, and what the other commands are asked.
-
-    Attributes:
-        data: The `data` node.
-        format: `text`, or `json` to make `prepare`, `show` and `find` print one JSON value.
-        run: The run's folder, for `show`, `find` and `export`.
-        step: The step that `show` prints, or whose checkpoint `export` takes.
-        source: The source of the row that `find` looks for.
-        row: That row's number, from 0.
-        verify: Whether `prepare` checks every byte of the cache.
-        to: The folder that `export` writes.
-        keep_days: `cache` removes what was last used more days ago.
-        keep_gb: `cache` removes what was used longest ago, until so many gigabytes are left.
-    """
+    """What `train` needs, and what the other commands are asked. docs/training.md explains each key."""
 
     data: Any = MISSING
     format: str = "text"

@@ -23,7 +23,10 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 def cache_folder(given: str | os.PathLike[str] | None) -> str:
     """The folder of the cache, for this value of `data.cache_dir`."""
-    return absolute(given or os.environ.get("ALIGNER_DATA_CACHE") or user_cache_dir("aligner-data"))
+    folder = given or os.environ.get("ALIGNER_DATA_CACHE") or user_cache_dir("aligner-data")
+    if is_url(str(folder)):
+        raise ConfigError("data.cache_dir is a URL, but the cache is mapped into memory. Name a folder on a disk.")
+    return absolute(folder)
 
 
 def is_paths(node: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from aligner_data.config.stored import without_secrets
+from aligner_data.config.stored import with_stars
 from aligner_data.errors import hide_secrets
 from aligner_data.reading.records.schemas.columns import COLUMN_NAMES
 
@@ -96,7 +96,7 @@ class DataConfig:
     prepare_processes: int | None = None
 
     def __repr__(self) -> str:
-        shown = without_secrets(self.to_dict(), stars=True)
+        shown = with_stars(self.to_dict())
         return hide_secrets(f"DataConfig({', '.join(f'{key}={value!r}' for key, value in shown.items())})")
 
     def to_dict(self) -> dict[str, Any]:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from omegaconf import ListConfig
+
 from aligner_data.errors import HIDDEN
 from aligner_data.reading.files.urls import without_secrets as without_url_secrets
 
@@ -43,14 +45,21 @@ def keys_with_secrets(data: dict[str, Any]) -> list[str]:
     return sorted({".".join(map(str, ("data", *key[: _DEPTHS[key[0]]]))) for key in secret_keys(data)})
 
 
-def without_secrets(data: dict[str, Any], *, stars: bool = False) -> dict[str, Any]:
-    """The config with no password or query in a URL, and with no login or stars in its place."""
+def without_secrets(data: dict[str, Any]) -> dict[str, Any]:
+    """The config with no login, and no password or query in a URL."""
     for key in list(secret_keys(data)):
-        if key[-1] in LOGIN_KEYS and len(key) > _DEPTHS[key[0]]:
-            data = with_value(data, key, HIDDEN if stars else None)
-        else:
-            data = with_value(data, key, _public_urls(value_at(data, key)))
+        is_login = key[-1] in LOGIN_KEYS and len(key) > _DEPTHS[key[0]]
+        data = with_value(data, key, None if is_login else _public_urls(value_at(data, key)))
     return data
+
+
+def with_stars(node: Any) -> Any:
+    """For showing: the node with stars for whatever has the name of a login, wherever it stands."""
+    if isinstance(node, Mapping):
+        return {key: HIDDEN if key in LOGIN_KEYS and child else with_stars(child) for key, child in node.items()}
+    if isinstance(node, list | ListConfig):
+        return [with_stars(item) for item in node]
+    return _public_urls(node)
 
 
 def with_secrets(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

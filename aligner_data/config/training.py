@@ -1,4 +1,4 @@
-"""The typed schema of the `model`, `trainer`, `dpo` and `ppo` nodes. It imports nothing heavy."""
+"""The typed schema of the `model`, `trainer`, `dpo` and `ppo` nodes. docs/training.md explains each key."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,31 +11,14 @@ TINY_MODEL = "tiny"
 
 @dataclass(kw_only=True)
 class ModelConfig:
-    """The `model` node.
-
-    Attributes:
-        name: `tiny` for a small random model, or a Hugging Face name or folder.
-    """
+    """The `model` node."""
 
     name: str = TINY_MODEL
 
 
 @dataclass(kw_only=True)
 class TrainerConfig:
-    """The `trainer` node. With neither limit, a run lasts one epoch.
-
-    Attributes:
-        output_dir: The run's folder.
-        max_steps: The step at which the run ends.
-        max_epochs: The number of epochs after which the run ends, if that comes sooner.
-        val_check_interval: The steps between validations. 0 turns validation off.
-        save_interval: The steps between checkpoints. With 0, only the end is saved.
-        keep_checkpoints: How many of the newest checkpoints stay.
-        learning_rate: AdamW's peak rate. By default it is 1e-2 for `tiny` and 1e-5 for any other model.
-        warmup_steps: The step at which the rate reaches its peak.
-        skip_steps: Ranges [first, last] of steps to pass over.
-        resume_from: Another run's checkpoint, which is read only while `output_dir` has none.
-    """
+    """The `trainer` node. With neither limit, a run lasts one epoch."""
 
     output_dir: str = "outputs/run"
     max_steps: int | None = None
@@ -51,26 +34,14 @@ class TrainerConfig:
 
 @dataclass(kw_only=True)
 class DpoConfig:
-    """The `dpo` node.
-
-    Attributes:
-        beta: The scale of the implicit reward.
-    """
+    """The `dpo` node."""
 
     beta: float = 0.1
 
 
 @dataclass(kw_only=True)
 class PpoConfig:
-    """The `ppo` node.
-
-    Attributes:
-        reward: The name of a function in `aligner_data.training.rewards`, or the import path of your own.
-        kl_coefficient: The penalty on each token for leaving the starting model.
-        clip_range: How far a ratio of probabilities may leave 1 and still be rewarded.
-        inner_epochs: The passes over a step's rollouts.
-        minibatches: The updates in each pass.
-    """
+    """The `ppo` node."""
 
     reward: str = "aligner_data.training.rewards.answer_or_plain_text"
     kl_coefficient: float = 0.001
@@ -108,16 +79,9 @@ def end_of_skip(skip_steps: list[list[int]], step: int) -> int | None:
 
 
 _LEAST_VALUES = {
-    "trainer.max_steps": 1,
-    "trainer.max_epochs": 1,
-    "trainer.val_check_interval": 0,
-    "trainer.save_interval": 0,
-    "trainer.keep_checkpoints": 1,
-    "trainer.learning_rate": 0,
-    "trainer.warmup_steps": 0,
-    "dpo.beta": 0,
-    "ppo.kl_coefficient": 0,
-    "ppo.clip_range": 0,
-    "ppo.inner_epochs": 1,
-    "ppo.minibatches": 1,
+    **dict.fromkeys(("trainer.max_steps", "trainer.max_epochs", "trainer.keep_checkpoints"), 1),
+    **dict.fromkeys(("trainer.val_check_interval", "trainer.save_interval"), 0),
+    **dict.fromkeys(("trainer.learning_rate", "trainer.warmup_steps"), 0),
+    **dict.fromkeys(("dpo.beta", "ppo.kl_coefficient", "ppo.clip_range"), 0),
+    **dict.fromkeys(("ppo.inner_epochs", "ppo.minibatches"), 1),
 }

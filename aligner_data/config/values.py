@@ -1,5 +1,6 @@
 """The values that each key may have, taken one key at a time."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -24,29 +25,19 @@ CHOICES = {
     "validation_shuffle": ("fresh", "fixed", "none"),
     "layout": tuple(LAYOUTS),
 }
-_LEAST = {
-    "max_new_tokens": 0,
-    "samples_per_prompt": 1,
-    "samples_per_epoch": 1,
-    "max_length": 2,
-    "global_batch_size": 1,
-    "global_batch_tokens": 2,
-    "micro_batch_size": 1,
-    "validation_global_batch_size": 1,
-    "validation_micro_batch_size": 1,
-    "limit_val_batches": 0,
-    "pack_to": 2,
-    "pad_to_multiple_of": 1,
-    "micro_batches_multiple_of": 1,
-    "num_workers": 0,
-    "prepare_processes": 1,
+_MOST = 2**20  # far above any real job. A typing slip beyond it would only show as a MemoryError.
+_RANGES: dict[tuple[int, float], tuple[str, ...]] = {
+    (0, math.inf): ("max_new_tokens", "limit_val_batches"),
+    (1, math.inf): ("samples_per_epoch",),
+    (2, math.inf): ("max_length", "pack_to"),
+    (2, 2**28): ("global_batch_tokens",),
+    (1, _MOST): (
+        *("global_batch_size", "micro_batch_size", "validation_global_batch_size", "validation_micro_batch_size"),
+        *("samples_per_prompt", "pad_to_multiple_of", "micro_batches_multiple_of"),
+    ),
+    (0, 1024): ("num_workers",),
+    (1, 1024): ("prepare_processes",),
 }
-# Far above any real job. A typing slip beyond these would only show as a MemoryError.
-_MOST = 2**20
-_LIMITED = (
-    *("global_batch_size", "micro_batch_size", "validation_global_batch_size", "validation_micro_batch_size"),
-    *("samples_per_prompt", "pad_to_multiple_of", "micro_batches_multiple_of"),
-)
 _MAPPINGS = ("blend", "validation_sets", "columns", "chat_template_kwargs", "tokenizer_kwargs", "processor_kwargs")
 
 
@@ -60,20 +51,17 @@ def check_values(config: DataConfig) -> None:
             raise ConfigError(f"data.{key}={value} is not a known choice. {suggest(value, choices)}")
     if config.rules_version not in (None, *range(1, RULES_VERSION + 1)):
         raise ConfigError(f"data.rules_version={config.rules_version} is not a version. Use 1 to {RULES_VERSION}.")
-    for key, least in _LEAST.items():
-        if (value := getattr(config, key)) is not None and not value >= least:
-            raise ConfigError(f"data.{key}={value} is too small. Use {least} or more.")
-    for key in _LIMITED:
-        check_limit(f"data.{key}", getattr(config, key) or 0)
-    check_limit(
-        "data.global_batch_size x samples_per_prompt", (config.global_batch_size or 0) * config.samples_per_prompt
-    )
+    for (least, most), keys in _RANGES.items():
+        for key in keys:
+            if (value := getattr(config, key)) is not None and not value >= least:
+                raise ConfigError(f"data.{key}={value} is too small. Use {least} or more.")
+            check_limit(f"data.{key}", value or 0, most)
+    check_limit("data.global_batch_size x samples_per_prompt", config.global_batch_size * config.samples_per_prompt)
     if config.pack_fixed_shape:
         check_limit("data.pack_to", config.pack_to or 0, 16 * _MOST)
     for key in _MAPPINGS:
-        if not isinstance(value := getattr(config, key), Mapping | None):
-            shown = "[...]" if isinstance(value, list) else repr(value)  # a list of sources may hold storage options
-            raise ConfigError(f"data.{key}={shown} is not a mapping. Write it as +data.{key}.NAME=VALUE.")
+        if not isinstance(getattr(config, key), Mapping | None):  # The value may hold a secret.
+            raise ConfigError(f"data.{key} is not a mapping. Write it as +data.{key}.NAME=VALUE.")
     paths = {"chat_template": "a Jinja file, or chatml", "cache_dir": "a folder", "image_folder": "a folder"}
     for key, wanted in paths.items():
         if not isinstance(value := getattr(config, key), str | os.PathLike | None):
@@ -85,7 +73,7 @@ def check_values(config: DataConfig) -> None:
     _check_schedules(config)
 
 
-def check_limit(key: str, value: int, most: int = _MOST) -> None:
+def check_limit(key: str, value: int, most: float = _MOST) -> None:
     """Refuse a size for which no machine has the memory."""
     if value > most:
         raise ConfigError(f"{key}={value} is too large. The limit is {most:,}.")

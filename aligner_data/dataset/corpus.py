@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from aligner_data.cache.building import Recipe
 from aligner_data.cache.lookup import open_source
@@ -65,17 +65,8 @@ def encoding_settings(config: DataConfig, tokenizer: TokenizerSummary) -> dict[s
 class Corpus:
     """Building one tokenizes whatever the cache lacks, and raises for anything that would stop training later.
 
-    Attributes:
-        given: The checked config, with None for the keys that the user left unset.
-        config: The values in force, in a new run or in the one whose state has the settings `saved`.
-        facts: What the defaults depend on.
-        training: The sources to train on, in the order of their names.
-        validation: The sources that are only validated on, by the name of their loader.
-        sources: All of them opened, by name.
-        tokenized: Those of `sources` that are not a user's torch Dataset.
-        readers: The records behind each of `tokenized`.
-        banned_prompts: The prompts of `data.decontaminate`, if it is set.
-        processor: That of `data.processor`, or the tokenizer's own if a row has an image.
+    `given` has None for the keys that the user left unset. `config` has the values in force, in a new run or in the one
+    whose state has the settings `saved`.
     """
 
     def __init__(self, config: DataConfig, *, saved: Mapping[str, Any] | None = None, verify: bool = False) -> None:
@@ -90,17 +81,21 @@ class Corpus:
         }
         check_sources(config, self.training, list(self.validation.values()))
         specs = [*self.training, *self.validation.values()]
-        trains_all = trains_on_all(config, specs) and "all" not in self.task.encoding.train_on
-        self.facts = Facts(self.training[0].dataset is not None, trains_all)
-        self.config = resolve(self.given, self.facts, saved)
+        self._saved, self.facts = saved, Facts()
+        self._learn(is_torch_dataset=self.training[0].dataset is not None, trains_on_all=trains_on_all(config, specs))
+        self.rules_version = cast(int, self.config.rules_version)
         self.sources: dict[str, OpenedSource] = {}
-        self.tokenized: dict[str, CachedSource] = {}
+        self.tokenized: dict[str, CachedSource] = {}  # all but a user's torch Datasets
         self.processor: Processor | None = None
-        self._open(specs, saved)
+        self._open(specs)
 
-    def _open(self, specs: list[SourceSpec], saved: Mapping[str, Any] | None) -> None:
+    def _learn(self, **facts: Any) -> None:
+        self.facts = self.facts._replace(**facts)
+        self.config = resolve(self.given, self.facts, self._saved)
+
+    def _open(self, specs: list[SourceSpec]) -> None:
         """Read and tokenize. A snapshot puts its own sources, tokenizer and banned prompts in place of this."""
-        config = self.config
+        config, benchmark = self.config, decontamination_source(self.config)
         # Before the slow work, so that a missing file is reported at once.
         self.readers = {spec.name: self._reader(spec) for spec in specs if spec.dataset is None}
         if self.readers and config.tokenizer is None:
@@ -113,10 +108,9 @@ class Corpus:
         self.tokenizer: Any = None
         if config.tokenizer is not None:
             options = {"tokenizer_kwargs": config.tokenizer_kwargs, "cache_dir": self.cache_dir}
-            self.tokenizer = LazyTokenizer(config.tokenizer, rules_version=config.rules_version or 2, **options)
+            self.tokenizer = LazyTokenizer(config.tokenizer, rules_version=self.rules_version, **options)
         if self.readers:
-            self.facts = self.facts._replace(model_limit=self.tokenizer.summary(config.chat_template).max_length)
-            self.config = resolve(self.given, self.facts, saved)
+            self._learn(model_limit=self.tokenizer.summary(config.chat_template).max_length)
         reason = why_no_images(self.config)
         self._settle_images(
             reason if reason or config.processor is None or not self.readers else open_processor(config)
@@ -127,8 +121,10 @@ class Corpus:
             self._settle_images(open_processor(config))
             self._open_sources(specs, digests)
         if self.has_images:
-            self.facts = self.facts._replace(image_workers=min(_MOST_IMAGE_WORKERS, usable_cores()))
-            self.config = resolve(self.given, self.facts, saved)
+            self._learn(image_workers=min(_MOST_IMAGE_WORKERS, usable_cores()))
+        self.banned_prompts = benchmark and read_prompts(
+            benchmark, self.cache_dir, self.remember, self.rules_version, reads_images=self.processor is not None
+        )
 
     def _settle_images(self, processor: "Processor | str | None") -> None:
         """Read images with this processor, refuse them for this reason, or stop at the first."""
@@ -142,11 +138,6 @@ class Corpus:
             reader.read_images()
 
     def _open_sources(self, specs: list[SourceSpec], digests: Mapping[int, WatchedTransform]) -> None:
-        benchmark, version = decontamination_source(self.config), self.config.rules_version or 2
-        reads_images = self.processor is not None
-        self.banned_prompts = benchmark and read_prompts(
-            benchmark, self.cache_dir, self.remember, version, reads_images
-        )
         encoders: dict[tuple[str, bool], Encoder] = {}
         with old_objects_frozen():
             for spec in specs:
@@ -185,7 +176,7 @@ class Corpus:
             name=spec.name,
             string_prompts=self.config.string_prompts,
             hold_out_by=hold_out_by,
-            rules_version=self.config.rules_version or 2,
+            rules_version=self.rules_version,
             **spec.reading_options(),
         )
 
@@ -232,7 +223,7 @@ class Corpus:
         """Sources with equal settings share one, since it takes a moment to set up."""
         if (key, fast) not in made:
             options = {name: getattr(config, name) for name in (*_ENCODER_KEYS, "train_on", "chat_template_kwargs")}
-            options |= {"ignore": config.ignore or (), "rules_version": config.rules_version or 2}
+            options |= {"ignore": config.ignore or (), "rules_version": self.rules_version}
             options |= self.tokenizer.encoder_arguments()
             kind: Callable[..., Encoder] = Encoder
             if self.processor:

@@ -1,5 +1,6 @@
 """`decontaminate`, `deduplicate` and `max_rows`, which remove training rows after the hold-out is taken."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -41,38 +42,36 @@ class TrainingRows(NamedTuple):
 def filter_rows(corpus: Corpus, hold_outs: Mapping[str, HoldOut], drawn: Collection[str]) -> dict[str, TrainingRows]:
     """Each training source's rows after the filters. Only the sources in `drawn` take part in `deduplicate`."""
     config, sources = corpus.config, corpus.sources
-    limits = {spec.name: spec.max_rows for spec in corpus.training}
-
-    def compute(names: list[str], deduplicate: str | None) -> Arrays:
-        fates = {name: _fates(corpus, name, hold_outs[name]) for name in names}
-        if deduplicate:
-            _mark_duplicates(fates, sources, {"row": "samples", "prompt": "turns"}[deduplicate])
-        arrays: dict[str, np.ndarray] = {}
-        metadata = {}
-        for number, name in enumerate(names):
-            if limit := limits[name]:
-                _mark_over_max_rows(fates[name], sources[name], limit, config.split_seed)
-            own, metadata[str(number)] = _stored(sources[name], fates.pop(name))
-            arrays |= {f"{number} {key}": array for key, array in own.items()}
-        return Arrays(arrays, metadata)
-
-    def filtered(names: list[str], deduplicate: str | None) -> dict[str, TrainingRows]:
-        inputs = [[sources[name].key, config.hold_out_by, hold_outs[name].cutoff, limits[name]] for name in names]
-        banned = corpus.banned_prompts and corpus.banned_prompts.digest
-        key = ["filters", inputs, config.split_seed, deduplicate, banned]
-        arrays, metadata = corpus.remember(key, lambda: compute(names, deduplicate))
-        return {name: _loaded(arrays, metadata[str(number)], number) for number, name in enumerate(names)}
-
     together = [name for name in hold_outs if name in drawn and config.deduplicate]
-    found = filtered(together, config.deduplicate) if together else {}
-    for name in hold_outs.keys() - found.keys():
-        if limits[name] or corpus.banned_prompts or hold_outs[name].cutoff is not None:
-            found |= filtered([name], None)
-        else:
-            source = sources[name]
+
+    @functools.cache
+    def joint_fates() -> dict[str, np.ndarray]:
+        fates = {name: _fates(corpus, name, hold_outs[name]) for name in together}
+        _mark_duplicates(fates, sources, "samples" if config.deduplicate == "row" else "turns")
+        return fates
+
+    def filtered(name: str, limit: int | None) -> TrainingRows:
+        source, banned = sources[name], corpus.banned_prompts and corpus.banned_prompts.digest
+        if not (name in together or limit or banned or hold_outs[name].cutoff):
             whole = {key: source.report()[key] for key in ("samples", "tokens", "loss_tokens")}
-            found[name] = TrainingRows(range(source.kept_rows), range(len(source)), source.kept_digest, whole, {}, {})
-    return {name: found[name] for name in hold_outs}
+            return TrainingRows(range(source.kept_rows), range(len(source)), source.kept_digest, whole, {}, {})
+
+        def compute() -> Arrays:
+            fates = joint_fates()[name] if name in together else _fates(corpus, name, hold_outs[name])
+            if limit:
+                rows = np.flatnonzero(fates == _TRAINED)
+                draws = hashes_at(stream_key("max-rows", config.split_seed), source.row_hashes("content")[rows])
+                fates[rows[draws.argsort(kind="stable")[limit:]]] = _OVER_MAX_ROWS
+            return _stored(source, fates)
+
+        own, *rivals = ([sources[each].key, hold_outs[each].cutoff] for each in (name, *together))
+        duplicates = name in together and [config.deduplicate, rivals, together.index(name)]
+        key = ["filters", own, config.hold_out_by, config.split_seed, banned, duplicates, limit]
+        arrays, metadata = corpus.remember(key, compute)
+        dropped = {reason: arrays[reason] for reason in _FATES[_CONTAMINATED:] if len(arrays[reason])}
+        return TrainingRows(arrays["trained"], arrays.get("samples", arrays["trained"]), dropped=dropped, **metadata)
+
+    return {spec.name: filtered(spec.name, spec.max_rows) for spec in corpus.training}
 
 
 def _fates(corpus: Corpus, name: str, hold_out: HoldOut) -> np.ndarray:
@@ -98,12 +97,6 @@ def _mark_duplicates(fates: Mapping[str, np.ndarray], sources: Mapping[str, Open
         own[own == _TRAINED], is_repeat = is_repeat[:count] * np.uint8(_DUPLICATE), is_repeat[count:]
 
 
-def _mark_over_max_rows(fates: np.ndarray, source: OpenedSource, limit: int, seed: int) -> None:
-    rows = np.flatnonzero(fates == _TRAINED)
-    draws = hashes_at(stream_key("max-rows", seed), source.row_hashes("content")[rows])
-    fates[rows[draws.argsort(kind="stable")[limit:]]] = _OVER_MAX_ROWS
-
-
 def _stored(source: OpenedSource, fates: np.ndarray) -> Arrays:
     arrays = {_FATES[fate]: np.flatnonzero(fates == fate) for fate in (_TRAINED, *range(_CONTAMINATED, len(_FATES)))}
     if len(source) != source.kept_rows:
@@ -119,9 +112,3 @@ def _stored(source: OpenedSource, fates: np.ndarray) -> Arrays:
         "dropped_totals": dropped,
     }
     return Arrays(arrays, metadata)
-
-
-def _loaded(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, Any], number: int) -> TrainingRows:
-    rows = arrays[f"{number} trained"]
-    dropped = {reason: found for reason in _FATES[_CONTAMINATED:] if len(found := arrays[f"{number} {reason}"])}
-    return TrainingRows(rows, arrays.get(f"{number} samples", rows), dropped=dropped, **metadata)

@@ -15,15 +15,12 @@ from aligner_data.order.permutation import hashes_at, stream_key
 
 
 class HoldOut(NamedTuple):
-    """A source's kept rows, on either side.
-
-    Attributes:
-        cutoff: Split hashes in hexadecimal, joined by hyphens. A row is held out if its hash is below the first and is
-            none of the others, which are those of the large groups.
-    """
+    """A source's kept rows, on either side."""
 
     trained: Indices
     held: Indices
+    # Split hashes in hexadecimal, joined by hyphens. A row is held out if its hash is below the first and is none of
+    # the others, which are those of the large groups.
     cutoff: str | None
 
 
@@ -42,9 +39,7 @@ def hold_outs_of(corpus: Corpus, saved_sources: Mapping[str, Mapping[str, Any]])
 def _hold_out(corpus: Corpus, spec: SourceSpec, saved_cutoff: str | None) -> HoldOut:
     """A split hash is a hash of the seed and the row's prompt, group or content, so equal ones stay together.
 
-    A run keeps its cutoff, so a row keeps its side when the file is edited. By row, the cutoff comes down again if the
-    file grew so much that it would hold out more than twice the amount, which never brings a trained row into
-    validation.
+    A run keeps its cutoff, so a row keeps its side when the file is edited.
     """
     config, source, amount = corpus.config, corpus.sources[spec.name], hold_out(corpus.config)
     by = config.hold_out_by
@@ -77,10 +72,11 @@ def _hold_out(corpus: Corpus, spec: SourceSpec, saved_cutoff: str | None) -> Hol
         arrays, metadata = corpus.remember(key, compute)
         return HoldOut(arrays["trained"], arrays["held"], metadata["cutoff"])
 
-    found = split_at(saved_cutoff if by != "row" else None)
-    if saved_cutoff not in (None, found.cutoff):
-        kept = split_at(saved_cutoff)
-        found = kept if len(kept.held) <= 2 * len(found.held) and len(kept.trained) else found
+    found = split_at(saved_cutoff)
+    if config.rules_version == 1 and by == "row":
+        # That version's hold-out shrinks back once the file has grown so much that it is twice a new run's.
+        new = split_at(None)
+        found = found if len(found.held) <= 2 * len(new.held) and len(found.trained) else new
     if not len(found.trained):
         raise ConfigError(
             f"data.validation={amount} holds out all {source.kept_rows} rows of {spec.key}, since rows with the same "

@@ -27,12 +27,13 @@ class Identities:
     def __init__(self, corpus: Corpus, name: str, trained: TrainingRows) -> None:
         self._corpus, self._source, self._trained = corpus, corpus.sources[name], trained
         self._is_whole_dataset = name not in corpus.tokenized and isinstance(trained.rows, range)
-        self.has_parts = len(self._source) != self._source.kept_rows or bool(self._source.report()["dropped_parts"])
+        self._has_parts = len(self._source) != self._source.kept_rows or bool(self._source.report()["dropped_parts"])
+        self.unit = "sample" if self._has_parts else "row"  # for messages
 
     @cached_property
     def kept(self) -> str:
         """The digest that a state records. From rules version 2 on, it also tells which parts each row has."""
-        if not self.has_parts or self._corpus.config.rules_version == 1:
+        if not self._has_parts or self._corpus.config.rules_version == 1:
             return self._trained.digest
 
         def compute() -> Arrays:
@@ -50,7 +51,7 @@ class Identities:
     @property
     def rows(self) -> np.ndarray:
         """The identity of each sample's row."""
-        return self.samples - self._parts * _PER_PART if self.has_parts else self.samples
+        return self.samples - self._parts * _PER_PART if self._has_parts else self.samples
 
     def store(self) -> None:
         """Leave the list in the cache for a later change. A cache that cannot be written is only asked then."""
@@ -94,7 +95,7 @@ class Identities:
 
     def _computed(self) -> np.ndarray:
         rows = _told_apart(self._row_hashes())
-        return rows.repeat(self._samples_of_rows()) + self._parts * _PER_PART if self.has_parts else rows
+        return rows.repeat(self._samples_of_rows()) + self._parts * _PER_PART if self._has_parts else rows
 
     def _row_hashes(self) -> np.ndarray:
         return _chosen(self._source.row_hashes("content"), self._trained.rows)

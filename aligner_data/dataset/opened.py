@@ -1,13 +1,13 @@
 """What the rest of the library asks of an opened source, whether it is tokenized rows or a user's torch Dataset."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.remember import Arrays
-from aligner_data.cache.source import Described
+from aligner_data.cache.source import CachedSource, Described
 
 # Ascending numbers of some of a source's kept rows or samples. A range stands for all of them, or for none.
 Indices = np.ndarray | range
@@ -15,45 +15,8 @@ Indices = np.ndarray | range
 Remember = Callable[[object, Callable[[], Arrays]], Arrays]
 
 
-class OpenedSource(Protocol):
-    """A source's samples by index. `cache.source.CachedSource` explains each member."""
-
-    @property
-    def key(self) -> str: ...
-
-    @property
-    def kept_rows(self) -> int: ...
-
-    @property
-    def kept_digest(self) -> str: ...
-
-    @property
-    def fingerprint(self) -> Mapping[str, Any]: ...
-
-    @property
-    def warnings(self) -> Sequence[str]: ...
-
-    def __len__(self) -> int: ...
-
-    def describe(self, indices: np.ndarray) -> Described: ...
-
-    def row_starts(self) -> np.ndarray: ...
-
-    def row_hashes(self, kind: str) -> np.ndarray: ...
-
-    def samples_of(self, row_number: int) -> range: ...
-
-    def location(self, index: int) -> tuple[str | None, int]: ...
-
-    def where(self, index: int) -> str: ...
-
-    def why_dropped(self, row_number: int) -> tuple[str, str] | None: ...
-
-    def report(self) -> dict[str, Any]: ...
-
-
 class TorchSource:
-    """A user's torch Dataset. An item is one sample with no sequences, and its number stands in for its content."""
+    """A user's torch Dataset, as a `CachedSource`. An item is one sample, and its number stands in for its content."""
 
     warnings = ()
 
@@ -89,9 +52,11 @@ class TorchSource:
 
     def report(self) -> dict[str, Any]:
         counts = {"rows": len(self), "kept": len(self), "cut": 0, "samples": len(self)}
-        nothing: dict[str, Any] = {"dropped": {}, "dropped_parts": {}, "notes": {}, "locations": {}}
-        nothing["files_left_out"] = {}
-        return {**counts, "tokens": None, "loss_tokens": None, **nothing, "unused_columns": []}
+        empty = ("dropped", "dropped_parts", "notes", "locations", "files_left_out")
+        return {**counts, "tokens": None, "loss_tokens": None, **{key: {} for key in empty}, "unused_columns": []}
+
+
+OpenedSource = CachedSource | TorchSource
 
 
 def samples_of_rows(source: OpenedSource, rows: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ from aligner_data.config.sources import SourceSpec, hold_out
 from aligner_data.dataset.corpus import Corpus, encoding_settings
 
 _ROW_CHOICES = ("hold_out_by", "validation_by_source", "deduplicate", "weight_by")
+RECORDED_KEYS = ("format", "encoding", "max_rows", "train_on", "passes", "system", "tools", "chat_template_kwargs")
+_AS_JSON: dict[str, Any] = {"passes": float, "system": digest, "tools": digest}
 
 
 def run_settings(corpus: Corpus) -> dict[str, Any]:
@@ -23,10 +25,8 @@ def run_settings(corpus: Corpus) -> dict[str, Any]:
 
 def source_settings(corpus: Corpus, spec: SourceSpec) -> dict[str, Any]:
     """What a source holds, and its own keys. Where it lies is left out, so that it may move."""
-    own = {key: getattr(spec, key) for key in ("format", "encoding", "max_rows", "train_on")}
-    own["passes"] = None if spec.passes is None else float(spec.passes)
-    own |= {key: digest(value) for key in ("system", "tools") if (value := getattr(spec, key)) is not None}
-    if spec.chat_template_kwargs is not None:
-        summary = corpus.tokenizer.summary(corpus.config.chat_template, spec.chat_template_kwargs)
-        own["chat_template"] = summary.template_digest
-    return {**corpus.sources[spec.name].fingerprint, **{key: value for key, value in own.items() if value is not None}}
+    own = {key: value for key in RECORDED_KEYS if (value := getattr(spec, key)) is not None}
+    own |= {key: to_json(own[key]) for key, to_json in _AS_JSON.items() if key in own}
+    if (kwargs := own.pop("chat_template_kwargs", None)) is not None:
+        own["chat_template"] = corpus.tokenizer.summary(corpus.config.chat_template, kwargs).template_digest
+    return {**corpus.sources[spec.name].fingerprint, **own}

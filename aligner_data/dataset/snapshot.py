@@ -21,20 +21,9 @@ from aligner_data.config.sources import SourceSpec
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.decontamination import Prompts
 from aligner_data.dataset.opened import TorchSource
+from aligner_data.dataset.settings import RECORDED_KEYS
 
 _VERSION = 1
-# The keys of a source that still act, or that a state records, once its samples are in the cache.
-_LASTING_KEYS = (
-    "weight",
-    "passes",
-    "max_rows",
-    "format",
-    "encoding",
-    "train_on",
-    "chat_template_kwargs",
-    "system",
-    "tools",
-)
 
 
 def save_snapshot(corpus: Corpus) -> str:
@@ -68,7 +57,7 @@ def open_snapshot(name: str, config: DataConfig, saved: Mapping[str, Any]) -> Co
     references, summaries = stored.metadata["sources"], stored.metadata["summaries"]
     blend, tokenized, tokenizer = {}, {}, None
     for source, node in config.blend.items():
-        blend[source] = {key: value for key, value in node.items() if key in _LASTING_KEYS}
+        blend[source] = {key: value for key, value in node.items() if key in (*RECORDED_KEYS, "weight")}
         if isinstance(reference := references.get(source), int):
             blend[source]["dataset"] = range(reference)
         elif reference and (opened := CachedSource.from_reference(cache_dir, reference)) is not None:
@@ -111,18 +100,11 @@ class _Decoder:
 
 
 class _Snapshot(Corpus):
-    def __init__(
-        self,
-        config: DataConfig,
-        saved: Mapping[str, Any],
-        tokenized: dict[str, CachedSource],
-        tokenizer: _Decoder | None,
-        banned: Prompts | None,
-    ) -> None:
-        self._found = tokenized, tokenizer, banned
+    def __init__(self, config: DataConfig, saved: Mapping[str, Any], *found: Any) -> None:
+        self._found = found
         super().__init__(config, saved=saved)
 
-    def _open(self, specs: list[SourceSpec], saved: Mapping[str, Any] | None) -> None:
+    def _open(self, specs: list[SourceSpec]) -> None:
         self.tokenized, self.tokenizer, self.banned_prompts = self._found
         for spec in specs:
             is_text = spec.dataset is None

@@ -19,7 +19,7 @@ from aligner_data.dataset.lengths import SampleLengths
 from aligner_data.dataset.opened import Indices, first_sample
 from aligner_data.dataset.selection import Selection
 from aligner_data.dataset.settings import run_settings, source_settings
-from aligner_data.dataset.weights import drawn_sources, sample_weights, samples_per_epoch, sizing_of
+from aligner_data.dataset.weights import drawn_sources, draws_of, sample_weights, sizing_of
 from aligner_data.errors import DataError, NothingHeldOutError
 from aligner_data.order.budget import TokenBudget
 from aligner_data.order.resume import Data
@@ -31,17 +31,7 @@ logger = logging.getLogger("aligner_data")
 class TrainValidationSplit:
     """The rows on either side. Runs that began on earlier versions of a file can have other splits of the same rows.
 
-    Args:
-        corpus: The opened sources.
-        hold_outs: What `hold_outs_of` gave for the run.
-
-    Attributes:
-        trained: By source, what is left to train on after the hold-out and the filters.
-        training: The samples that the indices of a training step count through.
-        validation: The samples of each validation loader.
-        start: The state before a new run's first step.
-        identities: By source, what its training samples are known by when it changes.
-        data: All that a resume needs of this.
+    `training` has the samples that a step's indices count through, and `validation` those of each validation loader.
     """
 
     def __init__(self, corpus: Corpus, hold_outs: dict[str, HoldOut], budget: TokenBudget | None = None) -> None:
@@ -72,6 +62,7 @@ class TrainValidationSplit:
             held, trained = hold_outs[spec.name], self.trained[spec.name]
             entry = {**source_settings(corpus, spec), "cutoff": held.cutoff, "held_out": len(held.held)}
             entries[spec.name] = TrainingSource(len(trained.samples), self.identities[spec.name].kept, entry)
+        draws = (draws_of(spec, entries[spec.name].size) for spec in corpus.training if spec.name in self._drawn)
         self.start = first_state(
             seed=config.seed,
             settings=run_settings(corpus),
@@ -80,7 +71,7 @@ class TrainValidationSplit:
             batch_sizes=schedule_of(config),
             budget=budget,
             last_batch=cast(str, config.last_batch),
-            samples_per_epoch=samples_per_epoch(config, corpus.training, totals),
+            samples_per_epoch=config.samples_per_epoch or sum(draws),
         )
         self.data = Data(self.start, sizing_of(config, corpus.training, self._drawn), self.identities)
 

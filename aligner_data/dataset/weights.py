@@ -36,17 +36,8 @@ def sample_weights(
         means = {name: Fraction(each[config.weight_by], each["samples"]) for name, each in totals.items()}
         phases = [(start, _per_sample(weights, means)) for start, weights in phases]
     if starts_with_own and specs[0].weight is None:
-        phases.insert(0, (0, {spec.name: Fraction(_draws(spec, totals[spec.name]["samples"])) for spec in specs}))
+        phases.insert(0, (0, {spec.name: Fraction(draws_of(spec, totals[spec.name]["samples"])) for spec in specs}))
     return phases
-
-
-def samples_per_epoch(
-    config: DataConfig, specs: Sequence[SourceSpec], totals: Mapping[str, Mapping[str, int]]
-) -> int | None:
-    """The length of an epoch where the config decides it. Otherwise it is the samples of the drawn sources."""
-    if all(spec.passes is None for spec in specs):
-        return config.samples_per_epoch
-    return sum(_draws(spec, totals[spec.name]["samples"]) for spec in specs)
 
 
 def sizing_of(config: DataConfig, specs: Sequence[SourceSpec], drawn: Sequence[str]) -> Sizing:
@@ -56,7 +47,7 @@ def sizing_of(config: DataConfig, specs: Sequence[SourceSpec], drawn: Sequence[s
     return Sizing(None if has_weights else passes, has_fixed_epoch=config.samples_per_epoch is not None)
 
 
-def _draws(spec: SourceSpec, samples: int) -> int:
+def draws_of(spec: SourceSpec, samples: int) -> int:
     """The source's draws in an epoch, in a blend without weights."""
     return samples if spec.passes is None else draws_in_epoch(samples, spec.passes)
 

@@ -2,9 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, product
-from typing import Any, NamedTuple
+from typing import Any
 
 from aligner_data.cache.fingerprints import digest
 from aligner_data.dataset.settings import source_settings
@@ -19,17 +19,12 @@ _DECIDE_BATCHES = (
     *("micro_batch_size", "balance", "samples_per_prompt", "layout", "pack_to", "pack_fixed_shape"),
     *("equal_micro_batches", "micro_batches_multiple_of", "pad_to_multiple_of"),
 )
-_DECIDE_VALIDATION = ("validation_shuffle", "validation_global_batch_size", "validation_micro_batch_size")
+_DECIDE_VALIDATION = (
+    *("validation_shuffle", "limit_val_batches"),
+    *("validation_global_batch_size", "validation_micro_batch_size"),
+)
 _MOST_LISTED = 8
 _LONGEST_VALUE = 80
-
-
-class _Report(NamedTuple):
-    """What one rank tells the others."""
-
-    topology: Topology
-    values: dict[str, Any]  # by a label for the message
-    state_digest: str
 
 
 def check_ranks(run: Run, state: DataState) -> None:
@@ -39,10 +34,11 @@ def check_ranks(run: Run, state: DataState) -> None:
     reports: list[Any] = [None] * distributed.get_world_size()
     # torch moves the bytes to whichever device the group's backend needs.
     distributed.all_gather_object(reports, _report(run, state))
+    topologies, values, checksums = (dict(enumerate(each)) for each in zip(*reports, strict=True))
     problems = []
-    if found := list(_disagreements(reports)):
+    if found := _disagreements(values) or _disagreements(checksums):
         problems.append(_other_streams(found))
-    if found := list(_gaps([report.topology for report in reports])):
+    if found := list(_gaps(topologies)):
         problems.append(
             f"The ranks do not cover a step exactly once: {_first_few(found, '; ')}. Build the DataModule after the "
             "process groups exist, or pass each process topology=Topology(dp_rank=..., dp_size=...) with its place "
@@ -70,13 +66,7 @@ def compare_with_first_rank(run: Run) -> None:
         first = store.compare_set(f"{data}/module {store.add(f'{data}/rank {rank}', 1)}", "", own)
     except RuntimeError:
         return  # the process that held the store has ended, or the backend has none
-    (other_rank, theirs), (_, ours) = json.loads(first), json.loads(own)
-    found = [
-        f"{label} is {_short(ours.get(label))} on rank {rank} and {_short(theirs.get(label))} on rank {other_rank}"
-        for label in {**ours, **theirs}
-        if ours.get(label) != theirs.get(label)
-    ]
-    if found:
+    if found := _disagreements(dict([json.loads(own), json.loads(first)])):
         raise ConfigError(_other_streams(found))
 
 
@@ -98,50 +88,32 @@ def _training_settings(run: Run) -> dict[str, Any]:
     return Timeline(run.start).description() | {f"data.{key}": getattr(run.config, key) for key in _DECIDE_BATCHES}
 
 
-def _validation_settings(run: Run) -> dict[str, Any]:
-    corpus, sources = run.corpus, run.corpus.sources
-    return {
-        **{f"data.{key}": getattr(run.config, key) for key in _DECIDE_VALIDATION},
-        # 1 is one step and 1.0 is all of them, though they compare equal.
-        "data.limit_val_batches": str(run.config.limit_val_batches),
-        **{
-            f"the content of validation source {name}": digest(
-                source_settings(corpus, spec), sources[spec.name].kept_digest, len(sources[spec.name])
-            )
-            for name, spec in corpus.validation.items()
-        },
-    }
-
-
-def _report(run: Run, state: DataState) -> _Report:
+def _report(run: Run, state: DataState) -> tuple[Topology, dict[str, Any], dict[str, Any]]:
+    """What one rank tells the others. Its checksum is compared only if nothing more telling differs."""
     values, checksum = {"the state's type": type(state).__name__}, ""
     # A rank that raised here, alone, would leave the others waiting.
     if isinstance(state, DataState):
         values |= {f"the state's {key}": getattr(state, key) for key in ("step", "validation_runs")}
         checksum = state.to_dict()["checksum"]
-    return _Report(run.topology, values | _training_settings(run) | _validation_settings(run), checksum)
+    values |= _training_settings(run) | {f"data.{key}": getattr(run.config, key) for key in _DECIDE_VALIDATION}
+    for name, spec in run.corpus.validation.items():
+        source, settings = run.corpus.sources[spec.name], source_settings(run.corpus, spec)
+        values[f"the content of validation source {name}"] = digest(settings, source.kept_digest, len(source))
+    label = "the digest of the state, which covers its seed, its position and its recorded changes,"
+    return run.topology, values, {label: checksum}
 
 
-def _disagreements(reports: Sequence[_Report]) -> Iterator[str]:
-    if any(report.values != reports[0].values for report in reports):
-        for label in dict.fromkeys(label for report in reports for label in report.values):
-            yield from _disagreement(label, [report.values.get(label) for report in reports])
-    else:
-        label = "the digest of the state, which covers its seed, its position and its recorded changes,"
-        yield from _disagreement(label, [report.state_digest for report in reports])
-
-
-def _gaps(topologies: Sequence[Topology]) -> Iterator[str]:
-    sizes = [
-        *_disagreement("the data-parallel size (dp_size)", [each.dp_size for each in topologies]),
-        *_disagreement("the context-parallel size (cp_size)", [each.cp_size for each in topologies]),
-    ]
-    if sizes:
-        yield from sizes
+def _gaps(topologies: Mapping[int, Topology]) -> Iterator[str]:
+    sizes = {
+        rank: {"the data-parallel size (dp_size)": each.dp_size, "the context-parallel size (cp_size)": each.cp_size}
+        for rank, each in topologies.items()
+    }
+    if found := _disagreements(sizes):
+        yield from found
         return
     dp_size, cp_size = topologies[0].dp_size, topologies[0].cp_size
     holders: dict[tuple[int, int], list[int]] = {place: [] for place in product(range(dp_size), range(cp_size))}
-    for rank, each in enumerate(topologies):
+    for rank, each in topologies.items():
         holders[each.dp_rank, each.cp_rank].append(rank)
     # Tensor- and pipeline-parallel peers share a place, so every place has equally many ranks.
     usual = len(topologies) / len(holders)
@@ -152,21 +124,20 @@ def _gaps(topologies: Sequence[Topology]) -> Iterator[str]:
             yield f"{place} is on {_ranks(ranks) if ranks else 'no rank'}"
 
 
-def _disagreement(label: str, values: Sequence[Any]) -> Iterator[str]:
-    """A clause that says which ranks have which value, unless they all have the same."""
-    groups: list[tuple[Any, list[int]]] = []
-    for rank, value in enumerate(values):
-        ranks = next((ranks for known, ranks in groups if known == value), None)
-        if ranks is None:
-            groups.append((value, [rank]))
-        else:
-            ranks.append(rank)
-    if len(groups) > 1:
-        yield f"{label} is {_first_few((f'{_short(value)} on {_ranks(ranks)}' for value, ranks in groups), ' and ')}"
+def _disagreements(values_by_rank: Mapping[int, Mapping[str, Any]]) -> list[str]:
+    """For each label under which the ranks differ, a clause that says which have which value."""
+    found = []
+    for label in dict.fromkeys(label for values in values_by_rank.values() for label in values):
+        holders: dict[str, list[int]] = {}
+        for rank, values in values_by_rank.items():
+            holders.setdefault("not set" if values.get(label) is None else repr(values[label]), []).append(rank)
+        if len(holders) > 1:
+            each = (f"{_short(value)} on {_ranks(ranks)}" for value, ranks in holders.items())
+            found.append(f"{label} is {_first_few(each, ' and ')}")
+    return found
 
 
-def _short(value: Any) -> str:
-    text = "not set" if value is None else repr(value)
+def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 

@@ -9,8 +9,9 @@ import cloudpickle
 import numpy as np
 
 from aligner_data.batching import LAYOUTS
-from aligner_data.compat.pickled_modules import arguments_of_run
+from aligner_data.compat.pickles import arguments_of_run
 from aligner_data.config import DataConfig
+from aligner_data.config.resolve import RESOLVED_KEYS, resolve
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.holdout import hold_outs_of
 from aligner_data.dataset.opened import OpenedSource
@@ -31,13 +32,7 @@ from aligner_data.topology import Topology
 class Run:
     """A checked config with its sources opened, or with a `corpus` that is open already. It keeps no position.
 
-    If `state` is given, that run's rules hold in place of a new run's.
-
-    Attributes:
-        config: The values in force. `corpus.given` has None where the user left a key unset.
-        steps_read: The steps of so many epochs, for each count that the program has asked for.
-        is_replaced: Whether the module has opened the data again under other rules.
-        has_met_ranks: Whether its settings have been compared with the first rank's.
+    `config` has the values in force: a new run's, or else those of the run that `state` belongs to.
     """
 
     def __init__(
@@ -50,8 +45,9 @@ class Run:
         state: DataState | None = None,
     ) -> None:
         self.topology, self.collate_fn = topology, collate_fn
-        self.steps_read: dict[int, int] = {}
-        self.is_replaced = self.has_met_ranks = False
+        self._steps_read: dict[int, int] = {}  # by each number of epochs that the program has asked for
+        self.is_replaced = False  # by one under other rules
+        self.has_met_ranks = False
         self.validation_batch_size = config.validation_global_batch_size or config.global_batch_size
         validation_micro_batch_size = config.validation_micro_batch_size or config.micro_batch_size
         sizes.check_batch_sizes(config, topology.dp_size)
@@ -103,6 +99,32 @@ class Run:
             self.planner = replace(self.planner, equal_micro_batches=False)
             self.validation_planner = replace(self.validation_planner, equal_micro_batches=False)
 
+    def under_rules_of(self, state: DataState) -> "Run":
+        """This run if the state has its rules, and otherwise the same config, opened again under the state's."""
+        corpus = self.corpus
+        if not self._values_unlike(resolve(corpus.given, corpus.facts, Timeline(state).settings_in_force)):
+            return self
+        reopened = Run(corpus.given, self.topology, self.collate_fn, state=state)
+        if self.config.equal_micro_batches != corpus.config.equal_micro_batches:
+            reopened.use_unequal_micro_batches()
+        for epochs, steps in self._steps_read.items():
+            if (now := reopened.total_steps(epochs)) != steps:
+                keys = [f"rules_version={state.rules_version}", *reopened.values_unlike(state.rules_version)]
+                raise ResumeError(
+                    f"This program has read that {epochs} epoch{'s have' if epochs > 1 else ' has'} {steps} steps, but "
+                    f"under the saved run's rules there are {now}, so a learning-rate schedule would be wrong. Restore "
+                    f"the state before you read a number of steps, or set data.{' and data.'.join(keys)}."
+                )
+        return reopened
+
+    def values_unlike(self, rules_version: int) -> list[str]:
+        """As `key=value`, the unset keys to which a new run under that version would give other values."""
+        return self._values_unlike(resolve(replace(self.corpus.given, rules_version=rules_version), self.corpus.facts))
+
+    def _values_unlike(self, other: DataConfig) -> list[str]:
+        own = self.corpus.config
+        return [f"{key}={getattr(own, key)}" for key in RESOLVED_KEYS if getattr(own, key) != getattr(other, key)]
+
     def split_of(self, state: DataState | None) -> TrainValidationSplit:
         """The rows as this state's run divides them, or as a new run does."""
         sources = Timeline(state).sources if state else {}
@@ -144,22 +166,17 @@ class Run:
                 "data.restore(saved) or data.state_from_consumed_samples(n)."
             )
         if found := self.differences(state):
-            has_other_rules = state.rules_version != self.config.rules_version
+            rules = f" Or name its rules ahead, with data.rules_version={state.rules_version}."
             raise ResumeError(
                 f"This state belongs to another configuration: {'; '.join(found)}. Carry it over with "
-                "data.restore(state.to_dict())."
-                + (
-                    f" Or name its rules ahead, with data.rules_version={state.rules_version}."
-                    if has_other_rules
-                    else ""
-                )
+                f"data.restore(state.to_dict()).{rules if state.rules_version != self.config.rules_version else ''}"
             )
         return state
 
     def total_steps(self, epochs: int, state: DataState | None = None) -> int:
         """The steps of a whole run of `epochs` epochs, following the changes that `state` has recorded."""
         if state is None or self.own(state) == self.start:
-            return self.steps_read.setdefault(epochs, self.timeline(self.start).total_steps(epochs))
+            return self._steps_read.setdefault(epochs, self.timeline(self.start).total_steps(epochs))
         return self.timeline(state).total_steps(epochs)
 
     def report(self) -> dict[str, dict[str, Any]]:
@@ -177,7 +194,7 @@ def _samples_of_rows(
             name, row = sample_id
         except (TypeError, ValueError):
             raise DataError(f"{show(sample_id)} is not a (source, row) pair. Pass a list of such pairs.") from None
-        if name not in sources:
+        if not isinstance(name, str) or name not in sources:
             raise DataError(f"{show(name)} is not a source to train on. {suggest(name, sources)}")
         samples = sources[name].samples_of(row := whole_number("row", row))
         if not (samples or sources[name].why_dropped(row)):

@@ -17,7 +17,6 @@ from aligner_data.order.permutation import hash_at, hashes_at, stream_key
 
 MOST_DRAWS = 2**16  # the most draws that are split among the sources at once
 _LARGEST_PERIOD = 2**46  # keeps the arithmetic on that many draws within int64
-_FEW_COINS = 8  # up to here, Python hashes faster than numpy
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +47,8 @@ class _Fork:
         halves = range((taken // 2 - child_draws.start) % taken, len(child_draws), taken) if period % 2 == 0 else ()
         if halves:
             first_period = (child_draws.start + halves[0]) // taken
-            if len(halves) > _FEW_COINS:
-                coins = (hashes_at(self.key, np.arange(first_period, first_period + len(halves))) & 1).view(np.int64)
-                places[halves[0] :: taken] += coins if lighter else 1 - coins
-            else:
-                for period_number, half in enumerate(halves, first_period):
-                    places[half] += self._coin(period_number) == lighter
+            coins = (hashes_at(self.key, np.arange(first_period, first_period + len(halves))) & 1).view(np.int64)
+            places[halves[0] :: taken] += coins if lighter else 1 - coins
         return places
 
     def parent_draw(self, child_draw: int, *, lighter: bool) -> int:

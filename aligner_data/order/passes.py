@@ -5,11 +5,10 @@ mixed in. It fills the last slots of the pass. Time and memory go by the change,
 """
 
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from aligner_data.order.permutation import hash_at, permute, slots_of
+from aligner_data.order.permutation import hash_at, permute, ranges, slots_of
 
 
 class Revision(NamedTuple):
@@ -39,99 +38,104 @@ class Taken:
 
 
 class Pass:
-    """Which sample each slot of a pass holds."""
+    """Which sample each slot of a pass holds, from `first_slot` on, where it goes on after its last change."""
 
     def __init__(self, key: int, size: int, shuffle: bool, revisions: tuple[Revision, ...] = ()) -> None:
-        self._key, self._shuffle, self._first_size = key, shuffle, revisions[0].old_size if revisions else size
-        self._layers: list[_Layer] = []
-        sizes = [*(revision.old_size for revision in revisions[1:]), size]
-        for number, revision in enumerate(revisions):
-            name = (key, shuffle, sizes[number], revisions[: number + 1])
-            layer = _LAYERS.get(name) or _Layer(
-                self, revision, sizes[number], hash_at(key, number) if shuffle else None
-            )
-            _LAYERS[name] = layer
-            self._layers.append(layer)
-
-    @property
-    def first_slot(self) -> int:
-        """Where the pass goes on after its last change."""
-        return self._layers[-1].first_slot if self._layers else 0
+        self._key, self._shuffle = key, shuffle
+        self._taken_by: dict[bytes, Taken] = {}
+        self._first_size, *sizes = (*(revision.old_size for revision in revisions), size)
+        self.layers = [Layer(revision, own, shuffle) for revision, own in zip(revisions, sizes, strict=True)]
+        # Each layer needs the slots that some samples had before it. One trip down and up again serves them all.
+        samples, arrivals = np.empty(0, np.int64), []
+        for layer in reversed(self.layers):
+            arrivals.append(samples)
+            samples = np.concatenate([layer.asked, layer.old_samples(samples)])
+        slots = self._first_slots(samples)
+        for number, layer in enumerate(self.layers):
+            own, slots = np.split(slots, [len(layer.asked)])
+            layer.arrange(own, hash_at(key, number))
+            slots = layer.slots(arrivals.pop(), slots)
+        self.first_slot = self.layers[-1].first_slot if revisions else 0
 
     def samples(self, slots: np.ndarray) -> np.ndarray:
-        """The samples at slots from `first_slot` on."""
+        """The samples at these slots."""
         added = []
-        for layer in reversed(self._layers):
+        for layer in reversed(self.layers):
             own, slots = layer.split_slots(slots)
             added.append(own)
         found = permute(self._key, self._first_size, slots) if self._shuffle else slots
-        for layer in self._layers:
-            found = _merged(added.pop(), layer.to_new(found))
+        for layer, own in zip(self.layers, reversed(added), strict=True):
+            own[own < 0] = layer.to_new(found)
+            found = own
         return found
 
     def slots(self, samples: np.ndarray) -> np.ndarray:
         """The inverse of `samples`, with -1 for a sample that was drawn before the last change."""
-        if not len(samples):
-            return samples
-        added = []
-        for layer in reversed(self._layers):
-            own, samples = layer.split_samples(samples)
-            added.append(own)
-        found = slots_of(self._key, self._first_size, samples) if self._shuffle else samples
-        for layer in self._layers:
-            found = _merged(added.pop(), layer.new_slots(found))
+        arrivals = []
+        for layer in reversed(self.layers):
+            arrivals.append(samples)
+            samples = layer.old_samples(samples)
+        found = self._first_slots(samples)
+        for layer in self.layers:
+            found = layer.slots(arrivals.pop(), found)
         return found
 
+    def taken_by(self, samples: bytes) -> Taken:
+        """The slots of these int64 samples. The last answers are kept, since every step asks for the excluded ones."""
+        if samples not in self._taken_by:
+            slots = self.slots(np.frombuffer(samples, np.int64))
+            self._taken_by = dict([*self._taken_by.items()][-1:]) | {samples: Taken(np.sort(slots[slots >= 0]))}
+        return self._taken_by[samples]
 
-_FROM_BEFORE = -2  # stands for a value that the layer before must give
+    def _first_slots(self, samples: np.ndarray) -> np.ndarray:
+        return slots_of(self._key, self._first_size, samples) if self._shuffle and len(samples) else samples
 
 
-class _Layer:
+class Layer:
     """What one revision does to the pass before it. A place is a slot, counted from `first_slot`."""
 
-    def __init__(self, before: Pass, revision: Revision, size: int, key: int | None) -> None:
-        self.to_new, self._to_old = _runs_of(revision)
-        self._slot = revision.slot
-        gone = before.slots(self.to_new.left_out(revision.old_size)) - self._slot
-        self._gone = Taken(np.sort(gone[gone >= 0]))
-        returned = np.frombuffer(revision.returned, np.int64)
-        self._added = np.setdiff1d(self._to_old.left_out(size), returned, assume_unique=True)
-        count = revision.old_size - self._slot - len(self._gone.places) + len(self._added)
-        self.first_slot = size - count
-        if key is None:
-            self._places = self._after_their_neighbours(before)
-        else:
+    def __init__(self, revision: Revision, size: int, shuffle: bool) -> None:
+        self.revision, self._size, self._shuffle = revision, size, shuffle
+        old, new, lengths = np.frombuffer(revision.runs, np.int64).reshape(3, -1)
+        by_new = new.argsort()
+        self.to_new, self._to_old = _Runs(old, new, lengths), _Runs(new[by_new], old[by_new], lengths[by_new])
+        self.gone, self.new = self.to_new.left_out(revision.old_size), self._to_old.left_out(size)
+        self._added = np.setdiff1d(self.new, np.frombuffer(revision.returned, np.int64), assume_unique=True)
+        self._neighbours = self._to_old.last_before(self._added[:0] if shuffle else self._added)
+        self.asked = np.concatenate([self.gone, self._neighbours[self._neighbours >= 0]])
+
+    def arrange(self, old_slots: np.ndarray, key: int) -> None:
+        """Give the added samples their places. `old_slots` are those of `asked` in the pass before."""
+        gone, neighbours = np.split(old_slots - self.revision.slot, [len(self.gone)])
+        self.drawn_and_gone, self._gone = self.gone[gone < 0], Taken(np.sort(gone[gone >= 0]))
+        count = self.revision.old_size - self.revision.slot - len(self._gone.places) + len(self._added)
+        self.first_slot = self._size - count
+        if self._shuffle:
             self._places = permute(key, count, np.arange(len(self._added)))
+        else:  # A new sample follows the last old one before it, or comes first if that was drawn.
+            self._places = np.zeros(len(self._added), np.int64)
+            self._places[self._neighbours >= 0] = np.where(neighbours < 0, 0, self._gone.free_before(neighbours) + 1)
+            self._places[self._places.argsort(kind="stable")] += np.arange(len(self._added))
         by_place = self._places.argsort()
         self._taken, self._added_by_place = Taken(self._places[by_place]), self._added[by_place]
 
     def split_slots(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The added sample at each slot that has one, and the other slots as the pass before numbers them."""
+        """The added sample at each slot, or -1, and those other slots as the pass before numbers them."""
         places = slots - self.first_slot
-        samples = _look_up(places, self._taken.places, self._added_by_place, _FROM_BEFORE)
-        return samples, self._slot + self._gone.free_place(self._taken.free_before(places[samples == _FROM_BEFORE]))
+        samples = _look_up(places, self._taken.places, self._added_by_place)
+        return samples, self.revision.slot + self._gone.free_place(self._taken.free_before(places[samples < 0]))
 
-    def split_samples(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slot of each sample that is new, and the other samples as the pass before numbers them."""
+    def old_samples(self, samples: np.ndarray) -> np.ndarray:
+        """Those of these samples that the pass before has, as it numbers them."""
         old = self._to_old(samples)
-        places = _look_up(samples, self._added, self._places, -1 - self.first_slot)
-        return np.where(old < 0, places + self.first_slot, _FROM_BEFORE), old[old >= 0]
+        return old[old >= 0]
 
-    def new_slots(self, old_slots: np.ndarray) -> np.ndarray:
-        places = self._taken.free_place(self._gone.free_before(old_slots - self._slot))
-        return np.where(old_slots < self._slot, -1, places + self.first_slot)
-
-    def _after_their_neighbours(self, before: Pass) -> np.ndarray:
-        """Without shuffling, a new sample follows the last old one before it, or comes first if that was drawn."""
-        neighbours, ahead = self._to_old.last_before(self._added), np.zeros(len(self._added), np.int64)
-        slots = before.slots(neighbours[neighbours >= 0]) - self._slot
-        ahead[neighbours >= 0] = np.where(slots < 0, 0, self._gone.free_before(slots) + 1)
-        ahead[ahead.argsort(kind="stable")] += np.arange(len(ahead))
-        return ahead
-
-
-# Each exclusion and each further change builds the pass anew, and then finds the layers that are still in use.
-_LAYERS: WeakValueDictionary[object, _Layer] = WeakValueDictionary()
+    def slots(self, samples: np.ndarray, old_slots: np.ndarray) -> np.ndarray:
+        """The slot of each sample, or -1, given the slots that its `old_samples` had."""
+        places, old_places = _look_up(samples, self._added, self._places), old_slots - self.revision.slot
+        moved = self._taken.free_place(self._gone.free_before(old_places))
+        places[self._to_old(samples) >= 0] = np.where(old_places < 0, -1, moved)
+        return np.where(places < 0, -1, places + self.first_slot)
 
 
 class _Runs:
@@ -153,30 +157,11 @@ class _Runs:
 
     def left_out(self, size: int) -> np.ndarray:
         """The numbers below `size` that are in no run."""
-        gaps = np.append(self._starts[1:], size) - self._ends
-        return np.repeat(self._ends - (gaps.cumsum() - gaps), gaps) + np.arange(gaps.sum())
+        return ranges(self._ends, np.append(self._starts[1:], size) - self._ends)
 
 
-def _runs_of(revision: Revision) -> tuple[_Runs, _Runs]:
-    """The maps from old samples to new ones, and back."""
-    old, new, lengths = np.frombuffer(revision.runs, np.int64).reshape(3, -1)
-    by_new = new.argsort()
-    return _Runs(old, new, lengths), _Runs(new[by_new], old[by_new], lengths[by_new])
-
-
-def gone_and_added(revision: Revision, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The old samples that a revision took away, and those that it brought, of the `size` that it left."""
-    to_new, to_old = _runs_of(revision)
-    return to_new.left_out(revision.old_size), to_old.left_out(size)
-
-
-def _look_up(wanted: np.ndarray, ascending_keys: np.ndarray, values: np.ndarray, default: int) -> np.ndarray:
+def _look_up(wanted: np.ndarray, ascending_keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     if not len(values):
-        return np.full(len(wanted), default)
+        return np.full(len(wanted), -1)
     found = ascending_keys.searchsorted(wanted)
-    return np.where(ascending_keys.take(found, mode="clip") == wanted, values.take(found, mode="clip"), default)
-
-
-def _merged(own: np.ndarray, from_before: np.ndarray) -> np.ndarray:
-    own[own == _FROM_BEFORE] = from_before
-    return own
+    return np.where(ascending_keys.take(found, mode="clip") == wanted, values.take(found, mode="clip"), -1)

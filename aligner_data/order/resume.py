@@ -4,22 +4,27 @@ import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from aligner_data.errors import ResumeError
-from aligner_data.order.differences import Difference, Rule, changed_values, differences
+from aligner_data.order.differences import Difference, differences
 from aligner_data.order.record import Record
-from aligner_data.order.revise import Revised, SampleList, revise, with_exclusions
+from aligner_data.order.revise import Revised, revise, with_exclusions
 from aligner_data.order.source import SourceState
 from aligner_data.order.state import DataState
 from aligner_data.order.turn import Sizing, Turn
 
+if TYPE_CHECKING:
+    from aligner_data.dataset.identities import Identities
+
+# Sets of `Difference.key`.
+_FIXED = {"rules_version", "seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed"}
 _DECIDE_TEXT = {"content", "split", "schema", "columns", "transform", "format", "encoding"}
-_FOLLOW_THE_ROWS = {"cutoff", "held_out"}  # these change when the kept rows do
-_LEAVE_THE_ROWS = {"weight_by", "passes", "validation_by_source"}  # these never change the kept rows
-_SAME = Revised(None, lost_trained_rows=False)
+_FOLLOW_THE_ROWS = {"kept", "cutoff", "held_out"}
+_FOLLOW_THE_SIZES = {"weight", "samples_per_epoch"}  # in a blend without weights
+_LEAVE_THE_ROWS = {*_FOLLOW_THE_SIZES, "weight_by", "passes", "phases", "validation_by_source", "last_batch"}
 
 logger = logging.getLogger("aligner_data")
 
@@ -29,35 +34,36 @@ class Data(NamedTuple):
 
     start: DataState
     sizing: Sizing
-    lists: Mapping[str, SampleList]
+    identities: Mapping[str, "Identities"]
 
 
 def resume(saved: DataState, data: Data, on_change: str) -> DataState:
     """`saved`, with a record of whatever differs from the data. Raises if `on_change` does not accept that."""
     if not (found := differences(saved, data.start)):
         return saved
-    if fixed := [each for each in found if each.rule is Rule.NEVER]:
+    if fixed := [each for each in found if each.key in _FIXED]:
         raise _refusal(fixed, "These never change within a run. Put them back, or start a new run.")
-    before, now = saved._record, data.start._record
-    turn = _turn(saved, data.sizing, restart=on_change == "restart")
-    sources, revised = _carry_sources(turn, before, data, restart=on_change == "restart")
+    before, now, restart = saved._record, data.start._record, on_change == "restart"
+    turn = _turn(saved, data.sizing, restart=restart)
+    sources, revised = _carry_sources(turn, before, data, restart=restart)
+    counts = {name: f": {each.counts}" for name, each in revised.items() if each.counts}
     found = [
-        each._replace(text=f"{each.text}: {counts}") if (counts := revised.get(each.rows_of, _SAME).counts) else each
+        each._replace(text=each.text + counts.get(each.source, "")) if each.key in ("kept", "added") else each
         for each in found
-        if not (each.follows_sizes and turn.counts_passes)
+        if not (each.key in _FOLLOW_THE_SIZES and turn.counts_passes)
     ] or found
-    risks = [*_hold_out_risks(before, now, revised)] if saved.step and before.settings.get("hold_out") else []
-    unknown = [name for name, each in revised.items() if each.state is None]
-    if on_change == "error" and (unasked := [each for each in found if each.rule is Rule.IF_MEANT]):
-        raise _refusal(unasked, *_advice(before, now, revised), *_missing_list(unknown, saved), *risks)
-    if unknown:
-        raise _refusal(found, *_missing_list(unknown, saved))
+    risks = [*_hold_out_risks(found, before, now, revised)] if saved.step and before.settings.get("hold_out") else []
+    missing = [_missing_list(name, saved) for name, each in revised.items() if each.state is None]
+    if on_change == "error" and (unasked := [each for each in found if each.key != "batch_size"]):
+        raise _refusal(unasked, *_advice(unasked, before, now), *missing, *risks)
+    if missing:
+        raise _refusal(found, *missing)
 
     course = turn.course(now.course, sources)
     changes = (*before.changes, *((saved.step, each.text) for each in found))
     entries = dict(sorted({**before.entries, **now.entries}.items()))
     record = replace(before.turned_to(course), settings=now.settings, entries=entries, changes=changes)
-    what, notes = "; ".join(each.text for each in found), "".join(f" {note}" for note in _notes(revised, on_change))
+    what, notes = "; ".join(each.text for each in found), "".join(f" {note}" for note in _notes(revised, restart))
     logger.warning("Resuming after step %d with changes: %s.%s", saved.step, what, notes)
     for risk in risks:
         logger.warning("%s", risk)
@@ -99,19 +105,17 @@ def _carry_sources(
     revised: dict[str, Revised] = {}
     for name, new in wanted.mix.sources.items():
         # A source that is not drawn escapes `deduplicate`. Its old record lets it go on from its count when it is back.
-        if (old := turn.mix.sources.get(name)) is None:
+        old, samples = turn.mix.sources.get(name), data.identities[name]
+        if old is None:
             sources[name] = new
         elif name not in wanted.drawn_sources:
             continue
-        elif (old.size, old.kept) == (new.size, new.kept):
-            if name not in before.course.drawn_sources:
-                sources[name] = with_exclusions(old, old.excluded_rows, data.lists[name])
-        else:
-            if restart:
-                revised[name] = Revised(with_exclusions(new, old.excluded_rows, data.lists[name]))
-            else:
-                revised[name] = revise(turn.order_of(name), turn.pass_number(name), new, data.lists[name])
+        elif (old.size, old.kept) != (new.size, new.kept):
+            restarted = restart and Revised(with_exclusions(new, old.excluded_rows, samples))
+            revised[name] = restarted or revise(turn, name, new, samples)
             sources[name] = revised[name].state or new
+        elif name not in before.course.drawn_sources:
+            sources[name] = with_exclusions(old, old.excluded_rows, samples)
     return sources, revised
 
 
@@ -128,21 +132,18 @@ def _refusal(found: list[Difference], *advice: str) -> ResumeError:
     return ResumeError(f"The saved state does not fit this data: {texts}. {' '.join(advice)}")
 
 
-def _missing_list(names: list[str], saved: DataState) -> Iterator[str]:
-    if not names:
-        return
-    rules = f", with data.rules_version={saved.rules_version}" if saved.rules_version == 1 else ""
-    yield (
-        f"To tell which rows were drawn, it takes the old list of row hashes of source {' and source '.join(names)}, "
-        f"which this cache lacks. Prepare the old data once with the same data.cache_dir{rules}, or restore this state "
-        "on it. Or set data.on_change=restart, which starts the changed sources from their beginning, so that rows "
-        "come again."
+def _missing_list(name: str, saved: DataState) -> str:
+    rules = " and data.rules_version=1" if saved.rules_version == 1 else ""
+    return (
+        f"To tell which rows were drawn, it takes the old list of row hashes of source {name}, which this cache lacks. "
+        f"Prepare the old data once with the same data.cache_dir{rules}, or restore this state on it. Or set "
+        "data.on_change=restart, which starts the changed sources from their beginning, so that rows come again."
     )
 
 
-def _notes(revised: Mapping[str, Revised], on_change: str) -> Iterator[str]:
+def _notes(revised: Mapping[str, Revised], restart: bool) -> Iterator[str]:
     for name, each in revised.items():
-        if on_change == "restart":
+        if restart:
             yield f"Source {name} starts from its beginning, so rows that were trained on come again."
         elif each.forgot_rows:
             yield (
@@ -151,82 +152,51 @@ def _notes(revised: Mapping[str, Revised], on_change: str) -> Iterator[str]:
             )
 
 
-def _advice(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iterator[str]:
-    """Why rows moved in sources that the user did not touch, and the ways out."""
-    unexplained = []
-    for name in _moved_by_themselves(before, now, revised):
-        # The digest of a transform covers the rows that it gave, so it moves with the kept rows.
-        has_transform = ["transform" in record.entries[name] for record in (before, now)]
-        if "transform" not in _changed_keys(before, now, name) and (causes := _deduplicated_against(before, now, name)):
+def _advice(found: list[Difference], before: Record, now: Record) -> Iterator[str]:
+    """The ways out, and why rows moved in a source whose files and settings are as they were."""
+    yield "Put that back, or set data.on_change=continue to go on with the new data."
+    if any(each.key == "kept" for each in found):
+        yield "No row that was drawn then comes again in this pass, and every other row comes once."
+    # The digest of a transform covers the rows that it gave, so it moves with them.
+    entries = before.entries, now.entries
+    transformed = {name for name in now.entries if all("transform" in each.get(name, ()) for each in entries)}
+    causes = [each for each in found if each.key not in _FOLLOW_THE_ROWS | _LEAVE_THE_ROWS]
+    touched = {each.source for each in causes if not (each.key == "transform" and each.source in transformed)}
+    moved = set() if "" in touched else {each.source for each in found if each.key in _FOLLOW_THE_ROWS} - touched
+    for name in sorted(moved):
+        if "deduplicate" in now.settings and (rivals := sorted({each.source for each in causes if each.source < name})):
             yield (
                 f"The kept rows of source {name} moved because data.deduplicate compares them with those of source "
-                f"{' and source '.join(causes)}, which changed."
+                f"{' and source '.join(rivals)}, which changed."
             )
-        elif all(has_transform) and "rules_version" not in now.settings:
-            unexplained.append(f"source {name} (unless you edited its transform)")
-        elif any(has_transform):
+        elif name in transformed and "rules_version" in now.settings:
             yield f"The transform of source {name} gives other rows than it did."
-        else:
-            unexplained.append(f"source {name}")
-    yield "Put that back, or set data.on_change=continue to go on with the new data."
-    if revised:
-        yield "No row that was drawn then comes again in this pass, and every other row comes once."
-    if unexplained:
-        yield (
-            f"Nothing in the files or the settings explains the other rows of {', '.join(unexplained)}, so an upgrade "
-            "of aligner-data is the likely cause. You can finish the run on the old release, or set "
-            "data.on_change=restart to go on and see rows again."
-        )
+        elif now.entries[name]["content"] != "dataset":  # whose length is the user's own affair
+            yield (
+                f"Nothing in the files or the settings explains the other rows of source {name}"
+                f"{' (unless you edited its transform)' if name in transformed else ''}, so an upgrade of aligner-data "
+                "is the likely cause. You can finish the run on the old release, or set data.on_change=restart to go "
+                "on and see rows again."
+            )
 
 
-def _hold_out_risks(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iterator[str]:
+def _hold_out_risks(
+    found: list[Difference], before: Record, now: Record, revised: Mapping[str, Revised]
+) -> Iterator[str]:
     """How going on with the current data may bring trained rows into validation."""
-    # A length rule only drops rows. A transform may rewrite them though its own text is the same.
-    rewritten = [
-        name
-        for name in now.entries
-        if (revised.get(name, _SAME).lost_trained_rows or _changed_while_paused(before, now, name))
-        and (now.entries[name].get("transform") or _changed_keys(before, now, name) & _DECIDE_TEXT)
-    ]
-    for name in rewritten:
-        yield (
-            f"The hold-out follows a row's text, so a row of source {name} whose text changed may have changed sides. "
-            "If you did more than add or remove rows, validation may now hold rows that were trained on."
-        )
-    if "hold_out_by" in before.settings and len({entry.get("cutoff") for entry in before.entries.values()}) == 1:
-        return  # a prompt or a column's value is on the same side in every source
-    # The current sources keep only the rows that they still train on out of each other's hold-outs.
-    for name in before.course.drawn_sources:
-        if name not in now.course.drawn_sources or (name in rewritten and len(now.entries) > 1):
+    drawn, cutoffs = now.course.drawn_sources, {entry.get("cutoff") for entry in before.entries.values()}
+    # With one cutoff, a prompt or a column's value is on the same side in every source.
+    sides_differ = "hold_out_by" not in before.settings or len(cutoffs) > 1
+    for name in before.entries:
+        keys = {each.key for each in found if each.source == name}
+        has_lost = revised[name].lost_trained_rows if name in revised else name not in drawn
+        # A length rule only drops rows. A transform may rewrite them though its own text is the same.
+        has_transform = "kept" in keys and "transform" in now.entries[name]
+        is_rewritten = has_lost and (has_transform or keys & {*_DECIDE_TEXT, "added"})
+        if is_rewritten:
+            yield (
+                f"The hold-out follows a row's text, so a row of source {name} whose text changed may have changed "
+                "sides. If you did more than add or remove rows, validation may now hold rows that were trained on."
+            )
+        if sides_differ and ("removed" in keys or (is_rewritten and len(now.entries) > 1)):
             yield f"Validation may now hold rows that source {name} trained on and has lost, if another has them."
-
-
-def _changed_while_paused(before: Record, now: Record, name: str) -> bool:
-    old = before.course.mix.sources.get(name)
-    return name not in now.course.drawn_sources and old is not None and old.kept != now.course.mix.sources[name].kept
-
-
-def _changed_keys(before: Record, now: Record, name: str) -> set[str]:
-    return set(changed_values(before.entries[name], now.entries[name]))
-
-
-def _moved_by_themselves(before: Record, now: Record, revised: Mapping[str, Revised]) -> Iterator[str]:
-    """The sources whose trained or held-out rows changed, though their bytes and the settings did not."""
-    if changed_values(before.settings, now.settings).keys() - _LEAVE_THE_ROWS:
-        return
-    for name in sorted(before.entries.keys() & now.entries.keys()):
-        keys = _changed_keys(before, now, name)
-        moved = keys & _FOLLOW_THE_ROWS or (name in revised and name in before.course.drawn_sources)
-        # The rows of a torch Dataset are the user's own affair.
-        is_dataset = now.entries[name].get("content") == "dataset"
-        if moved and keys <= {"transform", *_FOLLOW_THE_ROWS, *_LEAVE_THE_ROWS} and not is_dataset:
-            yield name
-
-
-def _deduplicated_against(before: Record, now: Record, name: str) -> list[str]:
-    """The changed sources whose rows `deduplicate` prefers to those of `name`."""
-    if "deduplicate" not in now.settings:
-        return []
-    old, new = before.course.drawn_sources.keys(), now.course.drawn_sources.keys()
-    changed = (old ^ new) | {each for each in old & new if _changed_keys(before, now, each) - _LEAVE_THE_ROWS}
-    return sorted(each for each in changed if each < name)

@@ -1,28 +1,15 @@
 """Carrying a source's place over to its changed samples, by comparing the samples' identities."""
 
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from aligner_data.order.passes import Revision, gone_and_added
-from aligner_data.order.source import SourceOrder, SourceState
+from aligner_data.order.passes import Revision
+from aligner_data.order.source import SourceState
+from aligner_data.order.turn import Turn
 
-
-class SampleList(Protocol):
-    """The identities of the samples that a source trains on. `dataset.identities` says what they are."""
-
-    @property
-    def samples(self) -> np.ndarray: ...
-
-    @property
-    def rows(self) -> np.ndarray: ...
-
-    def is_numbered_like(self, kept: str, size: int) -> bool: ...
-
-    @property
-    def has_parts(self) -> bool: ...
-
-    def earlier(self, kept: str, size: int) -> np.ndarray | None: ...
+if TYPE_CHECKING:
+    from aligner_data.dataset.identities import Identities
 
 
 class Revised(NamedTuple):
@@ -34,39 +21,43 @@ class Revised(NamedTuple):
     forgot_rows: bool = False  # an older list is missing, so rows that are back may come twice in the pass
 
 
-def revise(order: SourceOrder, pass_number: int, new: SourceState, samples: SampleList) -> Revised:
-    """The source of `order`, which is in this pass or has just ended it, with the size and the digest of `new`."""
-    old = order.state
-    slot, revisions = old.drawn - pass_number * old.size, old.revisions_of(pass_number)
-    has_begun = bool(slot or revisions)
-    state = with_exclusions(new._replace(drawn=pass_number * new.size), old.excluded_rows, samples)
+def revise(turn: Turn, name: str, new: SourceState, samples: "Identities") -> Revised:
+    """The source as it stands at `turn`, with the size and the digest of `new`."""
+    old, number = turn.mix.sources[name], turn.pass_number(name)
+    slot, earlier = old.drawn - number * old.size, old.revisions_of(number)
+    state = with_exclusions(new._replace(drawn=number * new.size), old.excluded_rows, samples)
     if samples.is_numbered_like(old.kept, old.size):
         runs = np.array([[0], [0], [min(old.size, new.size)]], np.int64)  # a list of numbers could be huge
     elif (before := samples.earlier(old.kept, old.size)) is not None:
         runs = _runs_that_stay(before, samples.samples)
     else:
-        return Revised(None if has_begun else state)
-    revision = Revision(pass_number, slot, old.size, old.kept, runs.tobytes(), b"")
-    gone, added = gone_and_added(revision, new.size)
-    trained = int((order.pass_of(pass_number).slots(gone) < slot).sum()) if not pass_number else len(gone)
-    returned, is_whole = _drawn_and_gone(order, revisions, samples) if len(added) else ([], True)
-    if returned:
-        is_back = np.isin(samples.samples[added], np.concatenate(returned))
-        revision = revision._replace(returned=added[is_back].tobytes())
-    if has_begun:
-        revisions = (*revisions, revision)
-        first_slot = order.pass_with(pass_number, revisions, new.size).first_slot
-        state = state._replace(drawn=state.drawn + first_slot, revisions=revisions)
-    unit, done = "sample" if samples.has_parts else "row", state.drawn - pass_number * new.size
+        return Revised(None if slot or earlier else state)
+    revision = Revision(number, slot, old.size, old.kept, runs.tobytes(), b"")
+    revised = turn.order_of(name, state._replace(revisions=(*earlier, revision))).pass_of(number)
+    *past, layer = revised.layers
+
+    # A sample that this pass drew, and that an earlier change took away, is not new if it is back.
+    returned, forgot_rows = np.zeros(len(layer.new), bool), False
+    for each in past:
+        if len(each.drawn_and_gone) and len(layer.new):
+            if (then := samples.earlier(each.revision.old_kept, each.revision.old_size)) is None:
+                forgot_rows = True
+            else:
+                returned |= np.isin(samples.samples[layer.new], then[each.drawn_and_gone])
+    if slot or earlier:
+        revisions = (*earlier, revision._replace(returned=layer.new[returned].tobytes()))
+        state = state._replace(drawn=state.drawn + revised.first_slot + int(returned.sum()), revisions=revisions)
+
+    trained, left = len(layer.gone if number else layer.drawn_and_gone), turn.order_of(name, state).left_in_pass(number)
     counts = (
-        f"{len(added)} {unit}{' is' if len(added) == 1 else 's are'} new, {len(gone)} "
-        f"{'is' if len(gone) == 1 else 'are'} gone, and {trained} of those had been trained on, which leaves {done} "
-        f"drawn and {new.size - done} to come in this pass"
+        f"{len(layer.new)} {samples.unit}{' is' if len(layer.new) == 1 else 's are'} new, {len(layer.gone)} "
+        f"{'is' if len(layer.gone) == 1 else 'are'} gone, and {trained} of those had been trained on, which leaves "
+        f"{state.live - left} drawn and {left} to come in this pass"
     )
-    return Revised(state, counts, trained > 0, not is_whole)
+    return Revised(state, counts, trained > 0, forgot_rows)
 
 
-def with_exclusions(state: SourceState, excluded_rows: bytes, samples: SampleList) -> SourceState:
+def with_exclusions(state: SourceState, excluded_rows: bytes, samples: "Identities") -> SourceState:
     """`state` without the samples of the rows that have these identities."""
     if not excluded_rows:
         return state
@@ -101,20 +92,3 @@ def _matching_runs(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     moved_to = moved_to[stay]
     (firsts,) = ((np.diff(stay, prepend=-2) != 1) | (np.diff(moved_to, prepend=-2) != 1)).nonzero()
     return np.stack([stay[firsts], moved_to[firsts], np.diff(firsts, append=len(stay))])
-
-
-def _drawn_and_gone(
-    order: SourceOrder, revisions: tuple[Revision, ...], samples: SampleList
-) -> tuple[list[np.ndarray], bool]:
-    """The identities of the samples that this pass drew and then lost, and whether all of them are known."""
-    found, is_whole = [], True
-    sizes = [*(revision.old_size for revision in revisions[1:]), order.state.size]
-    for number, revision in enumerate(revisions):
-        gone, _ = gone_and_added(revision, sizes[number])
-        slots = order.pass_with(revision.pass_number, revisions[:number], revision.old_size).slots(gone)
-        if len(drawn := gone[slots < revision.slot]):
-            if (then := samples.earlier(revision.old_kept, revision.old_size)) is None:
-                is_whole = False
-            else:
-                found.append(then[drawn])
-    return found, is_whole

@@ -1,13 +1,16 @@
 """The samples that one source gives, pass after pass, without those that are excluded."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from aligner_data.order.passes import Pass, Revision, Taken
 from aligner_data.order.permutation import Draws, hash_at, shuffle_ranges, source_key
+
+# Each change or exclusion makes a source's order anew, which then finds the passes that the one before still holds.
+_PASSES: WeakValueDictionary[object, Pass] = WeakValueDictionary()
 
 
 class SourceState(NamedTuple):
@@ -30,28 +33,21 @@ class SourceState(NamedTuple):
         return self.revisions if self.revisions and self.revisions[0].pass_number == pass_number else ()
 
 
-class _PassName(NamedTuple):
-    key: int
-    size: int
-    shuffle: bool
-    revisions: tuple[Revision, ...]
-
-
 class SourceOrder:
     """A source's draws, counted from where its state stands. Any of them is found by arithmetic."""
 
     def __init__(self, name: str, state: SourceState, *, seed: int, shuffle: bool) -> None:
         self.state, self._key, self._shuffle = state, source_key(seed, name), shuffle
-        self._is_plain = not (state.revisions or state.excluded)
-        self._excluded_by_pass: dict[int, Taken] = {}  # the last few
+        self._is_plain = shuffle and not (state.revisions or state.excluded)
+        self._passes: dict[int, Pass] = {}
 
     def pass_of(self, number: int) -> Pass:
         """The pass with this number."""
-        return self._revised_pass if self.state.revisions_of(number) else Pass(*self._name_of(number))
-
-    def pass_with(self, number: int, revisions: tuple[Revision, ...], size: int) -> Pass:
-        """That pass as it was, or will be, with other revisions."""
-        return _pass(*self._name_of(number)._replace(size=size, revisions=revisions))
+        if number not in self._passes:
+            name = hash_at(self._key, number), self.state.size, self._shuffle, self.state.revisions_of(number)
+            _PASSES[name] = found = _PASSES.get(name) or Pass(*name)
+            self._passes = dict([*self._passes.items()][-2:]) | {number: found}
+        return self._passes[number]
 
     def left_in_pass(self, number: int) -> int:
         """The draws to the end of this pass, which is the current one or has just ended."""
@@ -95,7 +91,7 @@ class SourceOrder:
         return (number + 1) * self.state.live - self._live_from(number, slot)
 
     def _live_from(self, number: int, slot: int) -> int:
-        taken = self._excluded_slots(number).places
+        taken = self._taken(number).places
         return self.state.size - slot - len(taken) + int(taken.searchsorted(slot))
 
     def _drawn_after(self, draws: int) -> int:
@@ -106,40 +102,19 @@ class SourceOrder:
         if not done or (not draws and number == state.drawn // state.size):
             return max(number * state.size, state.drawn)
         # Counted from the pass's end, since a revised pass has no first slots.
-        taken = self._excluded_slots(number)
-        return (
-            number * state.size + taken.free_place(np.array(state.size - len(taken.places) - state.live + done)).item()
-        )
+        taken = self._taken(number)
+        free = state.size - len(taken.places) - state.live + done
+        return number * state.size + int(taken.free_place(np.array(free)))
 
-    def _excluded_slots(self, number: int) -> Taken:
-        if (found := self._excluded_by_pass.get(number)) is None:
-            found = _slots(self._name_of(number), self.state.excluded)
-            self._excluded_by_pass = dict([*self._excluded_by_pass.items(), (number, found)][-3:])
-        return found
-
-    @functools.cached_property
-    def _revised_pass(self) -> Pass:
-        return _pass(*self._name_of(self.state.revisions[0].pass_number))
-
-    def _name_of(self, number: int) -> _PassName:
-        return _PassName(hash_at(self._key, number), self.state.size, self._shuffle, self.state.revisions_of(number))
+    def _taken(self, number: int) -> Taken:
+        return self.pass_of(number).taken_by(self.state.excluded)
 
 
 def samples_of_each(orders: Sequence[SourceOrder], draws: Sequence[range]) -> np.ndarray:
     """The samples of some draws of each source, source after source."""
     pairs = list(zip(orders, draws, strict=True))
-    if not all(order._is_plain and order._shuffle for order in orders):
+    if not all(order._is_plain for order in orders):
         return np.concatenate([order.samples(own) for order, own in pairs])
     # Short ranges share one trip through the permutation.
     slots = [range(order.state.drawn + own.start, order.state.drawn + own.stop) for order, own in pairs]
     return shuffle_ranges([Draws(order._key, order.state.size, own) for order, own in zip(orders, slots, strict=True)])
-
-
-# A change asks the same of several orders in a row. These few entries spare them the work, and hold little memory.
-_pass = functools.lru_cache(maxsize=4)(Pass)
-
-
-@functools.lru_cache(maxsize=4)
-def _slots(name: _PassName, samples: bytes) -> Taken:
-    slots = _pass(*name).slots(np.frombuffer(samples, np.int64))
-    return Taken(np.sort(slots[slots >= 0]))

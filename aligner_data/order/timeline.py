@@ -32,18 +32,15 @@ def first_state(
     weights: Sequence[tuple[int, Mapping[str, Fraction]]],
     batch_sizes: Sequence[tuple[int, int]],
     last_batch: str,
-    samples_per_epoch: int | None = None,
+    samples_per_epoch: int,
     budget: TokenBudget | None = None,
 ) -> DataState:
     """The state before a run's first step.
 
     `settings` is what a resume compares beside the sources, which include those that are never drawn. `weights` and
-    `batch_sizes` start at 0 consumed samples. By default an epoch is all samples of the sources that any phase draws.
-    A `budget` takes the place of `batch_sizes`.
+    `batch_sizes` start at 0 consumed samples. A `budget` takes the place of `batch_sizes`.
     """
     phases = tuple(Phase(start, shares_of(by_name)) for start, by_name in weights)
-    drawn = {name for phase in phases for name in phase.shares}
-    samples_per_epoch = samples_per_epoch or sum(sources[name].size for name in drawn)
     sizes = ((0, 1),) if budget else tuple((start, size) for start, size in batch_sizes)
     schedule = StepSchedule(sizes, last_batch, samples_per_epoch, budget)
     mix = Mix({name: SourceState(sources[name].size, sources[name].kept) for name in sorted(sources)}, phases[0].shares)
@@ -56,20 +53,12 @@ class Timeline:
     """What a state has recorded, and what its run does next. Every answer is arithmetic, with no replay of steps.
 
     Steps that are counted in tokens need the samples' lengths, so ask about those through `Run.timeline`.
-
-    Attributes:
-        settings: The settings that a resume compares. A key that is None or says nothing is left out.
-        sources: The entry of every source that the run has ever had, by name.
-        schedule: The batch sizes, `last_batch` and `samples_per_epoch` that are in force.
     """
 
     def __init__(self, state: DataState) -> None:
         self._state, self._course, self._at = state, state._record.course, state._progress
-        self.settings, self.sources, self.schedule = (
-            state._record.settings,
-            state._record.entries,
-            self._course.schedule,
-        )
+        self.settings, self.sources = state._record.settings, state._record.entries
+        self.schedule = self._course.schedule
 
     @property
     def settings_in_force(self) -> dict[str, Any]:

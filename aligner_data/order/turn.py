@@ -56,9 +56,9 @@ class Turn:
         self._stream = Stream(self.mix, seed=seed, shuffle=shuffle)
         self.counts_passes = not restart and sizing.counts_passes(before)
 
-    def order_of(self, name: str) -> SourceOrder:
-        """The source's order from here on, as it was."""
-        return self._stream.orders[name]
+    def order_of(self, name: str, state: SourceState | None = None) -> SourceOrder:
+        """The source's order from here on, as it was or from another state."""
+        return SourceOrder(name, state, seed=self._seed, shuffle=self._shuffle) if state else self._stream.orders[name]
 
     def pass_number(self, name: str) -> int:
         """The source's current pass. One that has ended stays current while the other sources finish the epoch."""
@@ -72,12 +72,12 @@ class Turn:
         sources = dict(sorted({**old.sources, **changed}.items()))
         phases, length = self._sizing.plan_for(wanted.plan, {name: sources[name].live for name in wanted.drawn_sources})
         if not all(phase.shares for phase in phases):
-            raise ConfigError("With these rows excluded, there is nothing left to train on. Exclude fewer, or stop.")
+            raise ConfigError("Without the excluded rows, there is nothing left to train on. Exclude fewer, or stop.")
         schedule, shares = replace(wanted.schedule, samples_per_epoch=length), shares_at(phases, at)
         if schedule.last_batch == "drop" and (largest := max(size for _, size in schedule.batch_sizes)) > length:
             raise NoStepFitsError(
-                f"With these rows excluded, an epoch has {length} samples, so data.last_batch=drop leaves no step of "
-                f"{largest}. Exclude fewer, or use last_batch=pad or carry."
+                f"Without the excluded rows an epoch has {length} samples, so data.last_batch=drop leaves no step "
+                f"of {largest}. Exclude fewer, or use last_batch=pad or carry."
             )
         is_edited = any(sources[name] != old.sources[name] for name in old.shares)
         # The draws that `drop` passes over still belong to the blend of the step before.
@@ -109,7 +109,7 @@ class Turn:
 
     def _left_in_epoch(self, name: str, source: SourceState) -> int:
         """The rest of the source's pass as it is now, and as many further passes as were due."""
-        order = SourceOrder(name, source, seed=self._seed, shuffle=self._shuffle)
+        order = self.order_of(name, source)
         if name not in self._before.drawn_sources:
             whole = draws_in_epoch(source.live, (self._sizing.passes or {}).get(name, Fraction(1)))
             return max(0, whole - source.live + order.left_in_pass(source.drawn // source.size))

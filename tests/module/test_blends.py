@@ -78,7 +78,7 @@ def test_a_source_that_is_brought_back_goes_on_where_it_stopped():
         ids += more
     for name, count in {"a": 30, "b": 12, "c": 6}.items():
         assert rows_from(name, ids) == own_order(name, 9, count)
-    assert "source b was brought back" in state.changes
+    assert "source b was brought back, with 9 samples" in state.changes
 
 
 def test_under_restart_an_edited_source_starts_again_and_the_other_goes_on():

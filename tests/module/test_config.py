@@ -67,6 +67,36 @@ def test_any_mapping_and_numpy_s_numbers_are_taken_and_the_state_stays_plain():
     assert repr(data.initial_state().to_dict()) == repr(module(12, validation=0.25, seed=3).initial_state().to_dict())
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"train": "s3://me:SECRET@bucket/x?signature=SECRET"},
+        {"blend": {"a": {"path": ["https://me:SECRET@host/x"], "storage_options": {"client": {"key": "SECRET"}}}}},
+        {"validation_sets": OmegaConf.create([{"path": "x", "storage_options": {"key": "SECRET"}}])},
+        {"tokenizer_kwargs": {"token": "SECRET"}, "chat_template": "https://host/template?key=SECRET"},
+        {"transform": {"_target_": "my.translator", "token": "SECRET"}},
+    ],
+)
+def test_a_printed_config_shows_no_secret(keys):
+    config = DataConfig(**keys, seed=77)
+    assert "SECRET" not in f"{config} {config!r}" and "seed=77" in str(config)
+    assert "SECRET" in str(config.to_dict())
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ({"cache_dir": "s3://me:SECRET@bucket/x"}, "cache_dir is a URL"),
+        ({"tokenizer_kwargs": "token=SECRET"}, "tokenizer_kwargs is not a mapping"),
+        ({"num_workers": 10**6}, "The limit is 1,024"),
+    ],
+)
+def test_a_value_that_cannot_work_is_refused_without_its_secret(keys, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        module(**keys)
+    assert "SECRET" not in str(raised.value)
+
+
 def test_validation_sets_that_are_all_null_replace_nothing():
     assert module(validation=4, validation_sets={"x": None}).report()["train"]["held_out"] == 4
 

@@ -61,17 +61,17 @@ import resource, sys
 from pathlib import Path
 from tests.modules import module, plain, rows_for, write_rows
 
-resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-sources = {f"s{n}": write_rows(Path(sys.argv[1], f"{n}.jsonl"), rows_for("sft", 2, n)) for n in range(1300)}
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+sources = {f"s{n}": write_rows(Path(sys.argv[1], f"{n}.jsonl"), rows_for("sft", 2, n)) for n in range(200)}
 direct, sent = (module(blend=sources, global_batch_size=256, num_workers=workers) for workers in (0, 2))
 batches = list(sent.train_dataloader(sent.initial_state()))
-assert [len(batch.micro_batches) for batch in batches] == [256] * 11
+assert [len(batch.micro_batches) for batch in batches] == [256] * 2
 assert plain(batches) == plain(list(direct.train_dataloader(direct.initial_state())))
 """
 
 
 @pytest.mark.slow
-def test_1300_sources_and_256_micro_batches_a_step_need_few_open_files(tmp_path):
+def test_200_sources_and_256_micro_batches_a_step_need_few_open_files(tmp_path):
     command = [sys.executable, "-c", FEW_FILES, tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

@@ -141,11 +141,18 @@ def test_no_row_changes_sides_when_the_file_grows_during_a_run(amount):
     assert module(60, validation=amount, last_batch="pad").restore(saved(state)) == state
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("by", ["row", "prompt"])
+def test_a_row_keeps_its_side_when_the_file_grows_many_times_over(by):
+    before = module(40, validation=4, hold_out_by=by)
+    after = module(400, validation=4, hold_out_by=by, on_change="continue")
+    held = held_out(after, after.restore(saved(before.initial_state())))
+    assert len(held) > 8 and {each for each in held if each.row < 40} == held_out(before)
+
+
 @pytest.mark.parametrize("rows, amount, held", [(40, 20, 20), (5, 0.01, 10)])
-def test_a_file_that_grows_many_times_over_does_not_lose_its_rows_to_the_hold_out(rows, amount, held):
-    before = module(rows, validation=amount, hold_out_by="row")
-    after = module(1000, validation=amount, hold_out_by="row", on_change="continue")
+def test_under_version_1_a_hold_out_by_row_shrinks_back(rows, amount, held):
+    before = module(rows, validation=amount, rules_version=1)
+    after = module(1000, validation=amount, on_change="continue")
     state = after.restore(saved(before.initial_state()))
     assert len(held_out(after, state)) == held
     assert {each for each in held_out(after, state) if each.row < rows} <= held_out(before)

@@ -21,12 +21,14 @@ def state_of(sizes, weights=None, *, batch_sizes=((0, 4),), last_batch="drop", e
         name: TrainingSource(size, (kept or {}).get(name, name), {"content": name, **(entries or {}).get(name, {})})
         for name, size in sizes.items()
     }
+    weights = weights or [(0, sizes)]
+    drawn = {name for _, by_name in weights for name, weight in by_name.items() if weight}
     return first_state(
         seed=SEED,
-        samples_per_epoch=keys.pop("samples_per_epoch", None),
+        samples_per_epoch=keys.pop("samples_per_epoch", None) or sum(sizes[name] for name in drawn),
         settings={"task": "sft", "shuffle": True, **keys},
         sources=sources,
-        weights=weights or [(0, sizes)],
+        weights=weights,
         batch_sizes=batch_sizes,
         last_batch=last_batch,
     )

@@ -46,6 +46,17 @@ def test_a_fixed_typo_repeats_only_its_row_and_the_messages_give_the_counts(rule
     assert [data.total_steps(epochs, state) for epochs in range(3)] == [0, 151, 301]
 
 
+def test_the_counts_leave_out_excluded_rows_and_give_the_size_of_a_new_source():
+    data = module(blend=blend(a=20))
+    state = data.skip(data.initial_state(), 2)
+    state = data.exclude(state, rest_of_epoch(data, state)[:5])
+    data, state = going_on(0, saved(state), blend=blend(a=23, b=7))
+    assert "3 rows are new, 0 are gone, and 0 of those had been trained on" in state.changes[1]
+    assert state.changes[1].endswith("8 drawn and 10 to come in this pass")
+    assert state.changes[2] == "source b was added, with 7 samples"
+    assert len(rest_of_epoch(data, state)) == 17
+
+
 def test_moving_rows_changes_nothing_in_the_pass():
     rows = rows_for("sft", 40)
     data, (_, stored) = module(rows), halfway(rows)

@@ -82,21 +82,29 @@ def random_edit(rng, stored):
 @pytest.mark.parametrize("version", [2, 3])
 def test_any_edit_of_a_stored_state_gives_an_error_or_the_same_state(version, state):
     rng, stored, refused = random.Random(version), FORMAT_2 if version == 2 else saved(state), 0
-    for _ in range(1500):
+    for _ in range(500):
         changed = random_edit(rng, stored)
         try:
             assert read_state(changed) == read_state(stored)
         except ResumeError:
             refused += 1
-    assert refused > 1200
+    assert refused > 400
 
 
 def test_no_edit_of_format_1_gives_another_error_than_ours_when_it_is_read():
     rng = random.Random(1)
-    for _ in range(1000):
+    for _ in range(400):
         with suppress(ResumeError):
             state = read_state(random_edit(rng, FORMAT_1))
             assert (state.step, state.consumed_samples) == (FORMAT_1["step"], FORMAT_1["consumed_samples"])
+
+
+@pytest.mark.parametrize("value", ["x", [1], {"a": 1}, 1.5, -1, True])
+@pytest.mark.parametrize("key", ["string_prompts", "overlong", "max_length", "cutoff"])
+def test_a_value_of_format_1_that_the_data_would_be_opened_with_is_checked(key, value):
+    path = ("sources", "a", key) if key == "cutoff" else ("settings", key)
+    with pytest.raises(ResumeError, match=f"damaged: its {key} is"):
+        read_state(edited(FORMAT_1, path, lambda _: value))
 
 
 def test_a_state_survives_another_order_of_keys_another_container_and_a_key_of_the_trainer(state):

@@ -49,6 +49,8 @@ def test_unset_keys_follow_the_rules_the_saved_run_and_the_model(given, facts, s
     [
         {"validation": 0.2},
         {"train_on": "all"},
+        {"train_on": "all", "task": "dpo"},
+        {"train_on": "all", "task": "ppo"},
         {"blend": {**blend(a=9), "b": {**blend(b=9)["b"], "train_on": "all"}}},
         {"train": torch.utils.data.TensorDataset(torch.arange(14)), "validation": 2},
     ],
