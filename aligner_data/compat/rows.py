@@ -4,26 +4,26 @@ That reading gives the row's content hash. It is also trained on if the row cann
 refuses the translated row.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import BadRow, ConfigError, Dropped
+from aligner_data.reading.records.chat.flags import flagged_turn
 from aligner_data.reading.records.chat.messages import Turn, read_turn
-from aligner_data.reading.records.conversations import ConversationReader
 from aligner_data.reading.records.example import Chat, Example, Plain, Tokens
 from aligner_data.reading.records.hashes import Parts, ids_as_text, stable_hash, to_json
-from aligner_data.reading.records.rows import RowReader
-from aligner_data.reading.records.rules import Findings, Rules
+from aligner_data.reading.records.rows import Row, RowReader
+from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.schemas.binding import Binding
 from aligner_data.reading.records.source import Source
-from aligner_data.reading.records.translate import Translator, template_kwargs
-from aligner_data.reading.records.vendors.interface import Fields
+from aligner_data.reading.records.translate import translate, with_chats
+from aligner_data.reading.records.values import Fields, without
 
 
 @dataclass(slots=True)
@@ -32,71 +32,32 @@ class _StoredExample(Example):
     untranslated: Callable[[], Example] | None = None
 
 
-class _Untranslated(ConversationReader):
-    def __init__(self, rules: Rules) -> None:
-        super().__init__(rules)
-        self.translators = ()
-
-
-class _AsWritten(_Untranslated):
-    """Of all loss flags, it follows only a message's weight."""
-
-    def turn(self, fields: Fields, where: str, found: Findings, *, only_reasoning: bool = False) -> Turn:
-        return read_turn(fields, where, found)
-
-
-class _WatchingReasoning(ConversationReader):
-    """Notices reasoning that is switched off before a reply that is not."""
-
-    trains_flagged_reasoning = follows_flagged_reasoning = False
-
-    def turn(self, fields: Fields, where: str, found: Findings, *, only_reasoning: bool = False) -> Turn:
-        turn = super().turn(fields, where, found, only_reasoning=only_reasoning)
-        is_reply = turn.message["role"] == "assistant"
-        self.trains_flagged_reasoning |= self.follows_flagged_reasoning and is_reply and turn.trained
-        self.follows_flagged_reasoning = only_reasoning and not turn.trained
-        return turn
-
-
-class _LenientTranslator(Translator):
-    def history(self, value: Any, found: Findings) -> Any:
-        """A plain prompt leaves out its history unread."""
-        with suppress(BadRow):
-            return super().history(value, found)
-        return value
-
-
 class _Reader(RowReader):
-    def example(self, fields: Fields, row: Mapping[str, Any], binding: Binding) -> Example:
-        as_written = example = None
+    def example(self, fields: Fields, row: Row, binding: Binding) -> Example:
+        found, as_written, example = Findings(self.rules), None, None
         with suppress(BadRow, Dropped, ConfigError):
-            as_written = None if binding.vendor else self._built(_AsWritten, fields, row, binding)
-        found, translator = Findings(self.rules), copy(self.translator)
-        translator.conversations = watcher = _WatchingReasoning(self.rules)
+            as_written = None if binding.vendor else self._untranslated(read_turn, fields, row, binding)
         try:
-            example = self.build(translator.translate(fields, row, binding, found), row, binding, found)
+            example = self.build(translate(fields, row, binding, found), row, binding, found)
         except (BadRow, ConfigError):
             if not as_written:
                 raise
-        untranslated = partial(self._built, _Untranslated, fields, row, binding)
-        if example is None or (as_written and watcher.trains_flagged_reasoning):
-            found = Findings(self.rules, template_kwargs=template_kwargs(row, binding.settings, self.rules))
-            example = untranslated()
+        untranslated = partial(self._untranslated, flagged_turn, fields, row, binding)
+        if example is None or (as_written and found.trains_flagged_reasoning):
+            found, example = Findings(self.rules), untranslated()
         hashed = as_written or copy(example)
         stored = _StoredExample(example.sides, example.extras, hashed=hashed)
-        stored.untranslated = untranslated if as_written and not (self.label or self.defaults) else None
+        stored.untranslated = untranslated if as_written and not (self.needs.label or self.defaults) else None
         hashed.values = self.finish(stored, fields, row, binding, found).values
         return stored
 
-    @cached_property
-    def _lenient(self) -> Translator:
-        return _LenientTranslator(self.rules, cells_are_strings=self.translator.cells_are_strings)
-
-    def _built(
-        self, kind: type[ConversationReader], fields: Fields, row: Mapping[str, Any], binding: Binding
-    ) -> Example:
-        found, self._lenient.conversations = Findings(self.rules), kind(self.rules)
-        return self.build(self._lenient.with_chats(fields, binding, found), row, binding, found)
+    def _untranslated(self, turn_of: Callable[..., Turn], fields: Fields, row: Row, binding: Binding) -> Example:
+        found = Findings(self.rules)
+        read = partial(with_chats, binding=binding, found=found, turns_of=lambda *entry: [turn_of(*entry)])
+        usual = fields | read(without(fields, "history"))
+        with suppress(BadRow):  # a plain prompt leaves out its history unread
+            usual |= read({"history": fields["history"]}) if "history" in fields else {}
+        return self.build(usual, row, binding, found)
 
 
 class Version1Source(Source):

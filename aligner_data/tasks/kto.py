@@ -25,7 +25,8 @@ class Kto(Task):
     also_serves = ("bco", "unpaired")
     needs = Needs(
         task=name,
-        takes="judged_reply",
+        takes="reply",
+        label="judgement",
         detected=("messages", "sharegpt", "alpaca", "prompt_completion"),
         nearest="prompt_completion",
     )

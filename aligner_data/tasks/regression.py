@@ -20,7 +20,8 @@ class Regression(Task):
     also_serves = ("regression_rm", "steerlm", "scores")
     needs = Needs(
         task=name,
-        takes="scored_text",
+        takes="reply",
+        label="scores",
         detected=("messages", "sharegpt", "alpaca", "prompt_completion", "text", "tokens"),
         nearest="text",
     )

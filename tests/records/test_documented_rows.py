@@ -5,8 +5,8 @@ from pathlib import Path
 
 from aligner_data.errors import BadRow, DataError
 from aligner_data.reading.records.schemas.columns import SCHEMAS
+from aligner_data.reading.records.schemas.vendors import VENDOR_SCHEMAS
 from aligner_data.reading.records.source import Source
-from aligner_data.reading.records.vendors import VENDOR_SCHEMAS
 from aligner_data.tasks import TASKS
 
 PAGE = Path(__file__).parents[2] / "docs" / "data-formats.md"

@@ -74,6 +74,7 @@ def test_text_without_loss_leaves_the_calls_beside_it_trained():
         (assistant("a", train_detail="first word"), "train_detail"),
         (assistant("abc", train_detail=[span(0, 0, False)]), "train_detail"),
         (assistant("a", mask=0), "mask"),
+        (assistant("a", is_masked=True), "is_masked"),
         (assistant("a", excludeFromLoss=True), "excludeFromLoss"),
         (assistant([text("a", sample_weight=2)]), "sample_weight"),
         (assistant("a", label="quality:0,toxicity:4"), "label"),
@@ -92,7 +93,8 @@ def test_a_flag_that_cannot_be_followed_is_refused_unless_it_is_ignored_or_there
 
 
 def test_a_flag_asks_for_loss_on_a_user_turn_but_a_default_weight_does_not():
-    assert side_of({"messages": [user("q") | {"train": True}, assistant("a")]}).asks_loss_on_prompt
+    for flag in ({"train": True}, {"train_detail": [span(0, 0, True)]}):
+        assert side_of({"messages": [user("q") | flag, assistant("a")]}).asks_loss_on_prompt
     torchtunes = {"masked": False, "eot": True, "ipython": False, "weight": 1}
     example = example_of({"messages": [user("q") | torchtunes, assistant("a", **torchtunes)]})
     assert (example.notes, example.sides[0].asks_loss_on_prompt) == ((), False)

@@ -6,7 +6,7 @@ import pytest
 
 from aligner_data.errors import BadRow
 from aligner_data.reading.records.example import Chat
-from tests.records.reading import assistant, call, side_of, system, user
+from tests.records.reading import assistant, call, example_of, side_of, system, user
 
 CHAT = [user("hi"), assistant("yo")]
 CALL = call("f", {"city": "Oslo", "zip": None})
@@ -136,3 +136,17 @@ def test_a_system_prompt_given_twice_counts_once_or_must_agree():
 def test_a_malformed_message_is_named(message, problem):
     with pytest.raises(BadRow, match=problem):
         side_of({"messages": [*CHAT, message]})
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("reply", [assistant("yo"), assistant("<think>"), assistant("", reasoning_content="hm")])
+@pytest.mark.parametrize("tools", [[], [{"type": "function", "function": TOOL}]])
+def test_a_chat_in_the_usual_form_is_read_as_if_it_took_every_step(version, reply, tools):
+    calls = [call("f", ARGUMENTS) | {"id": "a"}, CALL]
+    results = [{"role": "tool", "content": "2", "name": ""}, {"role": "tool", "content": "1", "tool_call_id": "a"}]
+    messages = [{"role": "developer", "content": "d"}, user("q"), assistant(None, tool_calls=calls), *results, reply]
+    unusual = [message | {"weight": 1} for message in messages]
+    usual, other = (
+        example_of({"messages": each, "tools": tools, "id": 1}, rules_version=version) for each in (messages, unusual)
+    )
+    assert (usual.sides, usual.notes, usual.extras) == (other.sides, other.notes, other.extras)

@@ -91,7 +91,8 @@ def test_any_other_cell_is_text(text):
 
 
 def test_a_conversation_that_the_prompt_asks_for_stays_the_replys_text():
-    assert side_of({"question": "Write a chat.", "answer": json.dumps(CHAT)}).messages[1] == assistant(json.dumps(CHAT))
+    for column in ("question", "instruction"):
+        assert side_of({column: "Write a chat.", "answer": json.dumps(CHAT)}).messages[1] == assistant(json.dumps(CHAT))
 
 
 def test_a_prompt_is_taken_off_the_sides_only_if_both_repeat_it_as_whole_words():
@@ -104,6 +105,12 @@ def test_a_prompt_is_taken_off_the_sides_only_if_both_repeat_it_as_whole_words()
     assert replies("Hi there", "Hi!") == [" there", "!"]
     for sides in (["Hi there", "History"], ["Hi there", "No"], ["Hi there", "Hi"]):
         assert replies(*sides) == sides
+
+
+def test_a_transcript_that_stays_plain_is_taken_off_the_sides_that_repeat_it():
+    prompt = "\n\nHuman: hi\n\nAssistant:"
+    row = {"prompt": prompt, "chosen": f"{prompt} a", "rejected": f"{prompt} b"}
+    assert example_of(row, "dpo", model=BASE_MODEL).sides == (Plain(prompt, " a"), Plain(prompt, " b"))
 
 
 def test_a_completion_goes_on_in_the_turn_that_its_prompt_began():
@@ -191,6 +198,14 @@ def test_results_stand_in_the_order_of_their_calls_and_share_their_ids(keys, ids
         zip("0123", own_ids, strict=True)
     )
     assert (len(set(own_ids)), chat.weightless) == (4, {4})
+
+
+@pytest.mark.parametrize("key", ["call_id", "tool_use_id", "id", "tool_name"])
+def test_a_result_may_name_its_call_under_another_key(key):
+    results = [{"role": "tool", "content": name, key: name} for name in "ba"]
+    row = {"messages": [user("q"), assistant("", tool_calls=[call(n, {}) | {"id": n} for n in "ab"]), *results]}
+    for version, order in ((2, ["a", "b"]), (1, ["b", "a"])):
+        assert [each["content"] for each in side_of(row, rules_version=version).messages[2:]] == order
 
 
 def test_a_result_that_answers_no_call_is_kept_after_the_others():

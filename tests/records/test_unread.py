@@ -12,6 +12,7 @@ from tests.records.reading import assistant, example_of, refusal_of, side_of, sy
 
 CHAT = [user("hi"), assistant("yo")]
 QUESTION, MESSAGES, DOCUMENT = {"question": "hi", "answer": "yo"}, {"messages": CHAT}, {"text": "t"}
+SHAREGPT = {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]}
 IDS = {"input_ids": [5, 6, 7, 8]}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 PASSAGE = "The boat is red."
@@ -27,7 +28,7 @@ PASSAGE = "The boat is red."
         ("reasoning_content", "Hm.", [CHAT[0], assistant("yo", reasoning_content="Hm.")], None),
     ],
 )
-@pytest.mark.parametrize("row", [QUESTION, MESSAGES])
+@pytest.mark.parametrize("row", [QUESTION, MESSAGES, MESSAGES | {"tools": "[]"}])
 def test_a_column_whose_meaning_is_plain_is_read(row, column, value, messages, tools):
     example = example_of(row | {column: value})
     assert (example.sides[0].messages, example.sides[0].tools, example.unused_columns) == (messages, tools, ())
@@ -56,6 +57,8 @@ def test_a_column_whose_meaning_is_plain_is_read(row, column, value, messages, t
         (IDS, {"target_mask": [0, 0, 1, 1]}, "data.transform"),
         (IDS | {"loss_mask": [0, 1, 0, 1]}, {"position_ids": [0, 1, 0, 1]}, "packs several"),
         (IDS, {"cu_seqlens": [0, 2, 4]}, "packs several"),
+        (IDS, {"document_ids": [0, 0, 1, 1]}, "packs several"),
+        (QUESTION, {"rationale": ["Look up.", "Say it."]}, "data.columns.reasoning"),
     ],
 )
 def test_a_column_that_the_model_may_need_stops_the_run_unless_it_is_ignored(row, columns, key):
@@ -80,11 +83,33 @@ def test_a_column_that_the_model_may_need_stops_the_run_unless_it_is_ignored(row
         DOCUMENT | {"article": PASSAGE, "reasoning": PASSAGE, "label": 0, "role": "engineer", "author": "human"},
         IDS | {"position_ids": [0, 1, 2, 3], "label": 0, "loss": 1.5, "response_id": 7, "seq_lens": [4]},
         IDS | {"position_ids": [1, 1, 0, 1], "attention_mask": [0, 0, 1, 1]},
-        IDS | {"position_ids": [0, 1, 2, 0]},
+        IDS | {"position_ids": [0, 1, 2, 0], "segment_ids": [1, 1, 1, 0], "cu_seqlens": [0, 4], "prompt_id": 1},
+        DOCUMENT | {"system_message": "Be kind.", "choices": ["Owl", "Cod"], "enable_thinking": "maybe"},
+        MESSAGES | {"sys_prompt": {"version": 2}},
     ],
 )
 def test_a_harmless_look_alike_is_metadata(row):
     assert refusal_of([row]) is None
+
+
+def test_a_system_prompt_is_read_beside_written_out_messages_and_if_a_reply_quotes_it():
+    assert side_of({"text": json.dumps(CHAT), "system": "s"}).messages == [system("s"), *CHAT]
+    assert side_of(MESSAGES | {"system_message": "yo"}).messages == [system("yo"), *CHAT]
+
+
+def test_a_passage_is_metadata_beside_sides_that_are_whole_conversations():
+    sides = {"chosen": CHAT, "rejected": [CHAT[0], assistant("no")], "context": PASSAGE}
+    assert refusal_of([sides], "dpo") is None
+    assert "columns.passage" in refusal_of([sides | {"question": "hi", "chosen": "a", "rejected": "b"}], "dpo")
+
+
+def test_lettered_columns_of_numbers_are_choices():
+    assert '"A", "B", "C" holds choices' in refusal_of([QUESTION | {"A": 3, "B": 4, "C": 5}])
+
+
+def test_reasoning_may_be_a_list_of_steps():
+    chat = side_of(QUESTION | {"steps": ["a", "b"]}, columns={"reasoning": "steps"})
+    assert chat.messages[1] == assistant("yo", reasoning_content="a\n\nb")
 
 
 def test_most_of_the_rows_that_fill_a_column_decide():
@@ -97,6 +122,7 @@ def test_most_of_the_rows_that_fill_a_column_decide():
     "columns",
     [
         {"choices": ["Owl", "Cod"]},
+        {"choices": ["Owl", "Cod", None]},
         {"choices": '["Owl", "Cod"]'},
         {"choices": {"text": ["Owl", "Cod"], "label": ["A", "B"]}},
         {"options": {"A": "Owl", "B": "Cod"}},
@@ -105,7 +131,7 @@ def test_most_of_the_rows_that_fill_a_column_decide():
         {"A": "Owl", "B": "Cod", "C": ""},
     ],
 )
-@pytest.mark.parametrize("row", [QUESTION, MESSAGES])
+@pytest.mark.parametrize("row", [QUESTION, MESSAGES, SHAREGPT])
 def test_the_transform_that_a_refusal_prints_writes_the_choices_into_the_prompt(row, columns):
     module = {}
     exec(re.search(r"(?s)my_data\.py:\n(.*return row\n)", refusal_of([row | columns]))[1], module)
@@ -120,6 +146,7 @@ def test_the_transform_that_a_refusal_prints_writes_the_choices_into_the_prompt(
         ([("a", 1), ("b", 0)], True),
         ([("a", 1), ("a", 0), ("a", 1), ("a", 0)], True),
         ([("a", 1), ("b", 0), ("a", 1), ("c", 0)], True),
+        ([("a", 1), ("a", 1), ("a", 1), ("b", 0)], True),
         ([("a", 1), ("b", 0), ("a", 1), ("b", 0)], False),
         ([("a", 1), ("b", 0), ("c", 2)], False),
     ],
@@ -153,7 +180,7 @@ def opened(rows, **keys):
 def test_a_false_label_far_down_stops_a_cold_and_a_warm_start():
     rows = [{"question": "q", "answer": str(number), "label": number < 3000} for number in range(3001)]
     for _ in range(2):
-        with pytest.raises(DataError, match='In 1 rows the column "label"'):
+        with pytest.raises(DataError, match='"label" has a false label in 1 of'):
             opened(rows)
 
 

@@ -149,6 +149,31 @@ def test_a_channel_or_recipient_of_another_kind_is_only_counted():
     assert (example.sides[0].messages[1], len(example.notes)) == (assistant("a"), 2)
 
 
+def test_a_channel_of_another_kind_among_harmonys_makes_the_row_bad():
+    row = {"messages": [user("q"), assistant("80%", channel="confidence"), assistant("a", channel="final")]}
+    with pytest.raises(BadRow, match=r'the channel "confidence".*rules_version=1'):
+        example_of(row)
+    assert len(side_of(row, rules_version=1).messages) == 3
+
+
+def test_analysis_beside_calls_is_their_reasoning():
+    chat = side_of({"messages": [user("q"), assistant("hm", channel="analysis", tool_calls=[call("f", {})])]})
+    assert chat.messages[1] == assistant("", reasoning_content="hm", tool_calls=[call("f", {})])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user("q"), assistant("", function_calls="{}")]},
+        {"prompt": json.dumps([system("a"), user("q")]), "completion": "a", "system": "b"},
+    ],
+)
+def test_a_row_that_is_bad_only_once_it_is_translated_names_the_way_for_a_saved_run(row):
+    with pytest.raises(BadRow, match=r"rules_version=1\.$"):
+        example_of(row, string_prompts="chat")
+    assert example_of(row, string_prompts="chat", rules_version=1)
+
+
 def test_words_beside_a_tools_result_stay_the_users():
     blocks = [{"type": "tool_result", "tool_use_id": "c", "is_error": True}, {"type": "text", "text": "again"}]
     example = example_of({"messages": [user(blocks), assistant([{"type": "redacted_thinking"}, {"text": "a"}])]})

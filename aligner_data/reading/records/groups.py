@@ -2,36 +2,32 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from aligner_data.errors import BadRow, Dropped, show
+from aligner_data.errors import BadRow, show
 from aligner_data.reading.records.example import Example
-from aligner_data.reading.records.hashes import prompt_hash
+from aligner_data.reading.records.hashes import Parts, prompt_hash
 from aligner_data.reading.records.lookup import value_at
 from aligner_data.reading.records.values import is_null
 
 _DECIMAL = re.compile(r"-?\d{1,15}\.\d+")
 
 
-def assign_group(
-    rows: Sequence[Mapping[str, Any] | None], parts: Sequence[Example | Dropped], hold_out_by: str
-) -> None:
-    """Gives each example its `group`, and checks that one side of the hold-out can take them all."""
-    groups: set[Any] = set()
-    for row, part in zip(rows, parts, strict=True):
-        if isinstance(part, Example) and hold_out_by == "prompt":
-            groups.add(prompt_hash([part]))
-        elif isinstance(part, Example):
-            part.group = _spelling(value_at(hold_out_by, row))
-            if not part.group:
-                raise BadRow(
-                    f"the row has no value for {show(hold_out_by)}, which data.hold_out_by names. "
-                    f"Its columns, after any transform, are {show(list(row or ()))}."
-                )
-            groups.add(part.group)
-    if len(groups) > 1:
+def group_of(row: Mapping[str, Any], column: str) -> str:
+    """The row's value in the column, which it must have."""
+    if not (group := _spelling(value_at(column, row))):
+        raise BadRow(
+            f"the row has no value for {show(column)}, which data.hold_out_by names. "
+            f"Its columns, after any transform, are {show(list(row))}."
+        )
+    return group
+
+
+def check_one_group(parts: Parts, hold_out_by: str) -> None:
+    """Raises `BadRow` unless one side of the hold-out can take all parts of a row."""
+    if len({part.group or prompt_hash([part]) for part in parts if isinstance(part, Example)}) > 1:
         raise BadRow(
             f"the transform's records differ in {show(hold_out_by)}, which data.hold_out_by names, but all parts of a "
             "row go to one side. Name a column that they share, or make them rows of their own."

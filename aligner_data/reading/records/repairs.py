@@ -1,17 +1,20 @@
-"""The row rules that act on a built example: on its tools, their results, and replies that were cut short."""
+"""The row rules that act on a built side: on its tools, their results, and replies that were cut short."""
 
 import re
+from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from aligner_data.errors import Dropped
 from aligner_data.reading.records import notes
-from aligner_data.reading.records.chat.joining import without_loss_on
+from aligner_data.reading.records.chat.joining import spliced
 from aligner_data.reading.records.chat.keys import SYSTEM_ROLES
-from aligner_data.reading.records.chat.results import with_paired_results
 from aligner_data.reading.records.example import Chat, Plain, Side
 from aligner_data.reading.records.rules import Findings
 
 _TOOL_LIST = re.compile(r"""<tools>\s*[\[{]|["'](parameters|input_schema)["']\s*:""")
+# Both come first, because some files give all their calls one id.
+_KEYS_TO_PAIR_BY = (("tool_call_id", "name"), ("tool_call_id",), ("name",), ())
 
 
 def is_cut_short(reply: str) -> bool:
@@ -38,7 +41,7 @@ def repaired(side: Side, found: Findings, imitated: str | None) -> Side:
     if not found.rules.act:
         return side
     if has_calls:
-        side = with_paired_results(side)
+        side = _with_paired_results(side)
     if side.tools and _spells_out_tools(side):
         side = replace(side, tools=None)
     return _without_cut_replies(side, imitated) if may_be_cut and imitated else side
@@ -46,11 +49,11 @@ def repaired(side: Side, found: Findings, imitated: str | None) -> Side:
 
 def _without_cut_replies(chat: Chat, imitated: str) -> Chat:
     replies = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    trained = [index for index in replies[-1 if imitated == "last" else 0 :] if index not in chat.untrained]
-    cut = [index for index in trained if is_cut_short(chat.messages[index]["content"])]
-    if cut and chat.is_blank_at({*trained} - {*cut}):
+    trained = {*replies[-1 if imitated == "last" else 0 :]} - chat.untrained
+    cut = {index for index in trained if is_cut_short(chat.messages[index]["content"])}
+    if cut and chat.is_blank_at(trained - cut):
         raise Dropped("cut_short")
-    return without_loss_on(cut, chat) if cut else chat
+    return replace(chat, untrained=chat.untrained | cut, weightless=chat.weightless | cut)
 
 
 def _describes_its_calls(chat: Chat) -> bool:
@@ -63,8 +66,44 @@ def _describes_its_calls(chat: Chat) -> bool:
 
 
 def _spells_out_tools(chat: Chat) -> bool:
-    if chat.messages[0]["role"] not in SYSTEM_ROLES:
-        return False
-    system, tools = chat.messages[0]["content"], chat.tools or ()
-    names = (tool["function"]["name"] if "function" in tool else str(tool.get("type")) for tool in tools)
-    return all(name in system for name in names) and bool(_TOOL_LIST.search(system))
+    role, text = chat.messages[0]["role"], chat.messages[0]["content"]
+    names = (tool["function"]["name"] if "function" in tool else str(tool.get("type")) for tool in chat.tools or ())
+    return role in SYSTEM_ROLES and all(name in text for name in names) and bool(_TOOL_LIST.search(text))
+
+
+def _with_paired_results(chat: Chat) -> Chat:
+    """Puts each run of results in the order of its calls. Most templates pair the two by place, and some by id."""
+    messages, order = chat.messages, list(range(len(chat.messages)))
+    kinds = "".join("c" if "tool_calls" in each else "r" if each["role"] == "tool" else " " for each in messages)
+    for run in re.finditer("(?<!c)(c+)(r+)", kinds):
+        calls = {  # by an id that can be made up for each: nine letters and digits, which Mistral's templates demand
+            f"c{index:04d}{number:04d}": call
+            for index in range(*run.span(1))
+            for number, call in enumerate(messages[index]["tool_calls"])
+        }
+        order[run.start(2) : run.end(2)] = _pair(calls, {index: messages[index] for index in range(*run.span(2))})
+    return chat if order == sorted(order) else spliced((chat, order))
+
+
+def _pair(calls: dict[str, dict[str, Any]], results: dict[int, dict[str, Any]]) -> list[int]:
+    """The results' indices in the order of their calls. Each result and its call get an id that they alone share."""
+    ids = [call.get("id") for call in calls.values()]
+    are_distinct = len(ids) == 1 or len({*ids} - {None}) == len(ids)
+    if are_distinct and ids == [result.get("tool_call_id") for result in results.values()]:
+        return list(results)
+    result_of, free, uses = {}, dict(results), Counter(ids)
+    for keys in _KEYS_TO_PAIR_BY:
+        waiting: dict[tuple[Any, ...], list[str]] = {}
+        for made_up, call in reversed(calls.items()):
+            known = {"tool_call_id": call.get("id"), "name": call["function"]["name"]}
+            if made_up not in result_of and all(known[key] for key in keys):
+                waiting.setdefault(tuple(known[key] for key in keys), []).append(made_up)
+        for index, result in list(free.items()):
+            if matches := waiting.get(tuple(result.get(key) for key in keys)):
+                result_of[made_up := matches.pop()] = index
+                call, given = calls[made_up], free.pop(index).get("tool_call_id")
+                if "id" not in call or uses[call["id"]] > 1:
+                    uses[given] += 1
+                    call["id"] = given if given and uses[given] == 1 else made_up
+                result["tool_call_id"] = call["id"]
+    return [result_of[made_up] for made_up in calls if made_up in result_of] + list(free)

@@ -3,11 +3,13 @@
 A rule finds something in a row, and then acts or, under rules version 1, does not.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, setting
+from aligner_data.reading.records.needs import Needs
 
 if TYPE_CHECKING:
     from aligner_data.images.image import Image, ImageReader
@@ -24,40 +26,48 @@ class ModelFormat(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    """How one source's rows are read for one task."""
+    """How one file's rows are read for one task."""
 
     act: bool  # false under rules version 1
+    needs: Needs
     ignore: frozenset[str]  # the columns and message keys that are only metadata, in lower case
-    has_loss: bool  # some tokens carry loss, so loss flags matter
     model: ModelFormat
+    string_prompts: str | None
+    cells_are_strings: bool  # the file is a table, in which a list is JSON and a missing value is empty
     images: "ImageReader | str | None" = None  # or why they cannot be read, or None until a row has one
     image_folder: Path | None = None
 
     def refuse(self, problem: str, *keys: str) -> None:
         """Makes the row bad if the rules act. `keys` are those that the user could declare to be metadata."""
         if self.act:
-            raise BadRow(" ".join(filter(None, [problem, keys and self.how_to_ignore(*keys), FOR_SAVED_RUNS])))
+            raise BadRow(f"{problem}{how_to_ignore(keys, self.ignore)} {FOR_SAVED_RUNS}")
 
     def refuse_flag(self, problem: str, *keys: str) -> None:
-        """Like `refuse`, for a problem that concerns only the loss."""
-        if self.has_loss:
+        """Like `refuse`, for a problem that matters only if some tokens carry loss."""
+        if self.needs.takes != "prompt" and self.needs.label != "scores":
             self.refuse(problem, *keys)
 
-    def how_to_ignore(self, *keys: str) -> str:
-        """A sentence of advice, which keeps what is ignored already."""
-        return f"If that is only metadata, set {setting('data.ignore', [*sorted(self.ignore), *keys])}."
+
+def how_to_ignore(keys: Iterable[str], ignored: Iterable[str]) -> str:
+    """A sentence of advice to add to a message, which keeps what is ignored already."""
+    return f" If that is only metadata, set {setting('data.ignore', [*sorted(ignored), *keys])}." if keys else ""
 
 
-@dataclass(slots=True)
 class Findings:
     """What one record says beyond its fields, collected while it is read."""
 
-    rules: Rules
     notes: tuple[str, ...] = ()
     tools: tuple[Any, ...] = ()  # those that stand inside a message
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
     asks_loss_on_prompt: bool = False
+    has_vendors_messages: bool = False
+    has_written_out_messages: bool = False
+    trains_flagged_reasoning: bool = False  # reasoning that was switched off has joined a reply that was not
+    channels: frozenset[str] = frozenset()  # those of its replies
     read_columns: tuple[str, ...] = ()  # those that were read although the schema has no field for them
     joined_parts: tuple[list[str], ...] = ()  # the texts of each content whose parts got line breaks between them
     images: list["Image"] | None = None  # the distinct ones, if the row has a place for any
-    votes: dict[str, int] = field(default_factory=dict)
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.template_kwargs: dict[str, Any] = {}
+        self.votes: dict[str, int] = {}

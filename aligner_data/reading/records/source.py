@@ -12,7 +12,7 @@ from aligner_data.reading.files.reader import Record, RecordReader
 from aligner_data.reading.records import hashes
 from aligner_data.reading.records.chat.tools import read_tools
 from aligner_data.reading.records.example import Example
-from aligner_data.reading.records.groups import assign_group
+from aligner_data.reading.records.groups import check_one_group
 from aligner_data.reading.records.lookup import folded, with_paths
 from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.prepared import PREPARED, read_prepared
@@ -20,16 +20,16 @@ from aligner_data.reading.records.rows import Defaults, RowReader
 from aligner_data.reading.records.rules import ModelFormat, Rules
 from aligner_data.reading.records.schemas.columns import COLUMN_NAMES, HEADER_NAMES, SCHEMAS
 from aligner_data.reading.records.schemas.detection import FileSchema
+from aligner_data.reading.records.schemas.vendors import VENDOR_SCHEMAS
 from aligner_data.reading.records.transforms import transformed
-from aligner_data.reading.records.translate import usual_tools
 from aligner_data.reading.records.values import as_list, check_json_in_strings, is_empty
-from aligner_data.reading.records.vendors import VENDOR_SCHEMAS
+from aligner_data.reading.records.vendors import usual_tools
 
 if TYPE_CHECKING:
     from aligner_data.images.image import Image, ImageReader
 
 # Part of every cache key. Raise it with any change that can alter an example, a note or a drop.
-_VERSION = 3
+_VERSION = 4
 _ROWS_TO_TRANSFORM_AGAIN = 16
 _NOT_PURE = (
     "A transform runs more than once on a row, and in several processes, so it must not be random or remember the rows "
@@ -96,13 +96,11 @@ class Source(RecordReader):
         rows = self._rows(record)
         reader = self._readers.get((record.file, needs.task)) or self._reader_of_usable_file(record.file, needs)
         try:
-            if len(rows) > 1:
-                return self._parts(rows, reader)
-            parts = reader.examples(rows[0] or {})
+            parts = reader.examples(rows[0] or {}) if len(rows) == 1 else _parts(rows, reader)
         except (ConfigError, DataError) as error:
             raise type(error)(f"{self.where(record.file, record.line)}: {error}") from None
-        if self.hold_out_by is not None:
-            assign_group(rows * len(parts), parts, self.hold_out_by)
+        if self.hold_out_by is not None and len(parts) > 1:
+            check_one_group(parts, self.hold_out_by)
         return parts
 
     def read_images(self) -> None:
@@ -163,24 +161,6 @@ class Source(RecordReader):
         reader = self._readers.get((file, needs.task)) or self._detect(file, needs)
         return reader.schema.summary() if reader else None
 
-    def _parts(self, rows: list[Mapping[str, Any] | None], reader: RowReader) -> list[Example | Dropped]:
-        """The parts of a row of which the transform made several records."""
-        parts: list[Example | Dropped] = []
-        origins: list[Mapping[str, Any] | None] = []
-        reasons: list[Dropped] = []
-        for row in rows:
-            try:
-                parts += [Dropped("transform")] if row is None else reader.examples(row)
-            except Dropped as reason:
-                reasons.append(reason.with_traceback(None))
-                parts.append(reason)
-            origins += [row] * (len(parts) - len(origins))
-        if all(isinstance(part, Dropped) for part in parts):
-            raise reasons[0]
-        if self.hold_out_by is not None:
-            assign_group(origins, parts, self.hold_out_by)
-        return parts
-
     def _rows(self, record: Record) -> list[Mapping[str, Any] | None]:
         """The record's values after the transform, with a column for each dotted name."""
         row = record.value
@@ -208,27 +188,22 @@ class Source(RecordReader):
             rows = self._usable_rows(records, kept)
             if (first := next(rows, None)) is None:
                 return None
-            schema = FileSchema(
-                chain([first], rows), needs=needs, schema=self.schema, columns=self.columns, ignore=self.ignore
-            )
+            schema = FileSchema(chain([first], rows), needs, self.schema, self.columns, self.ignore)
         if kept and next(self._usable_rows(iter(kept), []), None) is None:
             raise ConfigError(f"{first[0]}: the transform kept this row once, and then dropped it. {_NOT_PURE}")
-        has_loss = needs.takes not in ("prompt", "scored_text")
-        reader = self._readers[file, needs.task] = self.row_reader(
-            schema,
-            needs,
-            Rules(
-                act=self.rules_version > 1,
-                ignore=self.ignore,
-                has_loss=has_loss,
-                model=self.model,
-                images=self._images,
-                image_folder=self.image_reader and self.folder_of_images(file),
-            ),
-            string_prompts=self.string_prompts,
+        choice = self.string_prompts or (None if self.rules_version > 1 else "auto")
+        rules = Rules(
+            act=self.rules_version > 1,
+            needs=needs,
+            ignore=self.ignore,
+            model=self.model,
+            string_prompts="plain" if choice == "auto" and not self.model.has_template else choice,
             cells_are_strings=self.cells_are_strings(file),
-            defaults=self._defaults,
+            images=self._images,
+            image_folder=self.image_reader and self.folder_of_images(file),
         )
+        group_column = None if self.hold_out_by == "prompt" else self.hold_out_by
+        reader = self._readers[file, needs.task] = self.row_reader(schema, rules, self._defaults, group_column)
         return reader
 
     def _usable_rows(self, records: Iterator[Record], kept: list[Record]) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -241,6 +216,19 @@ class Source(RecordReader):
             if self.transform and len(kept) < _ROWS_TO_TRANSFORM_AGAIN:
                 kept.append(record)
             yield from ((self.where(record.file, record.line), row) for row in rows if row is not None)
+
+
+def _parts(rows: list[Mapping[str, Any] | None], reader: RowReader) -> list[Example | Dropped]:
+    """The parts of a row of which the transform made several records."""
+    parts: list[Example | Dropped] = []
+    for row in rows:
+        try:
+            parts += [Dropped("transform")] if row is None else reader.examples(row)
+        except Dropped as reason:
+            parts.append(reason.with_traceback(None))
+    if all(isinstance(part, Dropped) for part in parts):
+        raise Dropped(next(str(part) for part, row in zip(parts, rows, strict=True) if row is not None))
+    return parts
 
 
 def _checked_columns(columns: Any) -> dict[str, str]:

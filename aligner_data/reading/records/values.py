@@ -8,14 +8,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
-import orjson
 
 from aligner_data.errors import BadRow, show
 from aligner_data.reading.files.limits import MAX_VALUES, TOO_DEEP, TOO_MANY_VALUES, check_row, has_more_values
 
+Fields = dict[str, Any]  # an object's entries that are not null, with their keys in lower case
+
+LISTS = (list, tuple, numpy.ndarray)
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _LONGEST_LITERAL = 2**20  # Python's parser takes up to a few hundred times a text's size
-_SIZED = (str, list, tuple, dict, numpy.ndarray)
+_SIZED = (str, dict, *LISTS)
 
 
 def is_null(value: Any) -> bool:
@@ -66,9 +68,31 @@ def as_object(value: Any, what: str) -> Mapping[str, Any]:
     return value
 
 
-def by_lower_case_keys(value: Mapping[str, Any]) -> dict[str, Any]:
+def as_fields(value: Any, what: str) -> Fields:
+    """The value as an object, without its nulls and with its keys in lower case."""
+    return by_lower_case_keys(as_object(value, what))
+
+
+def by_lower_case_keys(value: Mapping[str, Any]) -> Fields:
     """The object's entries that are not null, with their keys in lower case."""
     return {str(key).strip().lower(): item for key, item in value.items() if type(item) is str or not is_null(item)}
+
+
+def without(fields: Fields, *keys: str) -> Fields:
+    """The entries other than these."""
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
+def holds_a_list(value: Any) -> bool:
+    """Whether the value is a list, or looks like one that is written as JSON in a string."""
+    return isinstance(value, LISTS) or (isinstance(value, str) and value.lstrip()[:1] == "[")
+
+
+def holds_objects(value: Any) -> bool:
+    """Whether the value is a list that starts with an object, or looks like one that is written as JSON."""
+    if isinstance(value, str):
+        return re.match(r'\s*\[\s*\{\s*"', value) is not None
+    return isinstance(value, LISTS) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -92,6 +116,11 @@ def check_json_in_strings(value: Any) -> None:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             check_json_in_strings(item)
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that a table's cell spells out, or else the value."""
+    return (written_out(value) or value) if isinstance(value, str) else value
 
 
 def written_out(text: str) -> Any:
@@ -122,18 +151,10 @@ def parse_python(text: str) -> ast.expr:
         raise ValueError(str(error)) from None
 
 
-def parts_of(content: Any) -> list[dict[str, Any]]:
+def parts_of(content: Any) -> list[Fields]:
     """The parts of a content that is an object or a list of objects, with keys in lower case. Others have none."""
     if content is None or type(content) is str:
         return []
-    entries = content if isinstance(content, (list, tuple, numpy.ndarray)) else [content]
+    entries = content if isinstance(content, LISTS) else [content]
     is_parts = all(isinstance(entry, Mapping) for entry in entries)
     return [by_lower_case_keys(entry) for entry in entries] if is_parts else []
-
-
-def is_plain_json(value: Any) -> bool:
-    """Whether the value is made of JSON's types only. It answers False for the rare ones that orjson cannot keep."""
-    try:
-        return bool(orjson.loads(orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)) == value)
-    except (TypeError, ValueError):
-        return False

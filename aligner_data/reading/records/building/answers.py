@@ -18,7 +18,7 @@ _ANSWER_COLUMN = re.compile(
 )
 
 
-def without_answer(side: Side, extras: dict[str, Any], *, is_prompt_column: bool, rules: Rules) -> Side:
+def without_answer(side: Side, extras: dict[str, Any], is_prompt_column: bool, rules: Rules) -> Side:
     """The prompt alone. A reply at its end moves to the extras, unless it is only a beginning to go on from."""
     answer: Any = None
     if isinstance(side, Chat):

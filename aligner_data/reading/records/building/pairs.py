@@ -6,20 +6,13 @@ from typing import Any, NamedTuple
 
 from aligner_data.errors import BadRow
 from aligner_data.reading.records import notes
-from aligner_data.reading.records.building.prompts import (
-    StringPrompts,
-    as_turns,
-    continued,
-    holds_a_prompt,
-    read_prompt,
-    text_or_chat,
-    with_context,
-)
+from aligner_data.reading.records.building import prompts
 from aligner_data.reading.records.chat.joining import with_prompt_of
 from aligner_data.reading.records.chat.keys import PROMPT_ROLES
 from aligner_data.reading.records.chat.transcripts import read_transcript
 from aligner_data.reading.records.example import Chat, Plain
-from aligner_data.reading.records.rules import Findings
+from aligner_data.reading.records.rules import Findings, Rules
+from aligner_data.reading.records.values import Fields
 
 SIDES = ("chosen", "rejected")
 _UP_TO_THE_LAST_REPLY_TAG = re.compile(r".*\nAssistant:", re.DOTALL)
@@ -35,54 +28,52 @@ class Pair(NamedTuple):
     rejected: Chat | Plain
 
 
-def read_pair(
-    fields: dict[str, Any], strings_are_turns: bool, strings: StringPrompts, found: Findings, *, may_go_on: bool = True
-) -> Pair:
+def read_pair(fields: Fields, strings_are_turns: bool, found: Findings, *, may_go_on: bool = True) -> Pair:
     """The pair, whether its prompt has a column of its own or opens both sides."""
-    chosen, rejected = (_side(fields[name], name, strings) for name in SIDES)
-    prompt = read_prompt(fields, strings_are_turns)
-    if "prompt" in fields and "messages" in fields and not holds_a_prompt(chosen):
+    chosen, rejected = (_side(fields[name], name, found.rules) for name in SIDES)
+    prompt = prompts.read_prompt(fields, strings_are_turns)
+    if "prompt" in fields and "messages" in fields and not prompts.holds_a_prompt(chosen):
         raise BadRow("the pair has both a prompt and messages. Choose with data.columns.prompt=COLUMN.")
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, Chat):
         if prompt is not None:
             return _plain_pair(prompt, chosen, rejected)
-        if strings.choice == "chat":
+        if found.rules.string_prompts == "chat":
             raise BadRow(_NO_PROMPT)
         transcripts = [transcript for side in (chosen, rejected) if (transcript := read_transcript(side))]
         if len(transcripts) == 2:
             _split_chats(*transcripts)  # refuses two different prompts, though the text is to stay plain
         return _split_strings(chosen, rejected, found)
 
-    given = None if prompt is None else as_turns(prompt)
+    given = None if prompt is None else prompts.as_turns(prompt)
     if given and isinstance(chosen, Chat) and given.messages == chosen.messages:
         given = None  # the column is a copy of the chosen side
     chats = []
     for name, side in zip(SIDES, (chosen, rejected), strict=True):
         if given:
-            side = continued(
-                given, side, f"the {name} side", may_go_on=may_go_on and "prompt" in fields, rules=found.rules
-            )
-        elif isinstance(side, str) or not holds_a_prompt(side):
+            side = prompts.continued(given, side, f"the {name} side", found.rules, may_go_on and "prompt" in fields)
+        elif isinstance(side, str) or not prompts.holds_a_prompt(side):
             raise BadRow(_NO_PROMPT)
         if side.messages[-1]["role"] in PROMPT_ROLES:
             raise BadRow(f"the {name} side is missing its reply: it ends with a {side.messages[-1]['role']} message.")
-        chats.append(with_context(side, fields))
+        chats.append(prompts.with_context(side, fields))
     return _split_chats(*chats)
 
 
-def _side(value: Any, name: str, strings: StringPrompts) -> str | Chat:
-    side = text_or_chat(value, f"the {name} side")
+def _side(value: Any, name: str, rules: Rules) -> str | Chat:
+    side = prompts.text_or_chat(value, f"the {name} side")
     if not isinstance(side, str):
         return side
     if not side.strip():
         raise BadRow(f"the {name} side is empty.")
-    return (strings.splits_transcripts and read_transcript(side)) or side
+    return (prompts.splits_transcripts(rules) and read_transcript(side)) or side
 
 
-def without_repeated_prompt(prompt: str, replies: dict[str, str]) -> dict[str, str] | None:
+def without_repeated_prompt(prompt: str, replies: dict[str, str], rules: Rules) -> dict[str, str] | None:
     """The sides of a pair without the prompt, if both repeat it as whole words and then go on."""
-    if not prompt.strip() or not all(replies.get(name, "").startswith(prompt) for name in SIDES):
+    if not (rules.act and prompt.strip() and all(replies.get(name, "").startswith(prompt) for name in SIDES)):
         return None
+    if prompts.splits_transcripts(rules) and read_transcript(prompt):
+        return None  # the sides become messages, whose shared start is the prompt
     rest = {name: replies[name].removeprefix(prompt) for name in SIDES}
     splits_a_word = prompt[-1].isalnum() and any(text[:1].isascii() and text[:1].isalnum() for text in rest.values())
     return rest if all(map(str.strip, rest.values())) and not splits_a_word else None

@@ -1,17 +1,16 @@
 """Reads a record's prompt, and joins it to what follows it."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, ConfigError, show
 from aligner_data.reading.records import notes
-from aligner_data.reading.records.chat.joining import inserted, one_turn, with_prompt_of, with_system
+from aligner_data.reading.records.chat import joining
 from aligner_data.reading.records.chat.keys import PROMPT_ROLES, SYSTEM_ROLES
 from aligner_data.reading.records.chat.transcripts import open_transcript
 from aligner_data.reading.records.example import Chat
-from aligner_data.reading.records.rules import Rules
-from aligner_data.reading.records.values import as_list, as_text
+from aligner_data.reading.records.rules import Findings, Rules
+from aligner_data.reading.records.values import Fields, as_list, as_text
 
 _TURN_MARKER = re.compile(
     r"<[|｜][^<>\s]+>|<extra_id_\d+>|<(start|end)_of_turn>|\[/?INST\]|<<SYS>>"
@@ -19,34 +18,33 @@ _TURN_MARKER = re.compile(
 )
 
 
-class StringPrompts:
-    """Decides whether a prompt that is a string is a user's turn, from `data.string_prompts` and the model."""
+def splits_transcripts(rules: Rules) -> bool:
+    """Whether a transcript of `Human:` and `Assistant:` turns becomes messages."""
+    return rules.string_prompts == "chat" or (rules.string_prompts != "plain" and rules.model.has_template)
 
-    def __init__(self, choice: str | None, rules: Rules) -> None:
-        model = rules.model
-        choice = choice or (None if rules.act else "auto")
-        self.choice = "plain" if choice == "auto" and not model.has_template else choice
-        self.splits_transcripts = self.choice == "chat" or (self.choice != "plain" and model.has_template)
-        self.guesses_turns = self.choice is None and model.is_chat_model
-        self._has_template = model.has_template
-        self._control_token = re.compile("|".join(map(re.escape, model.control_tokens)) or "(?!)")
 
-    def is_turn(self, prompt: Any, is_question: bool) -> bool:
-        """`is_question` says that the prompt's column is named so."""
-        if self.guesses_turns and isinstance(prompt, str):
-            marked = _TURN_MARKER.search(prompt) and not prompt.lstrip().startswith("Human:")
-            return not (marked or self._control_token.search(prompt))
-        return self.choice == "chat" or (is_question and self.splits_transcripts)
+def guesses_turns(rules: Rules) -> bool:
+    """Whether it depends on a string prompt's text that it is a user's turn."""
+    return rules.string_prompts is None and rules.model.is_chat_model
 
-    def context_left_out(self, what: str) -> str:
-        """The note for a plain prompt that has no place for `what`. Raises `ConfigError` unless the user chose so."""
-        if self.choice == "plain":
-            return notes.CONTEXT_LEFT_OUT
-        template = "" if self._has_template else " with a data.chat_template"
+
+def is_turn(prompt: Any, is_question: bool, rules: Rules) -> bool:
+    """Whether a prompt that is a string is a user's turn."""
+    if guesses_turns(rules) and isinstance(prompt, str):
+        marked = _TURN_MARKER.search(prompt) and not prompt.lstrip().startswith("Human:")
+        return not (marked or any(map(prompt.__contains__, rules.model.control_tokens)))
+    return rules.string_prompts == "chat" or (is_question and splits_transcripts(rules))
+
+
+def leave_out_context(what: str, found: Findings) -> None:
+    """Notes that a plain prompt has no place for `what`. Raises `ConfigError` unless the user chose so."""
+    if found.rules.string_prompts != "plain":
+        template = "" if found.rules.model.has_template else " with a data.chat_template"
         raise ConfigError(
             f"{what}, but its prompt is a string that takes no template. Set data.string_prompts=chat{template} to "
             f"make it a user turn, or data.string_prompts=plain to leave them out. {FOR_SAVED_RUNS}"
         )
+    found.notes += (notes.CONTEXT_LEFT_OUT,)
 
 
 def text_or_chat(value: Any, what: str) -> str | Chat:
@@ -54,11 +52,11 @@ def text_or_chat(value: Any, what: str) -> str | Chat:
     return value if isinstance(value, Chat) else as_text(value, what)
 
 
-def read_prompt(fields: dict[str, Any], strings_are_turns: bool) -> str | Chat | None:
+def read_prompt(fields: Fields, strings_are_turns: bool) -> str | Chat | None:
     """The prompt that the record gives: a string if it takes no template, None if there is none."""
     if "instruction" in fields:
         pieces = [as_text(fields[field], f"the {field}") for field in ("instruction", "input") if field in fields]
-        return one_turn("user", _not_blank("\n\n".join(piece for piece in pieces if piece.strip())))
+        return joining.one_turn("user", _not_blank("\n\n".join(piece for piece in pieces if piece.strip())))
     if "prompt" in fields:
         prompt = text_or_chat(fields["prompt"], "the prompt")
         return as_turns(prompt) if strings_are_turns else prompt
@@ -69,10 +67,10 @@ def as_turns(prompt: str | Chat) -> Chat:
     """The prompt as messages. A transcript that ends in an open "Assistant:" gives its turns."""
     if isinstance(prompt, Chat):
         return prompt
-    return open_transcript(prompt) or one_turn("user", _not_blank(prompt))
+    return open_transcript(prompt) or joining.one_turn("user", _not_blank(prompt))
 
 
-def continued(prompt: Chat, reply: str | Chat, what: str, *, may_go_on: bool, rules: Rules) -> Chat:
+def continued(prompt: Chat, reply: str | Chat, what: str, rules: Rules, may_go_on: bool = True) -> Chat:
     """The prompt, which is `untrained`, and then the reply. A reply may repeat the prompt's messages.
 
     With `may_go_on`, a prompt that ends in a reply's beginning shares that turn with the reply.
@@ -86,12 +84,18 @@ def continued(prompt: Chat, reply: str | Chat, what: str, *, may_go_on: bool, ru
         count = _end_of(prompt.messages, reply.messages, what)
         whole = reply
     else:
-        reply = reply if isinstance(reply, Chat) else one_turn("assistant", reply)
+        reply = reply if isinstance(reply, Chat) else joining.one_turn("assistant", reply)
         if may_go_on and rules.act and ends_in_prefill(prompt) and reply.messages[0]["role"] == "assistant":
-            count -= 1
-            prompt, reply = _with_prefill_moved(prompt, reply, what, rules)
-        whole = inserted(prompt, count, reply)
-    return with_prompt_of(count, whole)
+            count, prefill = count - 1, prompt.messages[-1]
+            if "reasoning_content" in prefill or (prefill["content"] and "reasoning_content" in reply.messages[0]):
+                rules.refuse(
+                    f"the prompt ends in the beginning of a reply, and {what} goes on with it, but one of them has "
+                    "reasoning, which stands before a reply's text. Join them into one message with data.transform."
+                )
+            prompt = joining.spliced((prompt, range(count)))
+            reply = joining.with_text_before(prefill["content"], reply, 0, has_loss=False)
+        whole = joining.inserted(prompt, count, reply)
+    return joining.with_prompt_of(count, whole)
 
 
 def holds_a_prompt(side: str | Chat) -> bool:
@@ -106,36 +110,20 @@ def ends_in_prefill(prompt: Chat) -> bool:
     return last["role"] == "assistant" and not is_whole and len(prompt.messages) > 1
 
 
-def _with_prefill_moved(prompt: Chat, reply: Chat, what: str, rules: Rules) -> tuple[Chat, Chat]:
-    *earlier, prefill = prompt.messages
-    first, length = reply.messages[0], len(prefill["content"])
-    if "reasoning_content" in prefill or (length and "reasoning_content" in first):
-        rules.refuse(
-            f"the prompt ends in the beginning of a reply, and {what} goes on with it, but one of them has reasoning, "
-            "which stands before a reply's text. Join them into one message with data.transform."
-        )
-    own = [(start + length, end + length) for start, end in (reply.untrained_ranges or {}).get(0, [])]
-    ranges = (reply.untrained_ranges or {}) | ({0: [(0, length), *own]} if length else {})
-    messages = [first | {"content": prefill["content"] + first["content"]}, *reply.messages[1:]]
-    kept = {index: each for index, each in (prompt.untrained_ranges or {}).items() if index < len(earlier)}
-    prompt = replace(prompt, messages=earlier, untrained_ranges=kept or None)
-    return prompt, replace(reply, messages=messages, untrained_ranges=ranges or None)
-
-
-def with_context(chat: Chat, fields: dict[str, Any], trains_history: bool = False) -> Chat:
+def with_context(chat: Chat, fields: Fields, trains_history: bool = False) -> Chat:
     """The chat after the record's `system` prompt and its `history`."""
     if "history" in fields:
         earlier = _history(fields["history"])
         has_system = chat.messages[0]["role"] in SYSTEM_ROLES
         if has_system and any(message["role"] in SYSTEM_ROLES for message in earlier.messages):
             raise BadRow("the row has two system prompts: one in its history, and its first message.")
-        given = earlier if trains_history else with_prompt_of(len(earlier.messages), earlier)
-        chat = inserted(chat, int(has_system), given)
+        given = earlier if trains_history else joining.with_prompt_of(len(earlier.messages), earlier)
+        chat = joining.inserted(chat, int(has_system), given)
     if "system" not in fields:
         return chat
     system = as_text(fields["system"], "the system prompt")
     if chat.messages[0]["role"] not in SYSTEM_ROLES:
-        return with_system(system, chat)
+        return joining.with_system(system, chat)
     if chat.messages[0]["content"].strip() != system.strip():
         raise BadRow("the row has two different system prompts: a column, and its first message.")
     return chat

@@ -1,6 +1,6 @@
-"""Puts chats together, and keeps each message as trained as it was."""
+"""Puts chats together, and keeps each message and character as trained as it was."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import replace
 
 from aligner_data.reading.records.example import Chat
@@ -11,22 +11,24 @@ def one_turn(role: str, content: str) -> Chat:
     return Chat([{"role": role, "content": content}])
 
 
+def spliced(*pieces: tuple[Chat, Iterable[int]]) -> Chat:
+    """The first chat, with these messages of each in place of its own."""
+    places = list(enumerate((chat, index) for chat, indices in pieces for index in indices))
+    ranges = {new: each for new, (chat, old) in places if (each := (chat.untrained_ranges or {}).get(old))}
+    return replace(
+        pieces[0][0],
+        messages=[chat.messages[old] for _, (chat, old) in places],
+        untrained=frozenset(new for new, (chat, old) in places if old in chat.untrained),
+        weightless=frozenset(new for new, (chat, old) in places if old in chat.weightless),
+        untrained_ranges=ranges or None,
+    )
+
+
 def inserted(chat: Chat, at: int, other: Chat) -> Chat:
     """The chat with another's messages before its message `at`."""
-    messages = chat.messages[:at] + other.messages + chat.messages[at:]
-    if not (chat.untrained or chat.weightless or chat.untrained_ranges or other.untrained or other.untrained_ranges):
-        return replace(chat, messages=messages)
-
-    def moved(index: int) -> int:
-        return index if index < at else index + len(other.messages)
-
-    def merged(own: frozenset[int], others: frozenset[int]) -> frozenset[int]:
-        return frozenset([*map(moved, own), *(index + at for index in others)]) if own or others else own
-
-    ranges = {moved(index): each for index, each in (chat.untrained_ranges or {}).items()}
-    ranges |= {index + at: each for index, each in (other.untrained_ranges or {}).items()}
-    untrained, weightless = merged(chat.untrained, other.untrained), merged(chat.weightless, other.weightless)
-    return replace(chat, messages=messages, untrained=untrained, weightless=weightless, untrained_ranges=ranges or None)
+    if not (chat.untrained or chat.untrained_ranges or other.untrained or other.untrained_ranges):
+        return replace(chat, messages=chat.messages[:at] + other.messages + chat.messages[at:])
+    return spliced((chat, range(at)), (other, range(len(other.messages))), (chat, range(at, len(chat.messages))))
 
 
 def with_prompt_of(count: int, chat: Chat) -> Chat:
@@ -36,11 +38,14 @@ def with_prompt_of(count: int, chat: Chat) -> Chat:
 
 def with_system(system: str, chat: Chat) -> Chat:
     """The chat after a system message, which belongs to the given prompt if the first message does."""
-    opening = one_turn("system", system)
-    opening.untrained = chat.untrained & {0}
-    return inserted(chat, 0, opening)
+    return inserted(chat, 0, with_prompt_of(int(0 in chat.untrained), one_turn("system", system)))
 
 
-def without_loss_on(indices: Collection[int], chat: Chat) -> Chat:
-    """The chat as if these messages had the weight 0."""
-    return replace(chat, untrained=chat.untrained.union(indices), weightless=chat.weightless.union(indices))
+def with_text_before(text: str, chat: Chat, at: int, *, has_loss: bool = True) -> Chat:
+    """The chat with a text before the content of its message `at`."""
+    messages, ranges = list(chat.messages), dict(chat.untrained_ranges or {})
+    messages[at] = messages[at] | {"content": text + messages[at]["content"]}
+    moved = [(start + len(text), end + len(text)) for start, end in ranges.get(at, ())]
+    if own := moved if has_loss or not text else [(0, len(text)), *moved]:
+        ranges[at] = own
+    return replace(chat, messages=messages, untrained_ranges=ranges or None)

@@ -1,5 +1,10 @@
 """The keys and roles that a message may have."""
 
+from typing import Any
+
+from aligner_data.reading.records.lookup import folded
+from aligner_data.reading.records.values import Fields
+
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -12,7 +17,10 @@ CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's turns whose whole cont
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+IMAGE_KEYS = ("image", "images", "image_url")  # on a message, as Ollama has them
+MEDIA_KEYS = (*IMAGE_KEYS, "audio", "audios", "video", "videos")
+# What else a tool's result may call its `name` and its `tool_call_id`.
+RESULT_KEYS = {"tool_name": "name", **dict.fromkeys(("call_id", "tool_use_id", "id"), "tool_call_id")}
 
 # True under these keys means that the text carries no loss.
 SKIP_KEYS = ("masked", "no_loss", "skip_loss", "ignore_loss", "mask_loss")
@@ -24,3 +32,18 @@ FLAG_KEYS = frozenset(
     (*WEIGHT_KEYS, *SKIP_KEYS, *TRAIN_KEYS, "loss_mask", "step_loss_mask", "loss_scale", "compute_loss", "learn")
 )
 RANGE_KEYS = ("train_detail", "training_detail")
+
+
+def speaker_of(message: Fields) -> str:
+    """The name of the message's role as the file has it, in lower case."""
+    return folded(message.get("role", message.get("from")))
+
+
+def content_of(message: Fields) -> Any:
+    """The message's content under either of its names, or None."""
+    return message.get("content", message.get("value"))
+
+
+def flags_of(part: Fields) -> Fields:
+    """The loss flags among the keys of a message or a content part."""
+    return {key: value for key, value in part.items() if key in FLAG_KEYS}

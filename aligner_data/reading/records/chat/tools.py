@@ -5,17 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy
+import orjson
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.records.values import (
-    as_list,
-    as_object,
-    by_lower_case_keys,
-    is_empty,
-    is_plain_json,
-    parse_json,
-)
+from aligner_data.reading.records.values import as_fields, as_list, as_object, is_empty, parse_json
 
+_CALL_KEYS = {"id", "type", "function"}
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
@@ -24,7 +19,26 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     if is_empty(value):
         return None
     tools = plain_json(as_list(value, "the tools"), "the tools")
-    return [_tool(tool, f"tool {number}") for number, tool in enumerate(tools, 1)] or None
+    return [tool if is_usual_tool(tool) else _tool(tool, f"tool {n}") for n, tool in enumerate(tools, 1)] or None
+
+
+def is_usual_tool(tool: Any) -> bool:
+    """Whether the tool is in the form that templates take, and so is no other vendor's."""
+    function = tool.get("function") if type(tool) is dict and tool.get("type") == "function" else None
+    return type(function) is dict and type(function.get("name")) is str and type(function.get("parameters")) is dict
+
+
+def usual_call(call: Any) -> dict[str, Any] | None:
+    """A call as OpenAI's chat API or transformers writes it, with nothing else in it. Otherwise None."""
+    if type(call) is not dict or not call.keys() <= _CALL_KEYS or type(function := call.get("function")) is not dict:
+        return None
+    name, arguments, identifier = function.get("name"), function.get("arguments"), call.get("id", "")
+    try:
+        arguments = parse_json(arguments, "") if type(arguments) is str else plain_json(arguments, "")
+    except BadRow:
+        return None
+    is_usual = name and type(name) is type(identifier) is str and type(arguments) is dict and len(function) == 2
+    return _call(name, arguments, identifier) if is_usual else None
 
 
 def read_tool_calls(value: Any, where: str) -> list[dict[str, Any]]:
@@ -58,8 +72,8 @@ def _tool(value: Any, what: str) -> dict[str, Any]:
 
 
 def _tool_call(value: Any, what: str) -> dict[str, Any]:
-    call = by_lower_case_keys(as_object(value, what))
-    function = by_lower_case_keys(as_object(call["function"], what)) if "function" in call else call
+    call = as_fields(value, what)
+    function = as_fields(call["function"], what) if "function" in call else call
     name = function.get("name")
     if not isinstance(name, str) or not name:
         raise BadRow(f'{what} has no "name": {show(value)}.')
@@ -70,15 +84,21 @@ def _tool_call(value: Any, what: str) -> dict[str, Any]:
     if isinstance(arguments, str) and arguments.startswith('"'):
         arguments = parse_json(arguments, what)  # a converter encoded what was JSON already
     arguments = {} if is_empty(arguments) else plain_json(as_object(arguments, what), what)
-    result: dict[str, Any] = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    if (identifier := call.get("call_id", call.get("id", ""))) != "":
-        result["id"] = str(identifier)
-    return result
+    return _call(name, arguments, str(call.get("call_id", call.get("id", ""))))
+
+
+def _call(name: str, arguments: dict[str, Any], identifier: str) -> dict[str, Any]:
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return call | {"id": identifier} if identifier else call
 
 
 def plain_json(value: Any, what: str) -> Any:
     """The value made of JSON's types only, which a template can write."""
-    return value if is_plain_json(value) else _converted(value, what)
+    try:
+        is_plain = orjson.loads(orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_SUBCLASS)) == value
+    except (TypeError, ValueError):
+        is_plain = False
+    return value if is_plain else _converted(value, what)
 
 
 def _converted(value: Any, what: str) -> Any:

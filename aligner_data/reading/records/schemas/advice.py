@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.errors import setting
-from aligner_data.reading.records.chat.keys import ROLES
-from aligner_data.reading.records.labels import LABELS
+from aligner_data.reading.records.chat.keys import ROLES, speaker_of
+from aligner_data.reading.records.labels import as_judgement
 from aligner_data.reading.records.lookup import folded, key_for, printable
-from aligner_data.reading.records.schemas.finder import ColumnFinder, listed
-from aligner_data.reading.records.values import as_flag, by_lower_case_keys
-from aligner_data.reading.records.vendors import VENDOR_SCHEMAS
-from aligner_data.reading.records.vendors.interface import holds_a_list
+from aligner_data.reading.records.schemas.columns import ColumnFinder, listed
+from aligner_data.reading.records.schemas.vendors import VENDOR_SCHEMAS
+from aligner_data.reading.records.values import by_lower_case_keys, holds_a_list
 
 _METADATA = re.compile(r"(.*_)?(u?u?id|idx|index|source|split|dataset|category|lang|language|url|date|license)")
 _MESSAGES = re.compile(r"""\W*(.{0,200}?["'])?(role|from|content|value)["']\s*:""", re.DOTALL | re.IGNORECASE)
@@ -30,7 +29,7 @@ def why_nothing_fits(row: Mapping[str, Any], finder: ColumnFinder) -> str:
 def why_no_label(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     """The problem and its fix, for a task that needs a label and a file that has none."""
     fix = "For pairs, set data.task=dpo." if finder.is_pair(row) else "Name its column with data.columns.label=COLUMN."
-    holds = LABELS[finder.needs.takes].holds
+    holds = "a number or a list of numbers" if finder.needs.label == "scores" else "true or false"
     return f"data.task={finder.needs.task} needs a label that is {holds}, but the columns are {listed(row)}. {fix}"
 
 
@@ -39,11 +38,11 @@ def _another_task(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     vendor = next((each for each in VENDOR_SCHEMAS.values() if each.fits(fields)), None)
     if finder.is_pair(row) or (vendor and "pair" in vendor.takes):
         chosen_side = f", or data.schema={vendor.name if vendor else 'preference'} to train on the chosen side"
-        return "" if takes == "pair" else f"Set data.task=dpo{chosen_side if takes == 'reply' else ''}."
-    if vendor and takes not in vendor.takes and takes not in LABELS:
+        return "" if takes == "pair" else f"Set data.task=dpo{chosen_side if finder.needs.imitates else ''}."
+    if vendor and takes not in vendor.takes and not finder.needs.label:
         task = "sft" if "reply" in vendor.takes else "ppo"
         return f"These rows have the schema {vendor.name}, which data.task={task} reads."
-    if folded(fields.get("role", fields.get("from"))) in ROLES:
+    if speaker_of(fields) in ROLES:
         return (
             "Each row is one message. Gather each conversation's rows into one row of messages first, since a "
             "data.transform sees one row at a time."
@@ -52,7 +51,7 @@ def _another_task(row: Mapping[str, Any], finder: ColumnFinder) -> str:
         return ""
     label = next((row[key] for name in ("label", "kto_tag", "preference") if (key := key_for(name, row))), None)
     has_reply = any(finder.find(field, row) for field in ("completion", "messages", "conversations"))
-    if has_reply and (as_flag(label) is not None or folded(label) in ("chosen", "rejected")):
+    if has_reply and as_judgement(label) is not None:
         return "Each row has one reply and a true or false label, which data.task=kto reads."
     if label is not None and (has_reply or "text" in fields):
         return "Each row has one text and its scores, which data.task=regression reads."
@@ -75,9 +74,7 @@ def _column_map(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     if not finder.chosen and "messages" in needs.detected and len(chats) == 1 and missing == fields:
         return f"If {printable(chats[0])} holds the conversation, set {setting('data.columns.messages', chats[0])}."
     texts = [key for key in free if isinstance(row[key], (str, int)) and not isinstance(row[key], bool)]
-    only_prompts = (
-        " For prompts alone, set data.task=ppo." if needs.takes == "reply" and missing == ["completion"] else ""
-    )
+    only_prompts = " For prompts alone, set data.task=ppo." if needs.imitates and missing == ["completion"] else ""
     if not (finder.chosen or only_prompts) and len({*chats, *texts}) < len(missing):
         return ""
     if schema == "preference" and len({*chats, *texts}) > len(missing) and not finder.find("prompt", row):
@@ -101,7 +98,7 @@ def _transform(row: Mapping[str, Any], finder: ColumnFinder) -> str:
     elif takes == "prompt":
         record = '{"messages": [{"role": "user", "content": ...}]}'
     else:
-        record = f'{{"messages": {_OWN_TURNS}' + (', "label": ...}' if takes in LABELS else "}")
+        record = f'{{"messages": {_OWN_TURNS}' + (', "label": ...}' if finder.needs.label else "}")
     fix = (
         "Reshape the records with data.transform. For example, set data.transform=my_data.convert, and write in "
         f"my_data.py: def convert(row): return {record}"

@@ -2,26 +2,35 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, DataError, setting, show, suggest
-from aligner_data.reading.records.labels import LABELS
 from aligner_data.reading.records.lookup import DottedName, folded, holders_of_paths, key_for, printable
 from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.schemas.advice import why_no_label, why_nothing_fits
 from aligner_data.reading.records.schemas.binding import Binding, misfit
-from aligner_data.reading.records.schemas.columns import NAMED_ONLY, NAMES, PROMPT_FIELDS, SCHEMAS
-from aligner_data.reading.records.schemas.finder import Ambiguous, Column, ColumnFinder, Fit, listed
+from aligner_data.reading.records.schemas.columns import (
+    NAMED_ONLY,
+    NAMES,
+    PROMPT_FIELDS,
+    SCHEMAS,
+    Ambiguous,
+    Column,
+    ColumnFinder,
+    Fit,
+    listed,
+)
+from aligner_data.reading.records.schemas.vendors import VENDOR_SCHEMAS, VendorSchema, columns_of
 from aligner_data.reading.records.unread.kinds import watched_columns
 from aligner_data.reading.records.values import is_null
-from aligner_data.reading.records.vendors import VENDOR_SCHEMAS, bedrock
-from aligner_data.reading.records.vendors.interface import VendorSchema, columns_of
 
 # These are read where a record is a chat, and still reach the extras.
-_CHAT_SETTINGS = (bedrock.TOOLS_COLUMN, "enable_thinking", "reasoning_effort", "chat_template_kwargs")
+_CHAT_SETTINGS = ("toolconfig", "enable_thinking", "reasoning_effort", "chat_template_kwargs")
 _RECORDS_THAT_VOTE = 100
 _RECORDS_TO_DETECT_FROM = 1000
-_KEY_SETS_TO_REMEMBER = 256
+
+PlacedRows = Iterable[tuple[str, Mapping[str, Any]]]
 
 
 class FileSchema:
@@ -33,32 +42,20 @@ class FileSchema:
     """
 
     def __init__(
-        self,
-        rows: Iterable[tuple[str, Mapping[str, Any]]],
-        *,
-        needs: Needs,
-        schema: str | None,
-        columns: Mapping[str, str],
-        ignore: Collection[str],
+        self, rows: PlacedRows, needs: Needs, schema: str | None, columns: Mapping[str, str], ignore: Collection[str]
     ) -> None:
         _check_choice(schema, needs)
-        self._takes, self._ignore = needs.takes, {*ignore} - {*map(folded, columns.values())}
-        self.names_label = any(name in columns for name in NAMES["label"])
+        self._needs, self._ignore = needs, {*ignore} - {*map(folded, columns.values())}
         self._finder = ColumnFinder(needs, schema, columns)
-        self._bindings: dict[tuple[str, ...], Binding] = {}
-        self._fits: dict[tuple[str, ...], Fit | None] = {}
-        takes = "reply" if needs.takes in LABELS else needs.takes
-        self._vendors = [each for each in VENDOR_SCHEMAS.values() if not schema and takes in each.takes]
-        self.vendor = VENDOR_SCHEMAS.get(schema or "")
-        fits, vendors = self._votes(rows)
-        if fits:
-            # A line of metadata at the top may fit a schema too, and must not make all the other rows bad.
-            self.name = Counter(fit.schema for fit in fits).most_common(1)[0][0]
-            self._required = next(fit.required for fit in fits if fit.schema == self.name)
-        else:
-            self.name, self._required = vendors.most_common(1)[0][0], {}
-            self.vendor = VENDOR_SCHEMAS[self.name]
+        self._binding_of, self._fit_of = lru_cache(256)(self._bind), lru_cache(256)(self._finder.detect)
+        self._vendors = [each for each in VENDOR_SCHEMAS.values() if not schema and needs.takes in each.takes]
+        fits = self._first_fits(rows, VENDOR_SCHEMAS.get(schema or ""))
+        fits = [fit for fit in fits if fit.schema in SCHEMAS] or fits
+        # A line of metadata at the top may fit a schema too, and must not make all the other rows bad.
+        self.name = Counter(fit.schema for fit in fits).most_common(1)[0][0]
+        self._required = next(fit.required for fit in fits if fit.schema == self.name)
         self.names_fields = any(column.name in columns for column in self._required.values())
+        self.names_label = any(name in columns for name in NAMES["label"])
 
     def summary(self) -> dict[str, Any]:
         """All that was taken from the file's first records, as JSON."""
@@ -67,24 +64,17 @@ class FileSchema:
 
     def bind(self, row: Mapping[str, Any]) -> Binding:
         """Where the fields are in this record. Raises `BadRow` if it lacks one, `DataError` if it is ambiguous."""
-        keys = tuple(row)
-        binding = self._bindings.get(keys)
-        if binding is None:
-            if len(self._bindings) == _KEY_SETS_TO_REMEMBER:
-                self._bindings.clear()
-            binding = self._bindings[keys] = self._bind(keys, self.vendor)
+        binding = self._binding_of(tuple(row))
         if binding.is_ambiguous_if_full:
             self._fit(row)  # Nulls in the first records may have hidden a second way to read the file.
         return binding
 
-    def _votes(self, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> tuple[list[Fit], Counter[str]]:
-        """The usual schemas and the vendors' that the first records fit, of which there is one."""
-        finder, chosen = self._finder, self.vendor
+    def _first_fits(self, rows: PlacedRows, chosen: VendorSchema | None) -> list[Fit]:
+        """The schemas that the first records fit, of which there is one."""
+        finder, vendors = self._finder, [chosen] if chosen else self._vendors
         first: Mapping[str, Any] = {}
-        place, unseen = "", dict(finder.columns)
         fits: list[Fit] = []
-        vendors: Counter[str] = Counter()
-        has_label = self._takes not in LABELS
+        place, unseen, has_label, is_decided = "", dict(finder.columns), not self._needs.label, False
         for number, (where, whole) in enumerate(rows, 1):
             row = {key: whole[key] for key in self._visible(whole)} if self._ignore else whole
             if number == 1:
@@ -96,84 +86,75 @@ class FileSchema:
             except DataError as error:
                 raise DataError(f"{where}: {error}") from None
             if not fit or _is_a_request(row, fit):
-                fields = columns_of(row)
-                if name := next(
-                    (each.name for each in ([chosen] if chosen else self._vendors) if each.fits(fields)), ""
-                ):
-                    fit, vendors[name] = None, vendors[name] + 1
-            fits += [fit] if fit else []
-            is_decided = (fits or (chosen and vendors)) and not unseen and has_label
-            if (is_decided and number >= _RECORDS_THAT_VOTE) or number == _RECORDS_TO_DETECT_FROM:
+                columns = columns_of(row)
+                fit = next((Fit(each.name, {}) for each in vendors if each.fits(columns)), fit)
+            if fit:
+                fits.append(fit)
+                is_decided = is_decided or bool(chosen) or fit.schema in SCHEMAS
+            if number >= (_RECORDS_THAT_VOTE if is_decided and has_label and not unseen else _RECORDS_TO_DETECT_FROM):
                 break
         for name, key in unseen.items():
             raise DataError(
                 f"{place}: {setting(f'data.columns.{name}', key)} names no column. The columns are {listed(first)}. "
                 f"{suggest(key, map(printable, first))}"
             )
-        if chosen and not vendors:
-            raise DataError(f"{place}: {misfit(first, chosen)}")
-        if not fits and not vendors:
-            raise DataError(f"{place}: {why_nothing_fits(first, finder)}")
+        if not fits:
+            raise DataError(f"{place}: {misfit(first, chosen) if chosen else why_nothing_fits(first, finder)}")
         if not has_label:
             raise DataError(f"{place}: {why_no_label(first, finder)}")
-        return fits, vendors
+        return fits
 
     def _fit(self, row: Mapping[str, Any]) -> Fit | None:
         """The schema of the columns that are not null. Raises `DataError` if they can be read in several ways."""
-        keys = self._visible(key for key, value in row.items() if not is_null(value))
-        if keys not in self._fits:
-            if len(self._fits) == _KEY_SETS_TO_REMEMBER:
-                self._fits.clear()
-            self._fits[keys] = self._finder.detect(keys)
-        return self._fits[keys]
+        return self._fit_of(self._visible(key for key, value in row.items() if not is_null(value)))
 
     def _visible(self, keys: Iterable[str]) -> tuple[str, ...]:
         return tuple(key for key in keys if folded(key) not in self._ignore) if self._ignore else tuple(keys)
 
-    def _bind(self, all_keys: tuple[str, ...], vendor: VendorSchema | None) -> Binding:
-        finder, keys, name = self._finder, self._visible(all_keys), vendor.name if vendor else self.name
+    def _bind(self, all_keys: tuple[str, ...], rival: str | None = None) -> Binding:
+        finder, keys, name, takes = self._finder, self._visible(all_keys), rival or self.name, self._needs.takes
+        vendor = VENDOR_SCHEMAS.get(name)
         required = {} if vendor else self._required_columns(keys)
         fields = {*(("system", "tools") if vendor else SCHEMAS[name].optional), *NAMED_ONLY}
         fields |= {"input"} if "instruction" in required else set()
         optional = [(field, column.key) for field in sorted(fields) for column in finder.find(field, keys)]
         used = {column.key for column in required.values()} | {key for _, key in optional}
-        if name == "preference" and self._takes != "pair":
-            used -= {required["rejected"].key, required["chosen"].key if self._takes == "prompt" else ""}
-        read_too = holders_of_paths(keys)
-        if vendor:
-            read_too |= {key for key in keys if folded(key) in vendor.columns}
-            answers = vendor.answers if self._takes == "prompt" else ()
-            used |= {key for key in keys if folded(key) in vendor.columns and folded(key) not in answers}
+        if name == "preference" and takes != "pair":
+            used -= {required["rejected"].key, required["chosen"].key if takes == "prompt" else ""}
+        vendors_keys = {key for key in keys if folded(key) in vendor.columns} if vendor else set()
+        used |= {key for key in vendors_keys if vendor and not (takes == "prompt" and folded(key) in vendor.answers)}
         label_key = finder.label_key(keys)
-        if self._takes in LABELS:
+        if self._needs.label:
             if label_key is None:
                 raise BadRow(f"the row has no label, unlike others in its file. It has {listed(keys)}.")
             used.add(label_key)
-        extra_keys = [key for key in all_keys if key not in used]
+        extra_keys, read_too = [key for key in all_keys if key not in used], holders_of_paths(keys) | vendors_keys
         unused = [key for key in extra_keys if key not in read_too]
-        unread, visible_extras = list(self._visible(unused)), self._visible(extra_keys)
+        unread, visible_extras = self._visible(unused), self._visible(extra_keys)
         # A vendor's schema may read a column that this one leaves out, or one that the user gave another meaning.
-        disputed = {*map(folded, unread), *map(folded, finder.columns.values())}
+        disputed = set() if vendor else {*map(folded, unread), *map(folded, finder.columns.values())}
         rivals = [each for each in self._vendors if disputed & {*each.columns} and name not in each.gives_way_to]
-        binding = Binding(
+        return Binding(
             schema=name,
             vendor=vendor,
             required=required,
-            is_question="prompt" in required and required["prompt"].name == "question",
             optional=optional,
             extra_keys=[str(key) if isinstance(key, DottedName) else key for key in extra_keys],
             unused_columns=tuple(map(str, unused)),
-            unread=unread,
+            ignored={*all_keys} - {*keys},
             settings={each: key for each in _CHAT_SETTINGS if (key := key_for(each, visible_extras)) is not None},
             label_key=label_key,
-            watched=watched_columns((key for key in unread if key != label_key), name, self._takes),
-            rivals=[] if vendor else [self._bind(all_keys, each) for each in rivals],
+            watched=watched_columns([key for key in unread if key != label_key], name, self._needs),
+            rivals=[self._bind(all_keys, each.name) for each in rivals],
+            is_ambiguous_if_full=not vendor and self._is_ambiguous(keys),
         )
+
+    def _is_ambiguous(self, keys: tuple[str, ...]) -> bool:
         try:
-            vendor or finder.detect(keys)
+            self._fit_of(keys)
         except DataError:
-            binding.is_ambiguous_if_full = True
-        return binding
+            return True
+        return False
 
     def _required_columns(self, keys: tuple[str, ...]) -> dict[str, Column]:
         required = {}
@@ -193,14 +174,14 @@ class FileSchema:
 
 
 def _is_a_request(row: Mapping[str, Any], fit: Fit) -> bool:
-    """Whether the prompt's column holds a whole request to an API, which no usual schema can read."""
+    """Whether the prompt's column holds a whole request to an API, as some vendors' rows have one."""
     prompt = row[fit.required["prompt"].key] if "prompt" in fit.required else None
     return isinstance(prompt, Mapping) and "messages" in prompt and "role" not in prompt
 
 
 def _check_choice(schema: str | None, needs: Needs) -> None:
-    takes = "reply" if needs.takes in LABELS else needs.takes
-    vendors = [name for name, each in VENDOR_SCHEMAS.items() if takes in each.takes or needs.takes in each.choosable]
+    vendors = [name for name, each in VENDOR_SCHEMAS.items() if needs.takes in each.takes]
+    vendors += [name for name, each in VENDOR_SCHEMAS.items() if needs.imitates and each.can_be_imitated]
     if schema and schema not in (*needs.detected, *needs.choosable, *vendors):
         raise ConfigError(
             f"data.schema={schema} does not hold what data.task={needs.task} needs. "

@@ -12,30 +12,22 @@ from typing import Any
 from aligner_data.errors import FOR_SAVED_RUNS, setting, show
 from aligner_data.reading.records.example import Chat, Plain, Side, Tokens
 from aligner_data.reading.records.lookup import folded
-from aligner_data.reading.records.rules import Findings
+from aligner_data.reading.records.rules import Findings, how_to_ignore
 
 CONTINUATION = "continuation"
 _LABELS = {"false": "false", "rejected": "false", "0": "zero", "0.0": "zero"}
 _LABELS |= dict.fromkeys(("true", "chosen", "1", "1.0"), "true")
 _SCORES = re.compile(r"-?\d+\.\d+|\[(?=\D*\d)([-+\d\s.,e]|nan|none|null)+\]")
-_PASSAGE = (
-    "holds a text that the prompt lacks, so the model would learn to answer without it. To put it before the "
-    "question, set {passage}."
-)
-_REASONING = (
-    "may be the reply's reasoning, which would not be learned, or only a judge's. To train on it, set {reasoning}."
-)
-_SYSTEM = (
-    "may be a system prompt, but the row is read without it. To read it, set {system}. If the row has another system "
-    "prompt, join the two with data.transform."
-)
 _PROBLEMS = {
-    "passage": _PASSAGE,
-    "documents": _PASSAGE,
-    "system": _SYSTEM,
-    "instructions": _SYSTEM,
-    "reasoning": _REASONING,
-    "reasoning_content": _REASONING,
+    "passage": (
+        "holds a text that the prompt lacks, so the model would learn to answer without it. To put it before the "
+        "question, set {read}."
+    ),
+    "system": (
+        "may be a system prompt, but the row is read without it. To read it, set {read}. If the row has another system "
+        "prompt, join the two with data.transform."
+    ),
+    "reasoning": "may be the reply's reasoning, which would not be learned, or a judge's. To train on it, set {read}.",
     "choices": (
         "holds choices that the prompt lacks, so the model would learn to pick among them unseen. Write them into the "
         "prompt, labelled as the answers refer to them: set data.transform=my_data.with_choices, with this in "
@@ -95,10 +87,7 @@ def refusal(votes: Mapping[str, int], ignore: Collection[str]) -> str | None:
     if not problems:
         return None
     columns = {key: None for _, column in problems for key in column.split("\t") if key}
-    advice = (
-        [f"If that is only metadata, set {setting('data.ignore', [*sorted(ignore), *columns])}."] if columns else []
-    )
-    return " ".join([*problems.values(), *advice, FOR_SAVED_RUNS])
+    return f"{' '.join(problems.values())}{how_to_ignore(columns, ignore)} {FOR_SAVED_RUNS}"
 
 
 def _problem(kind: str, column: str, tally: Counter[str]) -> str | None:
@@ -114,10 +103,10 @@ def _problem(kind: str, column: str, tally: Counter[str]) -> str | None:
             "Set data.string_prompts=plain to continue it, or data.string_prompts=chat to make it a user turn."
         )
     detail = harmful.most_common(1)[0][0].removeprefix("harmful ")
-    keys = {name: setting(f"data.columns.{name}", column) for name in ("passage", "system", "reasoning")}
     imports = "from ast import literal_eval as parse\n" if "parse(row[" in detail else ""
     names = ", ".join(map(show, column.split("\t")))
-    return f"{rows} the column {names} {_PROBLEMS[kind].format(detail=detail, imports=imports, **keys)}"
+    problem = _PROBLEMS[kind].format(detail=detail, imports=imports, read=setting(f"data.columns.{kind}", column))
+    return f"{rows} the column {names} {problem}"
 
 
 def _false_labels(column: str, tally: Counter[str]) -> str | None:
@@ -125,13 +114,11 @@ def _false_labels(column: str, tally: Counter[str]) -> str | None:
     false = tally["false 0"] + (0 if tally["other 0"] else tally["zero 0"])
     sums = [[tally[f"{value} {power}"] for power in range(3)] for value in ("false", "zero", "true")]
     sums = [each for each in sums if each[0]]
-    is_class = all(rows * squares == total**2 for rows, total, squares in sums) and sum(each[0] for each in sums) > len(
-        sums
-    )
-    if not false or (is_class and len({total // rows for rows, total, _ in sums}) == len(sums)):
+    repeated = {total // rows for rows, total, squares in sums if rows > 1 and rows * squares == total**2}
+    if not false or len(repeated) == len(sums):
         return None
     return (
-        f"In {false} rows the column {show(column)} is a false label, which marks the reply as bad. The model would "
-        f"learn to imitate it. Set data.task=kto to learn from both kinds, or {setting('data.columns.label', column)} "
-        "to keep only the good rows."
+        f"The column {show(column)} has a false label in {false} of its rows, which marks a reply as bad. The model "
+        f"would learn to imitate it. Set data.task=kto to learn from both kinds, or "
+        f"{setting('data.columns.label', column)} to keep only the good rows."
     )
