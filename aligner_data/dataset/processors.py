@@ -1,6 +1,7 @@
 """Finds the processor of a run whose rows have images, or the reason that it cannot read them."""
 
 import os
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from aligner_data.config import DataConfig
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from aligner_data.images.processor import Processor
 
 _LOADING_ARGUMENTS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies", "trust_remote_code")
-_NO_PROCESSOR = "the tokenizer has no image processor. Name that of a model that reads images in data.processor."
 
 
 def is_processor(value: Any) -> bool:
@@ -32,19 +32,32 @@ def why_no_images(config: DataConfig) -> str | None:
 def open_processor(config: DataConfig) -> "Processor | str":
     """That of `data.processor` or else the tokenizer's own, or the reason that there is none."""
     chosen = config.tokenizer if config.processor is None else config.processor
-    if not (isinstance(chosen, str | os.PathLike) or is_processor(chosen)) and config.processor is None:
-        chosen = getattr(chosen, "name_or_path", None) or BUILTIN
-    if config.processor is None and chosen == BUILTIN:
-        return _NO_PROCESSOR
-    from aligner_data.images.processor import Processor, load_processor
-
-    if isinstance(chosen, str | os.PathLike):
+    if config.processor is None and not is_processor(chosen):
+        chosen = getattr(chosen, "name_or_path", chosen)
+    if isinstance(chosen, str | os.PathLike) and chosen not in ("", BUILTIN):
         is_shared = config.processor in (None, config.tokenizer)
-        arguments = {key: value for key, value in (config.tokenizer_kwargs or {}).items() if key in _LOADING_ARGUMENTS}
-        name, chosen = chosen, load_processor(os.fspath(chosen), arguments if is_shared else {})
-        if not is_processor(chosen) and config.processor is None:
-            return _NO_PROCESSOR
-        chosen = chosen if is_processor(chosen) else name
-    if not is_processor(chosen):
-        raise ConfigError(f"data.processor={show(chosen)} is no processor for images. Name that of your model.")
-    return Processor(chosen, config.processor_kwargs)
+        chosen = _load(os.fspath(chosen), config.tokenizer_kwargs if is_shared else None)
+    if is_processor(chosen):
+        from aligner_data.images.processor import Processor
+
+        return Processor(chosen, config.processor_kwargs)
+    if config.processor is None:
+        return "the tokenizer has no image processor. Name that of a model that reads images in data.processor."
+    raise ConfigError(f"data.processor={show(config.processor)} is no processor for images. Name that of your model.")
+
+
+def _load(name: str, tokenizer_kwargs: dict[str, Any] | None) -> Any:
+    """The processor of a model for text alone is its tokenizer."""
+    arguments = {key: value for key, value in (tokenizer_kwargs or {}).items() if key in _LOADING_ARGUMENTS}
+    try:
+        from transformers import AutoProcessor
+
+        # Left unset, transformers would stop to ask at the terminal whether to run a repository's code.
+        return AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **arguments})
+    except Exception as error:  # The hub, the file readers and missing back ends share no narrower class.
+        import aligner_data.images  # noqa: F401 (which raises if the extra is what is missing)
+
+        raise ConfigError(
+            f"The processor of {name}, which images need, cannot be loaded: {shorten(str(error), 300).rstrip('.')}. "
+            "Set data.processor to the name or folder of a model that reads images."
+        ) from error

@@ -5,7 +5,8 @@ the images' sizes. So blank stand-ins give a sample's exact tokens, and only loa
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from textwrap import shorten
@@ -22,6 +23,8 @@ _PROBES: tuple[tuple[Size, ...], ...] = (((64, 48),), ((150, 700), (1300, 1000))
 _BLANK_SIZES = ((64, 64), (256, 64))  # A processor that scales up to a long edge gives the second fewer tiles.
 _MOST_REMEMBERED = 2**16
 _OWN_KEYS = ("input_ids", "attention_mask")
+_HASTE = {"resample": PIL.Image.Resampling.NEAREST, "do_rescale": False, "do_normalize": False}  # no effect on sizes
+StandIn = Callable[[Size], Any]
 
 
 class Blank(NamedTuple):
@@ -37,20 +40,6 @@ class Shape(NamedTuple):
     tokens: int
     before: int
     after: int
-
-
-def load_processor(name: str, arguments: Mapping[str, Any]) -> Any:
-    """The processor of a model's name or folder. That of a model for text alone is its tokenizer."""
-    from transformers import AutoProcessor
-
-    try:
-        # Left unset, transformers would stop to ask at the terminal whether to run a repository's code.
-        return AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **arguments})
-    except Exception as error:  # The hub, the file readers and missing back ends share no narrower class.
-        raise ConfigError(
-            f"The processor of {name}, which images need, cannot be loaded: {shorten(str(error), 300).rstrip('.')}. "
-            "Set data.processor to the name or folder of a model that reads images."
-        ) from error
 
 
 class Processor:
@@ -74,7 +63,7 @@ class Processor:
         try:
             self.image_token = str(processor.image_token)
             self.image_ids = np.array([each for each in processor.image_token_ids if each is not None])
-            self._probed = [self._learn(sizes, on_meta=False) for sizes in _PROBES]
+            self._probed = [self._learn(sizes) for sizes in _PROBES]
             self.shape_of(self._probed[0][0])
             self.leading_ids = self._leading_ids()
             self.token_inputs = self._token_inputs()
@@ -122,7 +111,7 @@ class Processor:
                 self._texts.clear()
             try:
                 # A tensor with a side of 1 or 3 does not show which side its colours are on.
-                self._texts[sizes] = self._learn(sizes, on_meta=min(map(min, sizes)) > 3 and self._takes_meta)
+                self._texts[sizes] = self._learn(sizes, self._shortcut if min(map(min, sizes)) > 3 else None)
             except Exception as error:
                 shown = ", ".join(f"{width} x {height}" for width, height in sizes)
                 raise BadRow(f"The processor refuses images of {shown} pixels: {str(error).rstrip('.')}.") from error
@@ -154,17 +143,14 @@ class Processor:
 
     def _call(self, images: Sequence[Sequence[Any]], *, around: str = " ", **options: Any) -> Any:
         texts = [around + around.join([self.image_token] * len(own)) + around for own in images]
-        return self.processor(text=texts, images=[*map(list, images)], **copy.deepcopy(self._kwargs), **options)
+        return self.processor(text=texts, images=[*map(list, images)], **copy.deepcopy(self._kwargs) | options)
 
-    def _learn(self, sizes: tuple[Size, ...], *, on_meta: bool) -> tuple[str, ...]:
-        stand_ins = [
-            torch.empty(3, height, width, dtype=torch.uint8, device="meta") if on_meta else _white((width, height))
-            for width, height in sizes
-        ]
+    def _learn(self, sizes: tuple[Size, ...], shortcut: StandIn | None = None) -> tuple[str, ...]:
+        images, options = [[*map(shortcut or _white, sizes)]], _HASTE if shortcut else {}
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # A forked process has lost its parent's threads, and would wait for them.
         try:
-            (found,) = self._call([stand_ins], return_text_replacement_offsets=True)["text_replacement_offsets"]
+            (found,) = self._call(images, return_text_replacement_offsets=True, **options)["text_replacement_offsets"]
         finally:
             torch.set_num_threads(threads)
         if len(found) != len(sizes):
@@ -172,12 +158,13 @@ class Processor:
         return tuple(each["replacement"] for each in found)
 
     @cached_property
-    def _takes_meta(self) -> bool:
-        """Whether tensors without data give the same texts as blank images, which take far longer."""
-        try:
-            return [self._learn(sizes, on_meta=True) for sizes in _PROBES] == self._probed
-        except Exception:
-            return False
+    def _shortcut(self) -> StandIn | None:
+        """The quickest stand-in that, processed in haste, gives the texts that the probes gave."""
+        for stand_in in (_empty, _white):
+            with suppress(Exception):
+                if [self._learn(sizes, stand_in) for sizes in _PROBES] == self._probed:
+                    return stand_in
+        return None
 
     def _leading_ids(self) -> list[int]:
         whole, bare = list(self.processor(text=["a"])["input_ids"][0]), self.ids_of("a")
@@ -210,6 +197,10 @@ class Processor:
                     f"data.processor_kwargs.{name} is no argument for images that {type(self.processor).__name__} "
                     f"takes. {suggest(name, known)}"
                 )
+
+
+def _empty(size: Size) -> torch.Tensor:
+    return torch.empty(3, *reversed(size), dtype=torch.uint8, device="meta")
 
 
 def _white(size: Size) -> PIL.Image.Image:

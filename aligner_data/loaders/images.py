@@ -84,10 +84,12 @@ class ImageCollator(TokenCollator):
         """Add all that the processor would give beside the ids. `where` names a sequence for a message."""
         input_ids = micro_batch[INPUT_IDS]
         if any(images):
-            tensors, counts = self.processor.inputs(images)
+            # Some processors give every sequence as many tiles as the largest has, and a pack has many sequences.
+            numbers = [number for number, own in enumerate(images) if own or not self._positions]
+            tensors, counts = self.processor.inputs([images[number] for number in numbers])
             rows = input_ids[0].split(micro_batch["cu_seq_lens_q"].diff().tolist()) if self._positions else input_ids
-            for number, (count, ids) in enumerate(zip(counts, rows, strict=False)):
-                if count != (own := int(np.isin(ids.numpy(), self.processor.image_ids).sum())):
+            for number, count in zip(numbers, counts, strict=True):
+                if count != (own := int(np.isin(rows[number].numpy(), self.processor.image_ids).sum())):
                     raise DataError(
                         f"{where(number)}: the processor gives its images {count} tokens, and gave blank images of "
                         f"their sizes {own}. Lengths cannot be known with this processor and these "
