@@ -1,6 +1,7 @@
 """Preparing rows with images, against decoding and processing each image to learn its length."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,14 +14,14 @@ from tests.benchmarks.bench import same_work
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SIZES = 100
-_PEER_ROWS = 200  # twice each size; its cost is the same for every further hundred
+_PEER_ROWS = slice(0, _SIZES, 3)  # It remembers nothing, so a sample of the sizes gives its cost for each file.
 
 
 def write_photos(folder, count):
     """Distinct JPEG files of 1 to 2 megapixels in a hundred sizes, and a chat about each."""
     folder.mkdir()
     random, rows = np.random.default_rng(0), []
-    for kind in range(min(_SIZES, count)):
+    for kind in range(_SIZES):
         pixels, ratio = 1e6 * (1.01 + 0.0098 * kind), (4 / 3, 3 / 4, 16 / 9, 1)[kind % 4]
         size = round((pixels * ratio) ** 0.5), round((pixels / ratio) ** 0.5)
         coarse = random.integers(0, 256, (size[1] // 16, size[0] // 16, 3), np.uint8)
@@ -42,7 +43,8 @@ def prepare(cost, path, processor):
             config = {"train": str(path), "processor": processor, "cache_dir": cache, "prepare_processes": 1}
             data = DataModule.from_config(config)
         size = sum(each.stat().st_size for each in Path(cache).rglob("*") if each.is_file())
-        lengths = [data.batch_of([("train", row)]).micro_batches[0]["input_ids"].shape[1] for row in range(4)]
+        batches = [data.batch_of([("train", row)]) for row in range(_SIZES)[_PEER_ROWS][:4]]
+        lengths = [batch.micro_batches[0]["input_ids"].shape[1] for batch in batches]
         cost.output = lengths, size, data.report()["train"]["tokens"]
 
 
@@ -52,12 +54,15 @@ def process_each(cost, rows, processor):
 
 
 def images(bench):
-    """Preparing 10,000 JPEG files for SmolVLM, against its processor on each, which is timed on 200 of them."""
+    """Preparing 10,000 JPEG files for SmolVLM, against its processor on each, which is timed on 34 of them."""
     processor, folder = AutoProcessor.from_pretrained(SMOLVLM), bench.folder / "photos"
-    rows = write_photos(folder, max(bench.scaled(10_000), 4))
+    rows = write_photos(folder, max(bench.scaled(10_000), _SIZES))
     our, peer = bench.compare(
-        ours=(prepare, folder / "chats.jsonl", processor), processor=(process_each, rows[:_PEER_ROWS], processor)
+        repeats=1,
+        ours=(prepare, folder / "chats.jsonl", processor),
+        processor=(process_each, rows[_PEER_ROWS], processor),
     )
+    shutil.rmtree(folder)  # 3 GB
     lengths, cache_bytes, tokens = our.output
     same_work(lengths == peer.output[:4], "the lengths differ")
     ratio = peer.cpu / len(peer.output) * len(rows) / our.cpu
