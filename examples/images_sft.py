@@ -1,6 +1,7 @@
 """Teaches a small vision model to name shapes that this script draws: `python images_sft.py [MODEL]`.
 
-It runs on a CPU. Run it again to resume. Your own rows go in the same way, as a file or as a list.
+It takes a few minutes on a CPU. After a stop, run it again to resume.
+Your own rows go in the same way, as a file or as a list.
 """
 
 import itertools
@@ -32,7 +33,7 @@ data = {
     "micro_batch_size": 2,
 }
 gpu = torch.cuda.is_available()
-args = SFTConfig("images-run", max_steps=4, learning_rate=5e-5, logging_steps=1, use_cpu=not gpu, bf16=gpu)
+args = SFTConfig("images-run", max_steps=4, save_steps=2, learning_rate=5e-5, logging_steps=1, bf16=gpu)
 trainer = with_data_module(SFTTrainer)(model=model, args=args, data=data)
 trainer.train(resume_from_checkpoint=any(Path("images-run").glob("checkpoint-*")))
 trainer.save_model("images-run/model")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
 
-from aligner_data.encoding.encoder import Encoded, Encoder, TooLong
+from aligner_data.encoding.encoder import Encoded, Encoder
 from aligner_data.encoding.masks.ranges import without
 from aligner_data.encoding.masks.targets import Renderers
 from aligner_data.encoding.passage import MaskedIds, Passage
@@ -83,15 +83,13 @@ class ImageEncoder(Encoder):
         if not images:
             return passage
         texts = self._processor.texts(tuple(image.size for image in images))
-        text, holes, old_starts, shifts = first, [], [], [0]
+        growth, text, holes = [0, *accumulate(len(own) - len(token) for own in texts)], first, []
         for own, piece in zip(texts, pieces, strict=True):
-            old_starts.append(len(text) - shifts[-1])
-            shifts.append(shifts[-1] + len(own) - len(token))
             holes.append((len(text), len(text) + len(own)))
             text += own + piece
 
         def moved(offset: int) -> int:
-            return offset + shifts[sum(start < offset for start in old_starts)]
+            return offset + growth[passage.text.count(token, 0, offset)]
 
         spans = without([(moved(start), moved(end)) for start, end in passage.spans], holes)
         return _Illustrated(text, spans, passage.has_quotes, passage.notes, images, texts)
@@ -104,10 +102,11 @@ class ImageEncoder(Encoder):
     ) -> list[Encoded | Dropped]:
         is_chat = type(example.sides[0]) is Chat
         parts = super()._parts(example, passages, [*map(self._with_leading_ids, tokenized)] if is_chat else tokenized)
+        is_split = is_chat and len(example.sides) == 1
         for number, part in enumerate(parts):
             if isinstance(part, Encoded):
-                own = passages[number : number + 1] if is_chat and len(example.sides) == 1 else passages
-                parts[number] = self._with_images(example, part, own, tokenized[number if own is not passages else 0])
+                own = passages[number : number + 1] if is_split else passages
+                parts[number] = self._with_images(example, part, own)
         return parts
 
     def _with_leading_ids(self, tokenized: MaskedIds | BadRow) -> MaskedIds | BadRow:
@@ -116,24 +115,24 @@ class ImageEncoder(Encoder):
             return tokenized
         return np.insert(tokenized[0], 0, leading), np.insert(tokenized[1], 0, [False] * len(leading))
 
-    def _with_images(self, example: Example, part: Encoded, passages: list[Passage], whole: Any) -> Encoded | Dropped:
+    def _with_images(self, example: Example, part: Encoded, passages: list[Passage]) -> Encoded | Dropped:
         """The sample with the images that its sequences hold whole. What is left of one that was cut is removed."""
         sides, stored, places = [], {}, []
-        for number, (ids, mask) in enumerate(part.sides):
-            passage = passages[number] if passages else None
-            images, texts = (passage.images, passage.texts) if isinstance(passage, _Illustrated) else ((), ())
-            shapes = [self._processor.shape_of(text) for text in texts]
+        for (ids, mask), passage in zip_longest(part.sides, passages):
+            images = passage.images if isinstance(passage, _Illustrated) else ()
+            shapes = [*map(self._processor.shape_of, passage.texts)] if images else []
             found = np.flatnonzero(np.isin(ids, self._processor.image_ids))
             ends = [0, *accumulate(shape.tokens for shape in shapes)]
+            if len(found) > ends[-1] or (len(found) < ends[-1] and not part.cut):
+                raise BadRow(f"The row has {len(found)} image tokens, but its images need {ends[-1]}.")
+            lost_its_start = self._rules.prompt_only and part.cut
+            if lost_its_start and images and (len(found) < ends[-1] or found[0] <= shapes[0].before):
+                return Dropped("too_long")
             kept = sum(
                 end <= len(found) and found[end - 1] + shape.after < len(ids)
                 for end, shape in zip(ends[1:], shapes, strict=True)
             )
-            if len(found) > ends[-1] or (kept < len(images) and not part.cut):
-                raise BadRow(f"The row has {len(found)} image tokens, but its images need {ends[-1]}.")
-            if self._rules.prompt_only and (kept < len(images) or (kept and part.cut and found[0] < shapes[0].before)):
-                return TooLong(len(whole[0]) + self.lengths.max_length - self.lengths.limit)
-            length = max(0, found[ends[kept]] - shapes[kept].before) if len(found) > ends[kept] else len(ids)
+            length = found[ends[kept]] - shapes[kept].before if len(found) > ends[kept] else len(ids)
             sides.append((ids[:length], mask[:length]))
             stored |= {image.digest: image.to_json() for image in images[:kept] if image.digest not in stored}
             places.append([[image.digest, shape.tokens] for image, shape in zip(images[:kept], shapes, strict=False)])

@@ -127,6 +127,22 @@ def test_an_image_is_never_cut(pictures):
     assert data.report()["train"]["dropped"] == {"too_long": 1}
 
 
+def test_ids_and_documents_go_beside_rows_with_images(pictures):
+    blend = {"ids": [{"input_ids": [5, 6, 7]}], "text": [{"text": "A <image>."}], "chats": chats(pictures)[:1]}
+    data = module("llava", None, blend={name: {"records": rows} for name, rows in blend.items()})
+    alone = {name: data.batch_of([(name, 0)]).micro_batches[0] for name in blend}
+    assert alone["ids"]["input_ids"].tolist() == [[5, 6, 7]]
+    assert data.tokenizer.decode(alone["text"]["input_ids"][0]) == "<s>A <image>.</s>"
+    assert [name for name in blend if "pixel_values" in alone[name]] == ["chats"]
+    with pytest.raises(DataError, match="1 image tokens, but its images need 0"):
+        module("llava", [{"input_ids": [5, families.processor("llava").image_token_id]}])
+
+
+def test_a_pack_has_no_tiles_for_its_samples_of_text(pictures):
+    (batch,) = epoch(module("idefics3", chats(pictures)[:2], pack_to=512))
+    assert batch.micro_batches[0]["pixel_values"].shape[:2] == (1, 5)
+
+
 def test_a_template_that_leaves_an_image_out_is_refused(pictures):
     rows = [{"messages": [turn("system", "Look.", pictures["plain"]), turn("user", "Hi"), turn("assistant", "Yes")]}]
     with pytest.raises(DataError, match="chat template"):

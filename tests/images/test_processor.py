@@ -20,6 +20,15 @@ def test_stand_ins_give_the_tokens_of_real_images(family):
         assert processor.leading_ids + processor.ids_of("".join(processor.texts(sizes))) == list(expected)
 
 
+def test_a_stand_in_is_processed_in_haste_only_if_that_gives_the_same_tokens(monkeypatch):
+    real = families.processor("qwen2_5_vl")
+    hasty = Processor(real)
+    texts = hasty.texts(((70, 50),))
+    monkeypatch.setattr("aligner_data.images.processor._HASTE", {"merge_size": 1})
+    careful = Processor(real)
+    assert careful.texts(((70, 50),)) == texts and hasty._shortcut and not careful._shortcut
+
+
 def test_an_image_that_the_processor_refuses_is_a_bad_row():
     with pytest.raises(BadRow, match=r"4 x 2000 pixels.*aspect ratio"):
         Processor(families.processor("qwen2_5_vl")).texts(((4, 2000),))

@@ -138,20 +138,25 @@ def test_the_commands_count_show_and_verify_images(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_text_imports_nothing_for_images_and_a_missing_extra_is_named(pictures, tmp_path):
+    families.processor("llava").save_pretrained(tmp_path / "vision")
+    rows = [asking(pictures["plain"])]
     program = f"""
 import sys
 sys.modules["PIL"] = None
-from aligner_data import ConfigError, DataModule
+from aligner_data import AlignerDataError, DataModule
 data = DataModule.from_config({{"train": "builtin:sft", "tokenizer": "builtin"}})
 next(iter(data.train_dataloader(data.initial_state())))
 assert not [name for name in sys.modules if name.startswith("aligner_data.images")]
-data.tokenizer.save_pretrained("{tmp_path}")
-try:
-    DataModule.from_config({{"train": {{"records": [{asking(pictures["plain"])}]}}, "tokenizer": "{tmp_path}"}})
-except ConfigError as error:
-    print(error)
+data.tokenizer.save_pretrained("{tmp_path}/text")
+for model in ("text", "vision"):
+    try:
+        DataModule.from_config({{"train": {{"records": {rows}}}, "tokenizer": "{tmp_path}/" + model}})
+    except AlignerDataError as error:
+        print(error)
 """
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
-    assert "pip install 'aligner-data[images]'" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    for_text, for_vision = done.stdout.splitlines()
+    assert 'column "images"' in for_text and "pip install 'aligner-data[images]'" in for_vision
