@@ -8,7 +8,7 @@ import numpy as np
 
 from aligner_data.errors import ConfigError, suggest
 from aligner_data.order.permutation import LARGEST_BLOCK, hash_at, permute, source_key
-from aligner_data.order.schedule import Progress, StepSchedule
+from aligner_data.order.schedule import StepSchedule
 from aligner_data.sampling.nemo_order import NemoBatches
 from aligner_data.sampling.resumable import ResumableIterator
 
@@ -112,8 +112,7 @@ class _MegatronSampler:
             order=order,
         )
         self._check()
-        if not callable(consumed_samples):
-            len(self)  # refuses a count that no run can reach
+        len(self)  # refuses a count that no run can reach, and what NeMo's samplers refuse
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(
@@ -133,7 +132,7 @@ class _MegatronSampler:
     def samples_per_epoch(self) -> int:
         """The real samples of a whole epoch over all ranks. Epoch n starts at n times this count."""
         if self.order == "nemo":
-            return self._nemo_batches(0).samples_per_epoch
+            return NemoBatches(self, 0).samples_per_epoch
         return self.total_samples - (self.total_samples % self._step_size if self.drop_last else 0)
 
     @property
@@ -150,63 +149,50 @@ class _MegatronSampler:
     def __len__(self) -> int:
         consumed = 0 if callable(self._position) else self.consumed_samples
         if self.order == "nemo":
-            return len(self._nemo_batches(consumed))
-        steps, rest = self._steps_and_rest(self._schedule().at_consumed(consumed))
+            return len(NemoBatches(self, consumed))
+        _, steps, rest = self._rest_of_epoch(consumed)
         if self._whole_steps:
             return steps + bool(rest)
-        width = self.micro_batch_size * self.data_parallel_size
-        return steps * self._step_size // width + -(-self._last_step_size(rest) // width)
+        return steps * self._micro_batches(self._step_size) + self._micro_batches(rest)
 
     def __iter__(self) -> Iterator[list[int]]:
         # Not a generator itself: the position must be read now, not at the first next().
         start = self.consumed_samples
         if not start and not callable(self._position):
             return self._lists_from(0)  # here a StatefulDataLoader's own skipping is right, and its older states hold
-        settings = {
-            name: value for name, value in vars(self).items() if name not in ("_position", "data_parallel_rank")
-        }
+        settings = {key: value for key, value in vars(self).items() if key not in ("_position", "data_parallel_rank")}
         return ResumableIterator(self._lists_from, start, settings.copy)
-
-    def _lists_from(self, consumed: int) -> Iterator[list[int]]:
-        if self.order == "nemo":
-            return iter(self._nemo_batches(consumed))
-        return self._lists(self._schedule().at_consumed(consumed))
 
     def _check(self) -> None:
         if self.order not in _ORDERS:
             raise ConfigError(f"order={self.order!r} is unknown. {suggest(self.order, _ORDERS)}")
-        ranks, size = self.data_parallel_size, self.global_batch_size
-        if self.data_parallel_rank >= ranks:
-            raise ConfigError(
-                f"data_parallel_rank={self.data_parallel_rank} is not below data_parallel_size={ranks}. "
-                f"Use 0 to {ranks - 1}."
-            )
+        rank, ranks, size = self.data_parallel_rank, self.data_parallel_size, self.global_batch_size
+        if rank >= ranks:
+            raise ConfigError(f"data_parallel_rank={rank} is too large for {ranks} ranks. Use 0 to {ranks - 1}.")
         check_divisible("global_batch_size", size, "micro_batch_size", self.micro_batch_size, ranks)
-        if self.order == "nemo":
-            self._nemo_batches(0)  # refuses what NeMo's samplers refuse
-        elif self.drop_last and self.total_samples < self._step_size:
+        if self.order != "nemo" and self.drop_last and self.total_samples < self._step_size:
             batch = f"global_batch_size={size}" if size == self._step_size else "one micro-batch for each rank"
             raise ConfigError(
                 f"total_samples={self.total_samples} is less than {batch}, so drop_last=True would drop everything. "
                 "Use a smaller batch, or drop_last=False with pad_samples_to_global_batch_size=True."
             )
 
-    def _nemo_batches(self, consumed: int) -> NemoBatches:
-        arguments = {name: value for name, value in vars(self).items() if name not in ("_position", "order")}
-        return NemoBatches(
-            consumed_samples=consumed, shuffled=self._shuffled, whole_steps=self._whole_steps, **arguments
-        )
+    def _lists_from(self, consumed: int) -> Iterator[list[int]]:
+        if self.order == "nemo":
+            return iter(NemoBatches(self, consumed))
+        return self._lists(*self._rest_of_epoch(consumed))
 
-    def _schedule(self) -> StepSchedule:
-        return StepSchedule(((0, self._step_size),), "drop" if self.drop_last else "pad", self.total_samples)
-
-    def _steps_and_rest(self, at: Progress) -> tuple[int, int]:
-        """The full steps left in the epoch, and the samples of a short last one."""
+    def _rest_of_epoch(self, consumed: int) -> tuple[int, int, int]:
+        """The next draw, the full steps left in its epoch, and the samples of a short last one."""
+        schedule = StepSchedule(((0, self._step_size),), "drop" if self.drop_last else "pad", self.total_samples)
+        at = schedule.at_consumed(consumed)
         steps, rest = divmod(self.total_samples - at.offset, self._step_size)
-        return steps, 0 if self.drop_last else rest
+        return at.epoch * self.total_samples + at.offset, steps, 0 if self.drop_last else rest
 
-    def _last_step_size(self, rest: int) -> int:
-        return self.global_batch_size if rest and self.pad_samples_to_global_batch_size else rest
+    def _micro_batches(self, samples: int) -> int:
+        """Those that each rank gets in a step of so many real samples."""
+        size = self._step_size if samples and self.pad_samples_to_global_batch_size else samples
+        return -(-size // (self.micro_batch_size * self.data_parallel_size))
 
     def _indices(self, draws: np.ndarray) -> np.ndarray:
         if not self._shuffled or not len(draws):
@@ -214,31 +200,22 @@ class _MegatronSampler:
         epoch = int(draws[0]) // self.total_samples  # an iteration stays within one
         return permute(hash_at(source_key(self.seed, "train"), epoch), self.total_samples, draws % self.total_samples)
 
-    def _lists(self, at: Progress) -> Iterator[list[int]]:
-        size, micro_size = self._step_size, self.micro_batch_size
+    def _lists(self, draw: int, steps: int, rest: int) -> Iterator[list[int]]:
+        size, micro_size, block = self._step_size, self.micro_batch_size, 1
         # Only this rank's places in each step are looked up, so more ranks cost no more.
         places = np.arange(size).reshape(-1, self.data_parallel_size, micro_size)[:, self.data_parallel_rank].ravel()
         list_size = len(places) if self._whole_steps else micro_size
-        draw, block = at.epoch * self.total_samples + at.offset, 1
-        steps, rest = self._steps_and_rest(at)
         while steps:
             block = min(block, steps)
             draws = np.arange(draw, draw + block * size, size)[:, None] + places
             yield from self._indices(draws.ravel()).reshape(-1, list_size).tolist()
             draw, steps = draw + block * size, steps - block
             block = max(1, min(4 * block, LARGEST_BLOCK // len(places)))
-        if rest:
-            yield from self._last_lists(self._indices(draw + places[places < rest]).tolist(), rest)
-
-    def _last_lists(self, indices: list[int], rest: int) -> Iterator[list[int]]:
-        """A short last step. Unpadded, a list that would be empty still gets one filler, to keep ranks in step."""
-        micro_size = self.micro_batch_size
-        micro_batches = -(-self._last_step_size(rest) // (micro_size * self.data_parallel_size))
+        indices, slots = self._indices(draw + places[places < rest]).tolist(), self._micro_batches(rest) * micro_size
         if self.pad_samples_to_global_batch_size:
-            indices += [FILLER] * (micro_batches * micro_size - len(indices))
-        list_size = micro_batches * micro_size if self._whole_steps else micro_size
-        for first in range(0, micro_batches * micro_size, list_size):
-            yield indices[first : first + list_size] or [FILLER]
+            indices += [FILLER] * (slots - len(indices))
+        for first in range(0, slots, list_size):
+            yield indices[first : first + list_size] or [FILLER]  # an empty list would put the ranks out of step
 
 
 class MegatronPretrainingSampler(_MegatronSampler):

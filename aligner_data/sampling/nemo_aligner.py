@@ -2,22 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from aligner_data.batching.filler import switch_off_filler
 from aligner_data.errors import ConfigError
-from aligner_data.sampling.megatron import (
-    FILLER,
-    MegatronPretrainingBatchSampler,
-    MegatronPretrainingRandomBatchSampler,
-    MegatronPretrainingRandomSampler,
-    MegatronPretrainingSampler,
-    flag,
-    whole_number,
-)
+from aligner_data.sampling import megatron
+from aligner_data.sampling.megatron import FILLER, flag, whole_number
 from aligner_data.sampling.worker_seeds import worker_generator
 from aligner_data.topology import Topology
 
@@ -69,8 +62,8 @@ def build_dataloader(
     load_gbs, use_random_sampler = flag("load_gbs", load_gbs), flag("use_random_sampler", use_random_sampler)
     topology = topology or Topology.detect()
     seed = _whole_number_at(cfg, "model.seed", least=None, default=None if use_random_sampler else 0)
-    shuffled = MegatronPretrainingRandomBatchSampler if load_gbs else MegatronPretrainingRandomSampler
-    in_order = MegatronPretrainingBatchSampler if load_gbs else MegatronPretrainingSampler
+    shuffled = megatron.MegatronPretrainingRandomBatchSampler if load_gbs else megatron.MegatronPretrainingRandomSampler
+    in_order = megatron.MegatronPretrainingBatchSampler if load_gbs else megatron.MegatronPretrainingSampler
     kind = shuffled if use_random_sampler else in_order
 
     def sampler(position: int | Callable[[], int], rank: int) -> Any:
@@ -139,11 +132,6 @@ class _SeededLoader(DataLoader):
             yield batch
 
 
-class _Row(NamedTuple):
-    sample: Any
-    is_filler: bool
-
-
 class _FillerMarking(Dataset):
     """Tells the collate which rows are filler. The user's dataset gets the negative index, as it does from NeMo."""
 
@@ -156,12 +144,12 @@ class _FillerMarking(Dataset):
     def __getitem__(self, index: int) -> Any:
         return self.dataset[index]
 
-    def __getitems__(self, indices: list[int]) -> list[_Row]:
+    def __getitems__(self, indices: list[int]) -> list[tuple[Any, bool]]:
         # NeMo's order may leave a rank an empty list, or count filler down past the start of a small dataset.
         indices = [max(index, -len(self.dataset)) for index in indices] or [FILLER]
         read_many = getattr(self.dataset, "__getitems__", None)
         samples = read_many(indices) if read_many else [self.dataset[index] for index in indices]
-        return [_Row(sample, index < 0) for sample, index in zip(samples, indices, strict=True)]
+        return [(sample, index < 0) for sample, index in zip(samples, indices, strict=True)]
 
 
 class _FillerMasking:
@@ -170,8 +158,8 @@ class _FillerMasking:
     def __init__(self, collate_fn: Callable[[list[Any]], Any], needs_filler: bool) -> None:
         self._collate_fn, self._needs_filler = collate_fn, needs_filler
 
-    def __call__(self, rows: list[_Row]) -> Any:
-        batch, is_filler = self._collate_fn([row.sample for row in rows]), [row.is_filler for row in rows]
+    def __call__(self, rows: list[tuple[Any, bool]]) -> Any:
+        batch, is_filler = self._collate_fn([sample for sample, _ in rows]), [is_filler for _, is_filler in rows]
         if not switch_off_filler(batch, is_filler) and (self._needs_filler or any(is_filler)):
             raise ConfigError(
                 "build_dataloader: an epoch's last step needs filler, which would count as real rows, since the batch "

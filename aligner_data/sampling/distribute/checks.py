@@ -16,13 +16,6 @@ _IN_PLACE_OF_A_STATE = (
 )
 
 
-def _is_sharded(part: object) -> bool:
-    """By the usual names for a number of ranks. A Hugging Face stream keeps its own in `_distributed`."""
-    owners = (part, getattr(part, "_distributed", None))
-    counts = (getattr(owner, name, None) for owner in owners for name in _RANK_COUNTS)
-    return isinstance(part, DistributedSampler) or any(isinstance(count, int) and count > 1 for count in counts)
-
-
 def check_settings(loader: DataLoader, path: str, seed: int) -> None:
     """Refuse a loader whose settings cannot be kept."""
     outer = (loader.sampler, loader.batch_sampler)
@@ -78,7 +71,10 @@ def check_order(epochs: Epochs) -> None:
 
 
 def _refuse_if_sharded(part: object, path: str) -> None:
-    if _is_sharded(part):
+    """By the usual names for a number of ranks. A Hugging Face stream keeps its own in `_distributed`."""
+    owners = (part, getattr(part, "_distributed", None))
+    counts = (getattr(owner, name, None) for owner in owners for name in _RANK_COUNTS)
+    if isinstance(part, DistributedSampler) or any(isinstance(count, int) and count > 1 for count in counts):
         raise ConfigError(
             f"distribute: loader{path} is already sharded by its {type(part).__name__}, and sharding it again "
             "would lose rows. Pass a loader over the whole data: use shuffle=True in place of a distributed "
