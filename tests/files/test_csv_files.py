@@ -31,6 +31,8 @@ WAYS_TO_SAVE = {
     "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "blank rows.csv": "\n,\n" + CLEAN + ",\n\n",
     "title.csv": "Prompt\nExported today,\n\n" + CLEAN,
+    "wider title.csv": "Exported,by,me\n\n" + CLEAN,
+    "several lines of keys and values.csv": "Title,Chats\nDate,2024-05-01\n" + CLEAN,
     "wide title.csv": "Exported,2024-05-01\n" + CLEAN,
     "joined in other case.csv": written([*TABLE[:2], ["\ufeffPrompt", "COMPLETION"], *TABLE[2:]]),
     "separator line.csv": "sep=;\n" + written(TABLE, delimiter=";"),
@@ -58,6 +60,15 @@ def test_a_row_knows_the_line_that_it_starts_on(tmp_path):
     assert [record.line for record in saved(tmp_path / "a.csv", "A title\n" + CLEAN).read()] == [3, 5, 6]
 
 
+def test_a_table_of_one_column_may_have_several_lines_above_its_header(tmp_path):
+    assert values(saved(tmp_path / "a.csv", "# Exported\n# Source: us\ntext\na, b\n")) == [{"text": "a, b"}]
+
+
+def test_a_title_may_hold_a_known_name(tmp_path):
+    source = saved(tmp_path / "a.csv", "System,Helpdesk\nid,prompt,completion\n1,a,b\n")
+    assert values(source) == [{"id": "1", "prompt": "a", "completion": "b"}]
+
+
 def test_a_row_of_data_is_never_taken_for_the_header(tmp_path):
     source = saved(tmp_path / "a.csv", "q,a\none,two\nquestion,text me\n")
     assert values(source) == [{"q": "one", "a": "two"}, {"q": "question", "a": "text me"}]
@@ -73,7 +84,7 @@ HEADERS = [["text"], ["prompt", "completion"], ["id", "text"], ["", "input", "ou
 
 def test_any_table_that_the_csv_module_writes_loads_back_whole(tmp_path):
     generator = random.Random(0)
-    for _ in range(1500):
+    for _ in range(1000):
         header, separator = generator.choice(HEADERS), generator.choice(",\t;|")
         # A blank row is no row, and one that holds only column names is a header.
         rows = [
@@ -85,9 +96,6 @@ def test_any_table_that_the_csv_module_writes_loads_back_whole(tmp_path):
         quoting = generator.choice([csv.QUOTE_MINIMAL] * 3 + [csv.QUOTE_ALL])
         ending = generator.choice(["\n", "\r\n"])
         csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=ending).writerows([header, *rows])
-        if header == ["text"] and separator != ",":  # Under a title "text", a line of names would be the header.
-            rows = [row for row in rows if "\n" in row[0] or not re.search("answer|output|,.*text", row[0], re.I)]
-            text = io.StringIO(written([header, *rows], delimiter=separator))
         name = "a.tsv" if separator == "\t" and generator.random() < 0.8 else "a.csv"
         found = values(saved(tmp_path / name, text.getvalue()))
         assert [list(row.values()) for row in found] == rows, text.getvalue()

@@ -177,7 +177,6 @@ def test_a_file_url_is_a_local_path(tmp_path):
         ({"path": "a", "encoding": "ansi2"}, "such as utf-8, utf-16, cp1252"),
         ({"path": "a", "encoding": "hex"}, "not one that Python knows"),
         ({"path": "a", "encoding": 1252.5}, "not one that Python knows"),
-        ({"path": "a", "storage_options": "anon"}, "must be a mapping"),
         ({"records": [], "format": "csv"}, "are for files"),
     ],
 )

@@ -55,7 +55,7 @@ def by_the_general_parser(path):
     found = []
     try:
         with path.open(encoding="utf-8-sig") as stream:
-            found.extend((line, repr(as_row(value))) for line, value, _ in json_values(stream, 100))
+            found.extend((line, repr(as_row(value))) for line, value, _ in json_values(stream, 100, 1, True))
     except UnreadableJson as error:
         found.append(
             f"{path}:{error.line}: {error.problem} Fix the file: the records after this place cannot be found."

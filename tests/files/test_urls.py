@@ -24,10 +24,8 @@ from tests.records.reading import json_lines, values
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
 
-
-@pytest.fixture(params=["web", pytest.param("s3", marks=slow)])
+@pytest.fixture(params=["web", "s3"])
 def published(request, folder):
     """A function that publishes `folder`, and gives its URL and the options that open it."""
     server = request.getfixturevalue(request.param)
@@ -71,7 +69,6 @@ def test_a_server_without_ranges_gives_each_file_as_one_piece(folder, web, tells
         assert [record.value for record in source.read_piece(0, cut.pieces[0])] == ROWS
 
 
-@slow
 def test_globs_folders_and_splits_find_what_they_find_on_a_disk(folder, published):
     names = ["a/1.jsonl", "a/b/2.jsonl", "a-3.jsonl", "a/.4.jsonl", "a/_old/5.jsonl", "a/README.md", "a/6.txt"]
     folder_of(folder, *names, "c[1].jsonl", "c1.jsonl", "hub/train-0.jsonl", "hub/test-0.jsonl")
@@ -177,7 +174,7 @@ def test_a_login_and_a_query_reach_the_server_and_no_name(folder, web):
     assert values(source) == [{"text": "a.jsonl"}]
     assert web.downloads == [f"/a.jsonl?signature={SECRET}"]
     assert web.authorization.startswith("Basic ")
-    assert repr(source.files) == f"(RemoteFile('{web.url}/a.jsonl'),)"
+    assert source.where(0, 1) == f"{web.url}/a.jsonl:1"
 
 
 @pytest.mark.parametrize(
@@ -207,7 +204,6 @@ def test_a_driver_that_says_forbidden_only_in_words_is_understood(monkeypatch, c
     assert "access was denied" in refusal(caplog, "memory://bucket/a.jsonl")
 
 
-@slow
 def test_a_buckets_refusal_is_named(s3, caplog):
     assert "s3://bucket/gone.jsonl does not exist" in refusal(caplog, "s3://bucket/gone.jsonl", s3.options)
     assert "s3://no-bucket/a does not exist" in refusal(caplog, "s3://no-bucket/a", s3.options)
@@ -225,7 +221,6 @@ def test_a_connection_that_drops_is_an_error_and_no_short_file(folder, web, capl
     assert f"{name} cannot be read: the connection broke off" in refusal(caplog, signed(web, name))
 
 
-@slow
 def test_a_connection_to_a_bucket_that_drops_is_an_error_once_the_driver_gives_up(folder, s3, caplog):
     (folder / "a.jsonl").write_text(json_lines(ROWS))
     url, s3.drops = s3.upload(folder), True

@@ -4,7 +4,6 @@ import io
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,14 +20,12 @@ class DataFile(ABC):
     place: str  # differs between any two files, as `name` need not
     size: int | None  # None if a server does not tell
     stamp: tuple[Any, ...] | None  # changes with the content; None if a server gives nothing that does
+    settles_at: float  # the time after which any edit changes the stamp; until then, a coarse clock may hide one
     local_path: Path | None = None
     is_checked_alone = True  # if not, `has_changed` answers from a listing that the folder's files share
 
     def __str__(self) -> str:
         return self.name
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
 
     @abstractmethod
     def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
@@ -42,10 +39,6 @@ class DataFile(ABC):
     def has_changed(self) -> bool:
         """Ask the file system or the server whether the file differs from what was listed."""
 
-    @abstractmethod
-    def stamp_settles_at(self) -> float:
-        """The time after which any edit changes the stamp. Until then, a coarse clock may hide one."""
-
     def forget_listings(self) -> None:  # noqa: B027 (a local file has none)
         """Make the next `has_changed` ask anew, also if the file is not checked alone."""
 
@@ -55,7 +48,7 @@ class DataFile(ABC):
 
     def wait_for_stamp(self) -> None:
         """Wait, for two seconds at most, until the stamp can be trusted to name the bytes that are read next."""
-        time.sleep(min(2.0, max(0.0, self.stamp_settles_at() - time.time())))
+        time.sleep(min(2.0, max(0.0, self.settles_at - time.time())))
 
     def check_unchanged(self) -> None:
         """Make sure that what was read belongs to the file that was listed."""
@@ -63,7 +56,6 @@ class DataFile(ABC):
             raise self.changed_error()
 
     def changed_error(self) -> DataError:
-        """The error for a file that is being written."""
         return DataError(f"{self} changed while it was read. Run again once it is finished.")
 
 
@@ -77,9 +69,9 @@ class LocalFile(DataFile):
         self.local_path = path
         self.name = self.place = str(path)
         self.base_name = path.name
-        with read_errors_named(self):
-            self.stamp = self._current_stamp()
-        self.size = self.stamp[0]
+        self.stamp = self._current_stamp()
+        self.size, changed_ns = self.stamp[0], self.stamp[2]
+        self.settles_at = changed_ns / 1e9 + (0.02 if changed_ns % 10**9 else 2.0)
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
         with self.open() as stream:
@@ -97,23 +89,9 @@ class LocalFile(DataFile):
         except OSError:
             return True
 
-    def stamp_settles_at(self) -> float:
-        changed_ns = self.stamp[2]
-        return changed_ns / 1e9 + (0.02 if changed_ns % 10**9 else 2.0)
-
     def _current_stamp(self) -> tuple[int, ...]:
         status = self.local_path.stat()
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-
-
-@contextmanager
-def read_errors_named(file: DataFile) -> Iterator[None]:
-    """Turn an `OSError` inside the block into a `DataError`."""
-    try:
-        yield
-    except OSError as error:
-        reason = (error.strerror or str(error)).strip().rstrip(".")
-        raise DataError(f"{file} cannot be read: {reason}. Check that the file is whole and readable.") from None
 
 
 def stream_of(chunks: Iterable[bytes]) -> BinaryIO:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.pieces import CutFile
 from aligner_data.reading.files.read_arrow import read_arrow
 from aligner_data.reading.files.read_csv import read_csv
@@ -14,7 +13,7 @@ from aligner_data.reading.files.read_megatron import cut_megatron, read_megatron
 from aligner_data.reading.files.read_parquet import cut_parquet, read_parquet
 from aligner_data.reading.files.read_text import cut_text_lines, read_document, read_lines
 from aligner_data.reading.files.read_xlsx import read_xlsx
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.record import FileInput, Record
 
 
 class Format(NamedTuple):
@@ -70,7 +69,6 @@ def is_named_as_data(name: str, chosen: str | None) -> bool:
 
 
 def is_named_as_compressed(name: str) -> bool:
-    """Whether the file's extension is that of a compression."""
     return _suffix(name)[1]
 
 

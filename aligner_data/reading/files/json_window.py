@@ -1,8 +1,9 @@
 """Streams any JSON that a file of records may hold, and says exactly where it is broken.
 
-This is the general way, with the standard library's decoder. orjson cannot tell where a value ends, refuses NaN, and
-turns an integer of over 64 bits into a float without a word. ijson is faster on an array, but it refuses NaN, turns
-half a surrogate pair into "?" without a word, gives no line numbers, and cannot go on after a broken line.
+It feeds the standard library's decoder, since orjson cannot tell where a value ends, refuses NaN, and turns an integer
+of over 64 bits into a float. ijson 3.6 is a tenth faster on an array, but it turns half a surrogate pair into "?"
+without a word, refuses NaN, and gives no line numbers. json-stream 2.5 is nine times as slow. Neither can go on after a
+broken line.
 """
 
 import json
@@ -13,12 +14,12 @@ from typing import Any, TextIO
 from aligner_data.errors import BadRow
 from aligner_data.reading.files.limits import (
     MAX_RECORD_BYTES,
-    NOT_UTF8,
     TOO_DEEP,
     TOO_LARGE,
     TOO_MANY_VALUES,
     UNDECODED_BYTE,
     has_more_values,
+    wrong_encoding,
 )
 
 _CHUNK_CHARACTERS = 1 << 17
@@ -29,6 +30,7 @@ _SPACE = re.compile("[ \t\n\ufeff]*")
 _SPACE_IN_LINE = re.compile("[ \t]*")
 _LIST_ON_A_LINE_BEFORE_AN_OBJECT = re.compile(r"\[[^\n]*\][ \t]*\n\s*\{")
 _NEXT_LINE_OPENS_A_RECORD = re.compile(r"[^\n]*+\s*(\n\{|\Z)")
+_STILL_OPEN = "the JSON is not valid: a record is still open where the next one starts or the file ends."
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -57,7 +59,6 @@ class _Window:
         return bool(more)
 
     def move_to(self, position: int) -> None:
-        """Go forward within the window."""
         if self.text.find("\n", self.position, position) >= 0:  # far faster than counting
             self.line += self.text.count("\n", self.position, position)
         self.position = position
@@ -110,19 +111,17 @@ class _Window:
     def _explain(self, error: json.JSONDecodeError) -> UnreadableJson:
         line = self.line + self.text.count("\n", self.position, error.pos)
         if UNDECODED_BYTE.match(self.text, error.pos) or self.text.startswith("\0", error.pos):
-            return UnreadableJson(NOT_UTF8, line)
+            return UnreadableJson(wrong_encoding(), line)
         if self.text.startswith("\n", error.pos) or error.msg.startswith("Unterminated"):
             return UnreadableJson("the JSON is not valid: a string is still open at the end of the line.", line)
-        if error.pos == len(self.text):
-            return UnreadableJson("the JSON is not valid: the file ends before the record does.", line)
+        if error.pos == len(self.text) or self.text.startswith("\n{", error.pos - 1):
+            return UnreadableJson(_STILL_OPEN, line)
         found = self.text[error.pos : error.pos + 30].partition("\n")[0]
         reason = error.msg.removesuffix(" at")
         return UnreadableJson(f"the JSON is not valid: {reason[0].lower()}{reason[1:]} at {found!r}.", line)
 
 
-def json_values(
-    stream: TextIO, most_values: float, *, line: int = 1, may_be_array: bool = True
-) -> Iterator[tuple[int, Any, int]]:
+def json_values(stream: TextIO, most_values: float, line: int, may_be_array: bool) -> Iterator[tuple[int, Any, int]]:
     """The line, the value and the length of each record, in one array or one after another.
 
     A broken line gives a `BadRow`, and damage that hides where the next record starts raises `UnreadableJson`.

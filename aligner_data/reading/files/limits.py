@@ -20,14 +20,19 @@ _CHARACTERS_AT_A_TIME = 2**20
 TOO_MANY_VALUES = f"the record has more values than the limit of {MAX_VALUES:,}. Split it. {FOR_SAVED_RUNS}"
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels."
-NOT_UTF8 = (
-    "the text is not UTF-8. Save the file as UTF-8, or set the source's `encoding`, as in "
-    "{path: FILE, encoding: cp1252}. Windows programs often write cp1252 or utf-16."
-)
 
 # Files are decoded with `surrogateescape`, which turns each byte that is not UTF-8 into one of these.
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def wrong_encoding(encoding: str = "utf-8") -> str:
+    """The message for bytes that the encoding does not fit."""
+    name = "UTF-8" if encoding == "utf-8" else encoding
+    return (
+        f"the text is not {name}. Save the file as UTF-8, or set the source's `encoding` to the file's own, as in "
+        "{path: FILE, encoding: cp1252}. Windows programs often write cp1252 or utf-16."
+    )
 
 
 def most_values(rules_version: int) -> float:
@@ -76,7 +81,7 @@ def _checked_size(value: Any, depth: int) -> int:
         if found := _SURROGATE.search(value):
             code = ord(found[0])
             if UNDECODED_BYTE.match(found[0]):
-                raise BadRow(f"at the byte 0x{code & 0xFF:02x}, {NOT_UTF8}")
+                raise BadRow(f"at the byte 0x{code & 0xFF:02x}, {wrong_encoding()}")
             raise BadRow(f"the text holds \\u{code:04x}, a lone surrogate: half of a character that was cut in two.")
         return len(value.encode())
     if isinstance(value, Mapping):

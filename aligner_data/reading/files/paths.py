@@ -13,7 +13,6 @@ from typing import Any
 from aligner_data.errors import FOR_SAVED_RUNS, ConfigError, DataError, suggest
 from aligner_data.reading.files.data_file import DataFile, LocalFile
 from aligner_data.reading.files.formats import cannot_be_opened, format_by_name, formats_that_take, is_named_as_data
-from aligner_data.reading.files.remote import RemoteFile, RemotePath
 from aligner_data.reading.files.splits import AnyPath, choose_split, files_of_split, refuse_several_splits
 from aligner_data.reading.files.urls import is_url
 
@@ -30,8 +29,7 @@ _EXCEL_LOCK = re.compile(r"~\$.*\.xlsx", re.IGNORECASE)
 class Listing:
     """Finds the files of one source, whose `format` decides the extensions that a folder gives.
 
-    Attributes:
-        left_out: Each file or folder that was passed over, with the reason. Markers such as _SUCCESS are not listed.
+    `left_out` has each file or folder that was passed over, with the reason. Markers such as _SUCCESS are not in it.
     """
 
     def __init__(self, format: str | None, rules_version: int) -> None:
@@ -40,8 +38,7 @@ class Listing:
 
     def files(self, paths: Sequence[str], split: str | None, options: Mapping[str, Any]) -> tuple[DataFile, ...]:
         """The files of each path in turn. Those of a glob or a folder are sorted by name."""
-        parsed = [_parsed(path, options) for path in paths]
-        files = [file for path in parsed for file in self._files_of(path, split)]
+        files = [file for path in paths for file in self._files_of(_parsed(path, options), split)]
         for file, count in Counter(files).items():
             if count > 1:
                 raise ConfigError(f"{file} is in one source {count} times. List it once; data.blend can weight it.")
@@ -50,21 +47,21 @@ class Listing:
             if reason.startswith(_NEEDS_FORMAT):  # It may be notes or data.
                 logger.warning("%s is left out, as %s.", name, reason)
         files = files if self._format else _with_partners(files)
-        return tuple(LocalFile(file) if isinstance(file, Path) else RemoteFile(file) for file in files)
+        return tuple(LocalFile(file) if isinstance(file, Path) else file.as_file() for file in files)
 
     def _files_of(self, path: AnyPath, split: str | None) -> list[AnyPath]:
-        try:
-            if path.is_dir():
-                return self._files_of_folder(path, split)
-            if path.is_file():
-                return files_of_split([path], path.parent, split, path) if split else [path]
-            if isinstance(path, Path) and path.exists():
+        if path.is_dir():
+            return self._files_of_folder(path, split)
+        if path.is_file():
+            return files_of_split([path], path.parent, split, path) if split else [path]
+        if isinstance(path, Path):
+            if path.exists():
                 raise DataError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-            if isinstance(path, Path) and (binary := path.with_name(path.name + ".bin")).is_file():
+            if path.is_symlink():
+                raise DataError(f"{path} is a link to a file that does not exist. Restore the file or remove the link.")
+            if (binary := path.with_name(path.name + ".bin")).is_file():
                 return self._files_of(binary, split)
-            return self._files_of_glob(path, split)
-        except OSError as error:
-            raise DataError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
+        return self._files_of_glob(path, split)
 
     def _files_of_glob(self, pattern: AnyPath, split: str | None) -> list[AnyPath]:
         root, matches = _expand(pattern)
@@ -75,14 +72,9 @@ class Listing:
             refuse_several_splits(matches, root, pattern)
         elif split and not all(match.is_dir() for match in matches):
             matches, split = self._of_split(matches, root, split, pattern), None
-        if files := [file for match in matches for file in self._files_of_match(match, split)]:
+        if files := [file for match in matches for file in self._files_of(match, split)]:
             return files
         raise DataError(f"{pattern} matches no file. Check the pattern.")
-
-    def _files_of_match(self, match: AnyPath, split: str | None) -> list[AnyPath]:
-        if isinstance(match, Path) and match.is_symlink() and not match.exists():
-            raise DataError(f"{match} is a link to a file that does not exist. Restore the file or remove the link.")
-        return self._files_of(match, split)
 
     def _files_of_folder(self, folder: AnyPath, split: str | None) -> list[AnyPath]:
         if _holds(folder, "dataset_dict.json"):
@@ -116,7 +108,7 @@ class Listing:
             elif path.is_dir():
                 yield from self._walk(path)
             elif is_named_as_data(path.name, self._format) or self._cannot_be_opened(path):
-                yield from self._files_of_match(path, None)
+                yield from self._files_of(path, None)
             elif not self._format and (formats := formats_that_take(path.name)):
                 self.left_out[str(path)] = f"{_NEEDS_FORMAT} {' or '.join(formats)}"
             else:
@@ -148,14 +140,17 @@ class Listing:
 
 
 def _parsed(path: str, storage_options: Mapping[str, Any]) -> AnyPath:
-    path = path.removeprefix("file://")
-    return RemotePath.of(path, storage_options) if is_url(path) else Path(path).absolute()
+    if not is_url(path := path.removeprefix("file://")):
+        return Path(path).absolute()
+    from aligner_data.reading.files.remote import RemotePath  # it imports fsspec
+
+    return RemotePath.of(path, storage_options)
 
 
 def _expand(path: AnyPath) -> tuple[AnyPath, list[Any]]:
     """The folder in which a glob starts, and its matches. Raises if the path is no glob, as it does not exist."""
     root: AnyPath
-    if isinstance(path, RemotePath):
+    if not isinstance(path, Path):
         if any(glob.escape(part) != part for part in path.parts):
             return path.expand()
         root = path.parent
@@ -182,9 +177,7 @@ def _by_name(paths: Iterable[AnyPath]) -> list[AnyPath]:
 
 
 def _holds(folder: AnyPath, name: str) -> bool:
-    if isinstance(folder, RemotePath):
-        folder.iterdir()  # one listing answers for every name
-    return (folder / name).is_file()
+    return (folder / name).is_file() if isinstance(folder, Path) else name in folder.children
 
 
 def _is_saved_dataset(folder: AnyPath) -> bool:

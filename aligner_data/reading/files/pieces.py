@@ -8,15 +8,12 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-# Enough for the 30 characters that an error quotes.
-_FOLLOWING_BYTES = 128
-# More than a boundary and the bytes that follow it, so that the end of a chunk hides neither.
-_OVERLAP_BYTES = 256
+# More than a boundary takes, so that the end of a chunk hides none.
+_OVERLAP_BYTES = 128
 
 
 class Piece(NamedTuple):
@@ -27,7 +24,6 @@ class Piece(NamedTuple):
     lines_before: int = 0  # the file's lines, or records in a format without lines, that come before it
     start: int = 0  # a byte offset, or a row group of a Parquet file
     stop: int | None = None  # None in a piece that is the whole file
-    following: str = ""  # the next few bytes as Latin-1, which an error in the last record may quote
     checksum: str = ""  # of its bytes alone, if they are one range of the file
 
 
@@ -43,7 +39,6 @@ class CutFile(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> "CutFile":
-        """Rebuild a `CutFile`."""
         digest, pieces = stored
         return cls(digest, tuple(Piece(*piece) for piece in pieces))
 
@@ -54,36 +49,26 @@ def short_digest(hasher: Any) -> str:
 
 
 def digest_of(*values: Any) -> str:
-    """A digest of settings."""
     return short_digest(hashlib.sha256(json.dumps(values).encode()))
 
 
-def split_at(boundary: re.Pattern[bytes], chunks: Iterable[bytes], least_bytes: int) -> Iterator[tuple[bytes, bytes]]:
+def split_at(boundary: re.Pattern[bytes], chunks: Iterable[bytes], least_bytes: int) -> Iterator[tuple[bytes, bool]]:
     """Split a stream into sections, each ending at the first boundary after its `least_bytes`.
 
-    A section's end depends only on the bytes up to it, so appending to the stream moves none but the last.
-
-    Args:
-        boundary: Matches, in under 100 bytes, up to a place where a record starts.
-        chunks: The stream.
-        least_bytes: The size below which no section but the last may be.
-
-    Yields:
-        Fragments of a bounded size. One that ends a section comes with the next few bytes, and all others with none.
+    It yields fragments of a bounded size, and whether each ends a section. A section's end depends only on the bytes up
+    to it, so appending to the stream moves none but the last.
     """
     buffer, search_from = b"", least_bytes
-    for chunk in chain(filter(None, chunks), [b""]):
+    for chunk in chunks:
         buffer += chunk
         start = 0
         while search_from < len(buffer) and (found := boundary.search(buffer, max(search_from, 0))):
-            following = buffer[found.end() : found.end() + _FOLLOWING_BYTES]
-            if chunk and len(following) < _FOLLOWING_BYTES:
-                break
-            yield buffer[start : found.end()], following
+            yield buffer[start : found.end()], True
             start, search_from = found.end(), found.end() + least_bytes
-        end = max(start, len(buffer) - _OVERLAP_BYTES) if chunk else len(buffer)
-        yield buffer[start:end], b""
+        if (end := max(start, len(buffer) - _OVERLAP_BYTES)) > start:
+            yield buffer[start:end], False
         buffer, search_from = buffer[end:], search_from - end
+    yield buffer, True
 
 
 def cut_whole(chunks: Iterable[bytes]) -> CutFile:
@@ -102,23 +87,17 @@ def cut_lines(boundary: re.Pattern[bytes], chunks: Iterable[bytes], piece_bytes:
     pieces: list[Piece] = []
     start = offset = lines_before = lines = 0
     after_return = False
-
-    def piece(following: bytes) -> Piece:
-        digest = short_digest(current)
-        return Piece(digest, offset - start, lines_before, start, offset, following.decode("latin-1"), digest)
-
-    for fragment, following in split_at(boundary, chunks, piece_bytes):
-        if not fragment:
-            continue
+    for fragment, ends_piece in split_at(boundary, chunks, piece_bytes):
         whole.update(fragment)
         current.update(fragment)
         offset += len(fragment)
         lines += _line_ends(fragment) - (after_return and fragment.startswith(b"\n"))
         after_return = fragment.endswith(b"\r")
-        if following:
-            pieces.append(piece(following))
+        if ends_piece:
+            digest = short_digest(current)
+            pieces.append(Piece(digest, offset - start, lines_before, start, offset, digest))
             current, start, lines_before = blake3(), offset, lines
-    return CutFile(short_digest(whole), (*pieces, piece(b"")))
+    return CutFile(short_digest(whole), tuple(pieces))
 
 
 def _line_ends(text: bytes) -> int:

@@ -1,4 +1,8 @@
-"""Streams CSV and TSV rows, as the `csv` module reads them."""
+"""Streams CSV and TSV rows, as the `csv` module reads them.
+
+The separator is the one that gives a header. `csv.Sniffer` judges by the cells' text, and failed on 111 of 180 tables
+of five real Alpaca rows.
+"""
 
 import csv
 from collections.abc import Collection, Iterator
@@ -8,9 +12,8 @@ from typing import TextIO
 from aligner_data.compat.tables import old_layout
 from aligner_data.errors import FOR_SAVED_RUNS, DataError
 from aligner_data.reading.files.data_file import DataFile
-from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.limits import MAX_RECORD_BYTES, TOO_LARGE
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.record import FileInput, Record
 from aligner_data.reading.files.tables import LINES_TO_FIND_THE_HEADER_IN, TableRow, find_header, table_records
 from aligner_data.reading.files.text_files import decoded, text_chunks
 
@@ -45,35 +48,28 @@ def read_csv(given: FileInput) -> Iterator[Record]:
             f"A cell that holds {separator!r} or a line break must be in quotes, "
             "and only a title may stand above the header."
         )
-        yield from table_records(rows, given, advice)
+        yield from table_records(rows, given, advice, pads=False)
 
 
 def _layout(top: list[str], separators: str, known_columns: Collection[str]) -> tuple[str, int] | None:
     """The separator that gives the earliest header with known columns, and the number of lines above that header."""
-    found = [
-        (rank, order, separator, above)
-        for order, each in enumerate(separators)
-        for rank, separator, above in _reading(top, each, known_columns, is_usual=not order)
-    ]
-    return min(found)[2:] if found else None
-
-
-def _reading(
-    top: list[str], separator: str, known_columns: Collection[str], *, is_usual: bool
-) -> Iterator[tuple[tuple[int, ...], str, int]]:
-    """If the separator gives a header: its rank, the separator to read with, and the lines above it."""
-    reader = csv.reader(top, delimiter=separator)
-    parsed = [(cells, reader.line_num) for cells in reader]
-    rows, starts = [cells for cells, _ in parsed], [0, *(end for _, end in parsed)]
-    header = find_header(rows, known_columns)
-    if header is None or ((is_one_column := len(rows[header.rows_above]) == 1) and not is_usual):
-        return
-    # A separator that gives every row as many cells is the file's, whatever another finds inside a cell.
-    whole_rows = rows[: max(1, len(rows) - (len(top) >= LINES_TO_FIND_THE_HEADER_IN))]
-    is_ragged = len({len(cells) for cells in whole_rows if cells}) > 1
-    is_unsure, above = (is_ragged or is_one_column) and not header.known_names, starts[header.rows_above]
-    rank = (is_unsure, above, -header.known_names, -header.width)
-    yield rank, _NO_SEPARATOR if is_one_column and header.known_names else separator, above
+    layouts = {}
+    for separator in separators:
+        reader = csv.reader(top, delimiter=separator)
+        rows = [(reader.line_num, cells) for cells in reader]  # each after the line on which it ends
+        header = find_header((cells for _, cells in rows), known_columns)
+        if header is None:
+            continue
+        above = rows[header.rows_above - 1][0] if header.rows_above else 0
+        is_one_column = len(rows[header.rows_above][1]) == 1
+        if is_one_column and separator != separators[0]:
+            continue
+        # A separator that gives every row as many cells is the file's, whatever another finds inside a cell.
+        widths = {len(cells) for end, cells in rows if cells and end != LINES_TO_FIND_THE_HEADER_IN}
+        is_unsure = (is_one_column or len(widths) > 1) and not header.known_names
+        separator = _NO_SEPARATOR if is_one_column and header.known_names else separator
+        layouts[separator, above] = (is_unsure, above, -header.known_names, -header.width)
+    return min(layouts, key=layouts.__getitem__, default=None)
 
 
 def _rows(header: str, below: Iterator[str], lines_above: int, separator: str, file: DataFile) -> Iterator[TableRow]:

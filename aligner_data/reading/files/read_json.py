@@ -7,18 +7,16 @@ read in small sections that end there too. orjson parses a section's lines, and 
 
 import io
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
-from typing import TextIO
 
 import orjson
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.json_window import UnreadableJson, json_values
 from aligner_data.reading.files.limits import MAX_RECORD_BYTES, MAX_VALUES, most_values
 from aligner_data.reading.files.pieces import CutFile, split_at
-from aligner_data.reading.files.record import Record, as_row
+from aligner_data.reading.files.record import FileInput, Record, as_row
 from aligner_data.reading.files.text_files import cut_text, decoded, text_chunks
 
 _SECTION_BYTES = 1 << 15
@@ -42,7 +40,7 @@ def read_json(given: FileInput) -> Iterator[Record]:
         if given.encoding == "utf-8" and _OPENS_NO_ARRAY.match(head):
             yield from _read_sections(chunks, given)
         else:
-            yield from _records(decoded(chunks, given.encoding), given, line=1, may_be_array=True)
+            yield from _records(chunks, given, 1, may_be_array=True)
     except UnreadableJson as error:
         raise DataError(
             f"{given.file}:{error.line}: {error.problem} Fix the file: the records after this place cannot be found."
@@ -57,27 +55,19 @@ def cut_json(given: FileInput, piece_bytes: int) -> CutFile:
 
 def _read_sections(chunks: Iterator[bytes], given: FileInput) -> Iterator[Record]:
     line = given.lines_before + 1
-    after_piece = given.piece.following.encode("latin-1") if given.piece else b""
     fragments = split_at(_BETWEEN_RECORDS, chunks, _SECTION_BYTES)
     held: list[bytes] = []
-    held_bytes = 0
-    for fragment, following in fragments:
+    for fragment, ends_section in fragments:
         held.append(fragment)
-        held_bytes += len(fragment)
-        if following:
-            line += yield from _read_section(held, line, following, given)
-            held_bytes = 0
-        elif held_bytes > MAX_RECORD_BYTES:
-            rest = decoded(chain(held, (fragment for fragment, _ in fragments)), "utf-8")
-            yield from _records(rest, given, line=line)
+        if ends_section:
+            line += yield from _read_section(held, line, given)
+        elif sum(map(len, held)) > MAX_RECORD_BYTES:
+            yield from _records(chain(held, (fragment for fragment, _ in fragments)), given, line)
             return
-    yield from _read_section(held, line, after_piece, given)
 
 
-def _read_section(
-    held: list[bytes], first_line: int, following: bytes, given: FileInput
-) -> Generator[Record, None, int]:
-    """Empty `held` into records, and return its number of lines. An error in the last record may quote `following`."""
+def _read_section(held: list[bytes], first_line: int, given: FileInput) -> Generator[Record, None, int]:
+    """Empty `held` into records, and return its number of lines."""
     section = b"".join(held)
     held.clear()
     # The same lines either way, but `readlines` is much faster.
@@ -96,21 +86,14 @@ def _read_section(
                     break
                 yield new_record(Record, (number, line, value, len(text), ()))
             line += 1
-        else:
-            return len(lines)
-    next_line = re.split(b"[\r\n]", following)[0]
-    rest = decoded(iter([b"".join([*lines[line - first_line :], next_line])]), "utf-8")
-    for record in _records(rest, given, line=line):
-        if record.line >= first_line + len(lines):
-            break
-        yield record
+    if rest := lines[line - first_line :]:
+        yield from _records([b"".join(rest)], given, line)
     return len(lines)
 
 
-def _records(stream: TextIO, given: FileInput, *, line: int, may_be_array: bool = False) -> Iterator[Record]:
-    for start, value, length in json_values(
-        stream, most_values(given.rules_version), line=line, may_be_array=may_be_array
-    ):
+def _records(chunks: Iterable[bytes], given: FileInput, line: int, *, may_be_array: bool = False) -> Iterator[Record]:
+    stream = decoded(chunks, given.encoding)
+    for start, value, length in json_values(stream, most_values(given.rules_version), line, may_be_array):
         row = as_row(value)
         if given.format_is_guessed and isinstance(row, BadRow):
             row = BadRow(f"{row}{_OTHER_FORMATS}")

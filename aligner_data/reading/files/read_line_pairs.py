@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from aligner_data.errors import BadRow, DataError
-from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.read_json import read_json
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.record import FileInput, Record
 
 _SIDE_COLUMNS = ("text", "messages", "conversations")
 

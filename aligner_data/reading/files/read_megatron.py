@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Iterator
 
 from aligner_data.errors import DataError
-from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.pieces import CutFile, cut_whole, digest_of
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.record import FileInput, Record
 
 
 def cut_megatron(given: FileInput, piece_bytes: int) -> CutFile:

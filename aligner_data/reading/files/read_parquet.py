@@ -8,11 +8,10 @@ from typing import Any
 from blake3 import blake3
 
 from aligner_data.errors import DataError
-from aligner_data.reading.files.arrow_rows import batch_records, rows_at_a_time
 from aligner_data.reading.files.data_file import DataFile, stream_of
-from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.pieces import CutFile, Piece, cut_whole, digest_of, short_digest
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.read_arrow import batch_records, rows_at_a_time
+from aligner_data.reading.files.record import FileInput, Record
 
 _BUFFER_BYTES = 1 << 20
 _COLUMN_PADDING = 100  # pyarrow reads so far past a column of an old writer, which understated their sizes
@@ -26,9 +25,8 @@ def read_parquet(given: FileInput) -> Iterator[Record]:
         if given.file.size == 0:
             return
         footer = _footer(given.file)
-        groups = range(footer.num_row_groups)[
-            slice(given.piece.start, given.piece.stop) if given.piece else slice(None)
-        ]
+        groups = range(footer.num_row_groups)
+        groups = groups[given.piece.start : given.piece.stop] if given.piece else groups
         stop = max((stop for number in groups for _, stop, _ in _columns(footer.row_group(number))), default=0)
         with given.file.open(stop + _COLUMN_PADDING) as stream:
             file = pyarrow.parquet.ParquetFile(stream, metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False)

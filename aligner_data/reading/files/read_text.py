@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 
 from aligner_data.errors import BadRow
-from aligner_data.reading.files.file_input import FileInput
 from aligner_data.reading.files.limits import MAX_RECORD_BYTES, TOO_LARGE
 from aligner_data.reading.files.pieces import CutFile
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.record import FileInput, Record
 from aligner_data.reading.files.text_files import cut_text, decoded, text_chunks
 
 _LINE_END = re.compile(rb"\n(?=.)", re.DOTALL)
@@ -29,7 +28,6 @@ def read_lines(given: FileInput) -> Iterator[Record]:
 
 
 def cut_text_lines(given: FileInput, piece_bytes: int) -> CutFile:
-    """Cut a file of lines."""
     return cut_text(given, piece_bytes, _LINE_END, _ANY_OPENING)
 
 

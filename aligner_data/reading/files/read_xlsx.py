@@ -1,4 +1,7 @@
-"""Streams the rows of an Excel sheet, with each cell as the text that the sheet's CSV would hold."""
+"""Streams the rows of an Excel sheet, with each cell as the text that the sheet's CSV would hold.
+
+python-calamine gives no number formats, and reads an error or a formula that was never calculated as an empty cell.
+"""
 
 import datetime
 import re
@@ -7,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import chain, dropwhile, takewhile
-from operator import itemgetter
 from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
@@ -15,8 +17,7 @@ from zlib import error as ZlibError
 
 from aligner_data.compat.tables import old_header
 from aligner_data.errors import DataError
-from aligner_data.reading.files.file_input import FileInput
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.record import FileInput, Record
 from aligner_data.reading.files.tables import LINES_TO_FIND_THE_HEADER_IN, TableRow, find_header, table_records
 
 # Such as 0, 000, 0.00, #,##0 and 0.0%, which look the same in every spreadsheet that is set to English.
@@ -26,15 +27,10 @@ _SIMPLE_NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<fra
 def read_xlsx(given: FileInput) -> Iterator[Record]:
     """Each row of the workbook's one table, with its row number in the sheet."""
     try:
-        with given.file.open() as stream, closing(_load(stream, given, data_only=True)) as values:
-            if not (table := _choose_table(values, given)):
-                return
-            title, header_line = table
-            # A formula that was never calculated has no value, and only the second view tells it from an empty cell.
-            with closing(_load(stream, given, data_only=False)) as formulas:
-                both = zip(_stored_rows(values[title]), _stored_rows(formulas[title]), strict=True)
-                rows = (_row(line, cells, other, given) for (line, cells), (_, other) in both if line >= header_line)
-                yield from table_records(_padded(rows), given, "Give each column that holds a value a name.")
+        with given.file.open() as stream, closing(_load(stream, given)) as workbook:
+            if table := _choose_table(workbook, given):
+                rows = dropwhile(lambda row: row.line < table[1], _rows(workbook[table[0]], given))
+                yield from table_records(rows, given, "Give each column that holds a value a name.", pads=True)
     except DataError:
         raise
     except (BadZipFile, ZlibError, ParseError, SyntaxError, LookupError, ValueError, TypeError, EOFError) as error:
@@ -44,7 +40,7 @@ def read_xlsx(given: FileInput) -> Iterator[Record]:
         ) from None
 
 
-def _load(stream: Any, given: FileInput, *, data_only: bool) -> Any:
+def _load(stream: Any, given: FileInput) -> Any:
     from openpyxl.cell.text import Text
     from openpyxl.reader.excel import ExcelReader
     from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
@@ -60,29 +56,40 @@ def _load(stream: Any, given: FileInput, *, data_only: bool) -> Any:
                             self.shared_strings.append(Text.from_tree(node).content)
                             node.clear()
 
-    kind = Reader if data_only and given.rules_version > 1 else ExcelReader
-    reader = kind(stream, read_only=True, data_only=data_only, keep_links=False)
+    reader = (Reader if given.rules_version > 1 else ExcelReader)(stream, read_only=True, keep_links=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of styles and extensions that would be lost if the workbook were saved
         reader.read()
     return reader.wb
 
 
-def _stored_rows(sheet: Any) -> Iterator[tuple[int, Any]]:
-    """The rows that have cells, with their numbers. One formatted cell can put a million empty rows before it."""
-    sheet.reset_dimensions()  # some programs write a wrong size, and the rows beyond it would be lost
-    return filter(itemgetter(1), enumerate(sheet.iter_rows(), 1))
+def _rows(sheet: Any, given: FileInput) -> Iterator[TableRow]:
+    """The rows that hold something.
+
+    `iter_rows` would fill the gaps up to a formatted cell, which can be a million rows away. It also gives either a
+    formula or its value, and only both tell a formula that was never calculated from an empty cell.
+    """
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+
+    class Parser(WorkSheetParser):
+        def parse_cell(self, element: Any) -> Any:
+            cell = ReadOnlyCell(sheet, **super().parse_cell(element))
+            return None if cell.value is None and element.find(FORMULA_TAG) is None else cell
+
+    book = sheet.parent
+    with sheet._get_source() as source:
+        parser = Parser(source, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        yield from (_row(line, filled, given) for line, cells in parser.parse() if (filled := [*filter(None, cells)]))
 
 
 def _choose_table(workbook: Any, given: FileInput) -> tuple[str, int] | None:
     """The only visible sheet with content, or else the only one with a known column, and the line of its header."""
     tables = []
     for sheet in (each for each in workbook.worksheets if each.sheet_state == "visible"):
-        top = _top(sheet, given)
-        if given.rules_version > 1 and (header := find_header(top.values(), given.known_columns)):
+        top = _top(_rows(sheet, given))
+        if header := (find_header if given.rules_version > 1 else old_header)(top.values(), given.known_columns):
             tables.append((sheet.title, list(top)[header.rows_above], header.known_names))
-        elif given.rules_version == 1 and (old := old_header(top.values(), given.known_columns)):
-            tables.append((sheet.title, list(top)[-old[1]], old[0]))
     likely = [table for table in tables if table[2]] or tables
     if len(likely) > 1:
         raise DataError(
@@ -92,9 +99,8 @@ def _choose_table(workbook: Any, given: FileInput) -> tuple[str, int] | None:
     return likely[0][:2] if likely else None
 
 
-def _top(sheet: Any, given: FileInput) -> dict[int, list[str]]:
+def _top(rows: Iterator[TableRow]) -> dict[int, list[str]]:
     """The cells in which the header is looked for, by line. Empty rows at the top do not count towards the limit."""
-    rows = (_row(line, cells, cells, given) for line, cells in _stored_rows(sheet))
     first = next(dropwhile(lambda row: not any(map(str.strip, row.cells)), rows), None)
     if first is None:
         return {}
@@ -102,18 +108,10 @@ def _top(sheet: Any, given: FileInput) -> dict[int, list[str]]:
     return {row.line: row.cells for row in chain([first], below)}
 
 
-def _padded(rows: Iterator[TableRow]) -> Iterator[TableRow]:
-    """A sheet stores no empty cells at the end of a row, as a CSV file does."""
-    header = next(rows)
-    for row in chain([header], rows):
-        yield row._replace(cells=row.cells + [""] * (len(header.cells) - len(row.cells)))
-
-
-def _row(line: int, cells: Any, formulas: Any, given: FileInput) -> TableRow:
-    texts, problem = [""] * len(cells), None
-    for place in [place for place, formula in enumerate(formulas) if formula.value is not None]:
-        cell = cells[place]
-        texts[place] = _string(cell.value, given) if isinstance(cell.value, str) else _typed(cell)
+def _row(line: int, cells: list[Any], given: FileInput) -> TableRow:
+    texts, problem = [""] * max(cell.column for cell in cells), None
+    for cell in cells:
+        texts[cell.column - 1] = _string(cell.value, given) if isinstance(cell.value, str) else _typed(cell)
         if cell.data_type == "e":
             problem = f"the cell {cell.coordinate} holds the error {cell.value}. Correct it, or format it as text."
         elif cell.value is None and cell.data_type == "n":

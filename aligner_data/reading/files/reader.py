@@ -1,46 +1,33 @@
 """A source's records in order, from its files or from memory."""
 
 import codecs
-import os
 import sys
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from aligner_data.errors import ConfigError, DataError, show, suggest
-from aligner_data.reading.files.arrow_rows import dataset_records
-from aligner_data.reading.files.data_file import DataFile, read_errors_named
-from aligner_data.reading.files.file_input import FileInput
+from aligner_data.reading.files.data_file import DataFile
 from aligner_data.reading.files.formats import FORMAT_CHOICES, FORMATS, format_by_name, is_named_as_compressed
-from aligner_data.reading.files.limits import approximate_size
+from aligner_data.reading.files.limits import approximate_size, wrong_encoding
 from aligner_data.reading.files.paths import Listing
 from aligner_data.reading.files.pieces import CutFile, Piece, cut_whole, digest_of
-from aligner_data.reading.files.record import Record, as_row
+from aligner_data.reading.files.read_arrow import dataset_records
+from aligner_data.reading.files.record import FileInput, Record, as_row
 from aligner_data.reading.files.splits import choose_split, refuse_split
 
 __all__ = ["Record", "RecordReader"]
 
 # Raise it when the same bytes would give other records or other pieces. Every cache is then built again.
-READER_VERSION = 3
+READER_VERSION = 4
 _USUAL_COMPRESSION = 4
 
 
 class RecordReader:
     """Files or a sequence of records. Making one lists the files, and reads no record.
 
-    Args:
-        name: The source's name, for messages.
-        known_columns: Column names in lower case, which tell a table's header from a title.
-        path: A file, a folder, a glob or a URL of any of those, or a list of them.
-        records: Instead of `path`, a sequence of dicts, a `datasets.Dataset`, or a mapping of splits to either.
-        split: The split to read.
-        format: The format of all the files. By default each file's name decides.
-        encoding: The encoding of text files, by default UTF-8.
-        storage_options: What fsspec needs to open a URL, such as credentials.
-        rules_version: Under 1, files are found and read as a run that began with that version found them.
-
-    Attributes:
-        left_out: Each file beside the source's own that is not read, with the reason.
+    The arguments are a source's keys of the same names. `known_columns`, in lower case, tell a table's header from a
+    title. `left_out` has each file beside the source's own that is not read, with the reason.
     """
 
     def __init__(
@@ -56,8 +43,6 @@ class RecordReader:
         storage_options: Mapping[str, Any] | None = None,
         rules_version: int = 2,
     ) -> None:
-        if (path is None) == (records is None):
-            raise ConfigError(f"The source {name} needs either `path` or `records`, and not both.")
         if records is not None and (format or encoding or storage_options):
             raise ConfigError(
                 f"The source {name} has `records`, but `format`, `encoding` and `storage_options` are for files. "
@@ -67,25 +52,23 @@ class RecordReader:
             raise ConfigError(
                 f"The format {show(format)} of the source {name} is not known. {suggest(format, FORMAT_CHOICES)}"
             )
-        if not isinstance(storage_options, Mapping | None):
-            raise ConfigError(f"The storage_options of the source {name} must be a mapping, such as {{anon: true}}.")
-        self.name, self.split, self.format, self.encoding = name, split, format, encoding
+        self.name, self.split, self.format, self.rules_version = name, split, format, rules_version
         self._known_columns, self._codec = known_columns, _codec_name(encoding, name)
         self.records = None if records is None else _checked_records(records, split, name)
-        self.rules_version = rules_version
         listing = Listing(format, rules_version)
-        paths = [] if path is None else _checked_paths(path, name)
-        self.files, self.left_out = listing.files(paths, split, storage_options or {}), listing.left_out
+        paths = [path] if isinstance(path, str) else path or []
+        try:
+            self.files, self.left_out = listing.files(paths, split, storage_options or {}), listing.left_out
+        except OSError as error:
+            raise DataError(f"{error.filename} cannot be read: {error.strerror}.") from None
         # JSON goes by many extensions, so any unknown one means JSON.
         self._formats = [format or format_by_name(file.base_name) or "json" for file in self.files]
 
     def read(self) -> Iterator[Record]:
-        """Every record, in order."""
         for file in range(len(self.files) or 1):
             yield from self.read_file(file)
 
     def read_file(self, file: int) -> Generator[Record, None, None]:
-        """The records of one file, in order."""
         if self.records is not None:
             yield from self.read_records(0, len(self.records))
             return
@@ -151,16 +134,10 @@ class RecordReader:
         return f"{self.files[file]}:{line}" if kind.is_text or kind.is_table else f"{self.files[file]}, record {line}"
 
     def _input(self, file: int, piece: Piece | None = None) -> FileInput:
-        data_file, *index_files = self._files_read_for(file)
+        data_file, *index_file = self._files_read_for(file)
+        is_guessed = not (self.format or format_by_name(data_file.base_name))
         return FileInput(
-            file=data_file,
-            number=file,
-            encoding=self._codec,
-            known_columns=self._known_columns,
-            format_is_guessed=not (self.format or format_by_name(data_file.base_name)),
-            rules_version=self.rules_version,
-            index_file=next(iter(index_files), None),
-            piece=piece,
+            data_file, file, self._codec, self._known_columns, is_guessed, self.rules_version, piece, *index_file
         )
 
     def _files_read_for(self, file: int) -> tuple[DataFile, ...]:
@@ -179,13 +156,12 @@ class RecordReader:
     @contextmanager
     def _errors_named(self, file: int) -> Iterator[None]:
         try:
-            with read_errors_named(self.files[file]):
-                yield
-        except UnicodeError as error:
-            raise DataError(
-                f"{self.files[file]} is not {self._codec} text: {getattr(error, 'reason', error)}. "
-                "Correct the source's `encoding`."
-            ) from None
+            yield
+        except OSError as error:
+            reason = (error.strerror or str(error)).strip().rstrip(".")
+            raise DataError(f"{self.files[file]} cannot be read: {reason}. Is it whole and readable?") from None
+        except UnicodeError:
+            raise DataError(f"{self.files[file]}: {wrong_encoding(self._codec)}") from None
 
     @contextmanager
     def _unchanged(self, file: int) -> Iterator[None]:
@@ -211,16 +187,6 @@ def _codec_name(encoding: Any, name: str) -> str:
             "Use a name such as utf-8, utf-16, cp1252 or shift_jis."
         ) from None
     return codecs.lookup(encoding).name.removesuffix("-sig")
-
-
-def _checked_paths(path: Any, name: str) -> list[str]:
-    paths = list(path) if isinstance(path, Sequence) and not isinstance(path, str) else [path]
-    for each in paths or [path]:
-        if not (isinstance(each, str | os.PathLike) and str(each)):
-            # Only the type of a container is shown, since a URL inside it may hold a secret.
-            shown = f"a {type(each).__name__}" if isinstance(each, Collection) and each else show(each)
-            raise ConfigError(f"The path of the source {name} is {shown}. Give a file, a glob, a folder or a list.")
-    return [os.fspath(each) for each in paths]
 
 
 def _checked_records(records: Any, split: str | None, name: str) -> Any:

@@ -9,74 +9,40 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from aligner_data.errors import AlignerDataError, ConfigError, DataError
 
-_DRIVERS = {
-    "s3": "s3fs",
-    "s3a": "s3fs",
-    "gs": "gcsfs",
-    "gcs": "gcsfs",
-    "az": "adlfs",
-    "abfs": "adlfs",
-    "abfss": "adlfs",
-    "hf": "huggingface_hub",
-    "http": "aiohttp",
-    "https": "aiohttp",
-    "sftp": "paramiko",
-    "ssh": "paramiko",
-}
 _ABOUT_LOGIN = re.compile("Permission|Credential|Authentication|Unauthorized|Forbidden|Gated")
 # gcsfs raises a plain OSError, and only its first word says why.
 _DENIAL = re.compile(r"(forbidden|unauthori[sz]ed|(access|permission) ?denied|anonymous caller)\b", re.IGNORECASE)
 _UNKNOWN_OPTION = re.compile(r"unexpected keyword argument '(\w+)'")
+_MUTING = threading.Lock()
+_levels_before: list[int] = []  # one for each call under way, in any thread
 
 
 class MissingObject(DataError):
     """The server answered that there is nothing at the URL."""
 
 
-class _DebugLogsMuted:
-    """Mutes debug logging for as long as any thread is inside the block."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._inside = self._level_before = 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._inside:
-                self._level_before = logging.root.manager.disable
-                logging.disable(max(self._level_before, logging.DEBUG))
-            self._inside += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                logging.disable(self._level_before)
-
-
-_NO_DEBUG_LOGS = _DebugLogsMuted()
-
-
-def missing_driver(protocol: str, shown: str) -> ConfigError:
-    """The error for a URL that no installed package opens."""
-    fix = f"Run `pip install {_DRIVERS[protocol]}`" if protocol in _DRIVERS else "Check the spelling, or install one"
-    return ConfigError(f"{shown} needs an fsspec driver for {protocol}://, and none is installed. {fix}.")
-
-
 @contextmanager
-def driver_call(shown: str, *, has_secrets: bool, is_download: bool = False) -> Iterator[None]:
-    """Guard a call into a driver. `has_secrets` mutes its debug log, which would show URLs and credentials."""
+def debug_logs_muted() -> Iterator[None]:
+    """A driver's debug log would show URLs and credentials."""
+    with _MUTING:
+        _levels_before.append(logging.root.manager.disable)
+        logging.disable(max(_levels_before[-1], logging.DEBUG))
     try:
-        with _NO_DEBUG_LOGS if has_secrets else nullcontext():
-            yield
-    except (AlignerDataError, MemoryError):
-        raise
-    except Exception as error:
-        raise _explained(error, shown, is_download) from None
+        yield
+    finally:
+        with _MUTING:
+            logging.disable(_levels_before.pop())
+
+
+def missing_driver(protocol: str, shown: str, error: Exception) -> ConfigError:
+    """The error for a URL that no installed package opens."""
+    package = getattr(error.__cause__, "name", None)
+    fix = f"Run `pip install {package.partition('.')[0]}`" if package else "Check the spelling, or install one"
+    return ConfigError(f"{shown} needs an fsspec driver for {protocol}://, and none is installed. {fix}.")
 
 
 def broken_download(shown: str, cause: str) -> DataError:
@@ -84,7 +50,8 @@ def broken_download(shown: str, cause: str) -> DataError:
     return DataError(f"{shown} cannot be read: the connection broke off before the end ({cause}). Run again.")
 
 
-def _explained(error: BaseException, shown: str, is_download: bool) -> AlignerDataError:
+def explained(error: BaseException, shown: str, is_download: bool) -> AlignerDataError:
+    """Our error for a driver's."""
     # fsspec reports every failed HTTP request as a missing file, with the real failure as its cause.
     causes = [error]
     while causes[-1].__cause__ is not None and len(causes) < 10:

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from aligner_data.errors import FOR_SAVED_RUNS, ConfigError, suggest
-from aligner_data.reading.files.remote import RemotePath
 
-AnyPath = Path | RemotePath
+if TYPE_CHECKING:
+    from aligner_data.reading.files.remote import RemotePath
+
+AnyPath: TypeAlias = "Path | RemotePath"
 
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(train|validation|valid|val|dev|test|eval|holdout|heldout)(?:ing|uation|set|s)?(?![a-z])"

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, DataError
-from aligner_data.reading.files.file_input import FileInput
-from aligner_data.reading.files.limits import NOT_UTF8, UNDECODED_BYTE
-from aligner_data.reading.files.record import Record
+from aligner_data.reading.files.limits import UNDECODED_BYTE, wrong_encoding
+from aligner_data.reading.files.record import FileInput, Record
 
 LINES_TO_FIND_THE_HEADER_IN = 20
 OTHER_HEADER = (
@@ -40,76 +39,63 @@ class TableRow(NamedTuple):
 def find_header(top: Iterable[list[str]], known_columns: Collection[str]) -> Header | None:
     """The first row that names known columns, or else the first that is not blank.
 
-    Only a title may stand above it. A title is narrower than its table, or one row of the same width with no known
-    name. So no row of data passes for the header, whatever it holds.
+    One known name is not enough below a row as wide, which may be the header of unknown columns. A line with one, such
+    as "Prompt", is still a title if a wider row has more.
     """
-    found: Header | None = None
-    widths: list[int] = []
+    found, widest = None, 0
     for rows_above, cells in enumerate(top):
         names = {place: name for place, cell in enumerate(cells, 1) if cell and (name := _folded(cell))}
         if not names:
             continue
         known = sum(name in known_columns for name in names.values())
         width = max(names) if known or len(names) > 1 else 1  # a title may stand in any column
-        if found is None:
+        is_first_known = found is not None and not found.known_names and known >= min(2, widest)
+        if found is None or is_first_known or (known > found.known_names and width > widest):
             found = Header(rows_above, known, width)
-        elif width > max(widths):
-            if known > (found.known_names if found.width > 1 else 0):
-                found = Header(rows_above, known, width)
-        elif width == max(widths) and widths.count(width) == 1 and not found.known_names and known >= min(2, width):
-            found = Header(rows_above, known, width)
-        if found.known_names > 1:
-            break
-        widths.append(width)
+            if known > 1 or (len(cells) == 1 and cells[0] in known_columns):
+                break
+        widest = max(widest, width)
     return found
 
 
-def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str) -> Iterator[Record]:
-    """Name each row's cells after the nearest header above it. `rows` start at the first one."""
+def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str, *, pads: bool) -> Iterator[Record]:
+    """Name each row's cells after the nearest header above it. `rows` start at the first one.
+
+    `pads` is for a sheet, which stores no empty cells at the end of a row.
+    """
     header = next(rows)
     names = _column_names(header.cells, f"{given.file}:{header.line}")
-    first_header = list(map(_folded, header.cells))
-    spelling = dict(zip(first_header, names, strict=False))
-    first_names = set(first_header) - {""}
-    has_new_rules = given.rules_version > 1
+    spelling = dict(zip(map(_folded, header.cells), names, strict=False))
     # One record is held back, to carry the warning about a header on the table's last line.
     held: Record | None = None
     waiting: tuple[tuple[int, str], ...] = ()
-    try:
-        for line, cells, problem, warnings in rows:
-            filled = list(filter(None, map(_folded, filter(None, cells))))
-            found = set(filled)
-            if found == first_names and list(map(_folded, cells)) == first_header:
-                is_header = len(found) > 1 or not has_new_rules or _is_exact_repeat(cells, header.cells)
-            else:
-                is_header = len(found) == len(filled) and _names_same_columns(found, first_names, given.known_columns)
-            if is_header:
-                titles = [_folded(cell) and spelling.get(_folded(cell), _bare(cell)) for cell in cells]
-                before, names = names, _column_names(titles, f"{given.file}:{line}")
-                waiting += ((line, OTHER_HEADER),) * (names != before)
-            elif problem or any(map(str.strip, cells)):
-                if has_new_rules and len(found) > 1 and all(name in given.known_columns for name in found):
-                    problem = problem or _ONLY_NAMES
-                value = BadRow(problem) if problem else _named(names, cells, ragged_advice)
-                if held:
-                    yield held
-                held, waiting = Record(given.number, line, value, sum(map(len, cells)), waiting + warnings), ()
-    except DataError:
-        if held:
-            yield held  # it may be bad, and the first fault in a file is the one to name
-        raise
+    for line, cells, problem, warnings in rows:
+        words = list(filter(None, map(_folded, filter(None, cells))))
+        if not spelling.keys().isdisjoint(words) and _is_header(cells, words, header.cells, given):
+            titles = [_folded(cell) and spelling.get(_folded(cell), _bare(cell)) for cell in cells]
+            before, names = names, _column_names(titles, f"{given.file}:{line}")
+            waiting += ((line, OTHER_HEADER),) * (names != before)
+        elif problem or any(map(str.strip, cells)):
+            if given.rules_version > 1 and len(set(words)) > 1 and all(word in given.known_columns for word in words):
+                problem = problem or _ONLY_NAMES
+            cells += [""] * (len(names) - len(cells)) * pads
+            value = BadRow(problem) if problem else _named(names, cells, ragged_advice)
+            if held:
+                yield held
+            held, waiting = Record(given.number, line, value, sum(map(len, cells)), waiting + warnings), ()
     if held:
         yield held._replace(warnings=held.warnings + waiting)
 
 
-def _names_same_columns(found: set[str], first_names: set[str], known_columns: Collection[str]) -> bool:
-    """Whether a row names the first header's columns in any order, perhaps with some more or fewer."""
-    shared = found & first_names
-    return len(shared) > 1 and (shared in (found, first_names) or sum(name in known_columns for name in shared) > 1)
-
-
-def _is_exact_repeat(cells: list[str], header: list[str]) -> bool:
-    return [_bare(cell) if cell.startswith("\ufeff") else cell for cell in cells] == header
+def _is_header(cells: list[str], words: list[str], header: list[str], given: FileInput) -> bool:
+    """Whether a later row names the first header's columns in any order, perhaps with some more or fewer."""
+    found, first = set(words), set(map(_folded, header)) - {""}
+    if list(map(_folded, cells)) == list(map(_folded, header)):
+        is_exact = [_bare(cell) if cell.startswith("\ufeff") else cell for cell in cells] == header
+        return is_exact or len(first) > 1 or given.rules_version == 1
+    if len(shared := found & first) < 2 or len(found) < len(words):
+        return False
+    return shared in (found, first) or sum(name in given.known_columns for name in shared) > 1
 
 
 def _bare(cell: str) -> str:
@@ -125,7 +111,7 @@ def _column_names(titles: list[str], place: str) -> list[str]:
     names = [title.strip() for title in titles]
     for name, count in Counter(names).items():
         if UNDECODED_BYTE.search(name) or "\0" in name:
-            raise DataError(f"{place}: {NOT_UTF8}")
+            raise DataError(f"{place}: {wrong_encoding()}")
         if name and count > 1:
             raise DataError(f"{place}: the header names the column {name!r} twice. Rename or remove one.")
     while names and not names[-1]:

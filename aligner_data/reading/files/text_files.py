@@ -1,18 +1,18 @@
 """Opens a text file, compressed or not, and cuts one that is plain UTF-8."""
 
-import codecs
 import io
 import re
-from collections.abc import Iterator
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import TextIO
 
 from aligner_data.errors import DataError
 from aligner_data.reading.files.data_file import CHUNK_BYTES, stream_of
-from aligner_data.reading.files.file_input import FileInput
-from aligner_data.reading.files.limits import NOT_UTF8
+from aligner_data.reading.files.limits import wrong_encoding
 from aligner_data.reading.files.pieces import CutFile, cut_lines, cut_whole
+from aligner_data.reading.files.record import FileInput
 
 # A zstd file may start with a skippable frame, as those of pzstd do.
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd"}
@@ -32,7 +32,7 @@ _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 def text_chunks(given: FileInput) -> Iterator[bytes]:
     """Stream a text file's bytes, decompressed."""
     chunks = given.chunks()
-    if not given.is_at_start:
+    if given.piece and given.piece.start:
         return chunks
     head = next(chunks, b"")
     whole = chain([head], chunks)
@@ -45,11 +45,10 @@ def text_chunks(given: FileInput) -> Iterator[bytes]:
     return whole
 
 
-def decoded(chunks: Iterator[bytes], encoding: str) -> TextIO:
-    """Decode a stream."""
-    if encoding == "utf-8":
-        return io.TextIOWrapper(stream_of(chunks), encoding="utf-8-sig", errors="surrogateescape")
-    return io.TextIOWrapper(stream_of(chunks), encoding=encoding)
+def decoded(chunks: Iterable[bytes], encoding: str) -> TextIO:
+    """Decode a stream. Under UTF-8 a wrong byte is kept, so that it spoils only its own row."""
+    encoding, errors = ("utf-8-sig", "surrogateescape") if encoding == "utf-8" else (encoding, "strict")
+    return io.TextIOWrapper(stream_of(chunks), encoding, errors)
 
 
 def cut_text(given: FileInput, piece_bytes: int, boundary: re.Pattern[bytes], opening: re.Pattern[bytes]) -> CutFile:
@@ -73,10 +72,6 @@ def _check_head(head: bytes, given: FileInput) -> None:
             raise DataError(f"{file} {problem}.")
     if file.local_path is None and _WEB_PAGE.match(head) and ".htm" not in file.base_name.lower():
         raise DataError(f"{file} is a web page, perhaps one that asks for a login. Give the URL of the raw file.")
-    # UTF-16 and binary files would otherwise be read as one bad row for each line.
-    is_binary = "\0" in head[:32].decode(given.encoding, errors="ignore").lstrip("\r\n").partition("\n")[0]
-    if given.encoding == "utf-8":
-        if is_binary or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise DataError(f"{file}:1: {NOT_UTF8}")
-    elif is_binary or head.startswith(codecs.BOM_UTF8):
-        raise DataError(f"{file}:1: the text is not {given.encoding}. Correct or remove the source's `encoding`.")
+    # Both would decode without an error, and give wrong text.
+    if "\0" in head[:4].decode(given.encoding, "ignore") or (given.encoding != "utf-8" and head.startswith(BOM_UTF8)):
+        raise DataError(f"{file}:1: {wrong_encoding(given.encoding)}")

@@ -29,7 +29,6 @@ def is_url(path: object) -> bool:
 
 
 def split_url(url: str) -> UrlParts:
-    """Take a URL apart."""
     start = url.index("://") + len("://")
     separator = _LINK_SEPARATOR.search(url, start)
     link = url[: separator.start()] if separator else url
