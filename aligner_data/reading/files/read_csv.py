@@ -65,7 +65,8 @@ def _layout(top: list[str], separators: str, known_columns: Collection[str]) -> 
         if is_one_column and separator != separators[0]:
             continue
         # A separator that gives every row as many cells is the file's, whatever another finds inside a cell.
-        widths = {len(cells) for end, cells in rows if cells and end != LINES_TO_FIND_THE_HEADER_IN}
+        whole_rows = rows if len(top) < LINES_TO_FIND_THE_HEADER_IN else rows[:-1]
+        widths = {len(cells) for _, cells in whole_rows if cells}
         is_unsure = (is_one_column or len(widths) > 1) and not header.known_names
         separator = _NO_SEPARATOR if is_one_column and header.known_names else separator
         layouts[separator, above] = (is_unsure, above, -header.known_names, -header.width)

@@ -47,7 +47,7 @@ def find_header(top: Iterable[list[str]], known_columns: Collection[str]) -> Hea
         names = {place: name for place, cell in enumerate(cells, 1) if cell and (name := _folded(cell))}
         if not names:
             continue
-        known = sum(name in known_columns for name in names.values())
+        known = sum(name in known_columns for name in set(names.values()))
         width = max(names) if known or len(names) > 1 else 1  # a title may stand in any column
         is_first_known = found is not None and not found.known_names and known >= min(2, widest)
         if found is None or is_first_known or (known > found.known_names and width > widest):
@@ -70,6 +70,8 @@ def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str
     held: Record | None = None
     waiting: tuple[tuple[int, str], ...] = ()
     for line, cells, problem, warnings in rows:
+        if pads:
+            cells += [""] * (max(len(names), len(header.cells)) - len(cells))
         words = list(filter(None, map(_folded, filter(None, cells))))
         if not spelling.keys().isdisjoint(words) and _is_header(cells, words, header.cells, given):
             titles = [_folded(cell) and spelling.get(_folded(cell), _bare(cell)) for cell in cells]
@@ -78,7 +80,6 @@ def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str
         elif problem or any(map(str.strip, cells)):
             if given.rules_version > 1 and len(set(words)) > 1 and all(word in given.known_columns for word in words):
                 problem = problem or _ONLY_NAMES
-            cells += [""] * (len(names) - len(cells)) * pads
             value = BadRow(problem) if problem else _named(names, cells, ragged_advice)
             if held:
                 yield held
