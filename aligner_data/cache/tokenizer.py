@@ -22,18 +22,12 @@ from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.remember import recall
 from aligner_data.encoding.templates.template import TemplateChoice
 from aligner_data.encoding.tokenizers.identity import files_identity
-from aligner_data.encoding.tokenizers.loading import (
-    BUILTIN,
-    BUILTIN_PAD_ID,
-    chatml_template,
-    check_tokenizer_kwargs,
-    load_tokenizer,
-)
+from aligner_data.encoding.tokenizers.loading import BUILTIN, BUILTIN_PAD_ID, chatml_template, load_tokenizer
 from aligner_data.encoding.tokenizers.model_files import ModelFacts, read_model_facts
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import ConfigError
 
-_LAYOUT_VERSION = 3
+_LAYOUT_VERSION = 4
 
 
 class TokenizerSummary(NamedTuple):
@@ -88,18 +82,21 @@ class LazyTokenizer:
         cache_dir: str | Path,
         rules_version: int = 2,
     ) -> None:
-        check_tokenizer_kwargs(name_or_object, tokenizer_kwargs)
         self._processor_template: Any = None
         self._processor_digest: str | None = None
         if hasattr(name_or_object, "image_processor"):
             self._processor_template, name_or_object = name_or_object.chat_template, name_or_object.tokenizer
         self._name = str(name_or_object) if isinstance(name_or_object, str | Path) else None
+        if tokenizer_kwargs and self._name in (None, BUILTIN):
+            raise ConfigError(
+                "data.tokenizer_kwargs is passed to from_pretrained, which is not called for a tokenizer object or for "
+                "builtin. Remove data.tokenizer_kwargs, or set data.tokenizer to a Hugging Face name or a folder."
+            )
         self._tokenizer = name_or_object if self._name is None else None
         self._kwargs, self._cache_dir = dict(tokenizer_kwargs or {}), Path(cache_dir)
         self._metadata: _Metadata | None = None
         self._identity: Any = None
         self._model, self._rules_version = ModelFacts(), rules_version
-        self._decodes_plainly = False
 
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in vars(self).items() if key not in ("vocabulary", "_stored_backend")}
@@ -112,7 +109,7 @@ class LazyTokenizer:
     def load(self) -> Any:
         """The transformers tokenizer. Raises `ConfigError` if it is no longer the one that `summary` described."""
         if self._tokenizer is None:
-            tokenizer = load_tokenizer(self._name, self._kwargs)
+            tokenizer = load_tokenizer(str(self._name), self._kwargs)
             is_same = self._metadata is None or (self._identity is not None and self._identity == self._identify())
             if not is_same and _describe(tokenizer, Vocabulary(tokenizer)) != self._metadata:
                 raise ConfigError(
@@ -160,35 +157,35 @@ class LazyTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """The text with its special tokens and its spaces as they are, if possible without importing transformers."""
         self._recall()
-        if self._tokenizer is None and self._decodes_plainly and self._stored_backend is not None:
-            return str(self._stored_backend.decode(list(ids), skip_special_tokens=False))
+        backend = (self._tokenizer is None and self._stored_backend) or self.load().backend_tokenizer
+        return str(backend.decode(list(ids), skip_special_tokens=False))
         return str(self.load().decode(list(ids), clean_up_tokenization_spaces=False))
 
     def with_template(self, chat_template: str | None) -> Any:
         """The tokenizer with the template that the data is rendered with, which is a copy if its own is another."""
         tokenizer = self.load()
+        text = self._served_template or tokenizer.chat_template
         if chat_template is not None:
-            text: Any = TemplateChoice(tokenizer, chat_template, None).text
-        else:
-            text = (
-                self._as_served().chat_template if self._name or self._processor_template else tokenizer.chat_template
-            )
+            text = TemplateChoice(tokenizer, chat_template, None).text
         if text != tokenizer.chat_template:
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = text
         return tokenizer
 
+    @property
+    def _served_template(self) -> Any:
+        self._recall()
+        return (self._processor_template or self._model.processor_template) if self._rules_version > 1 else None
+
     def _as_served(self) -> _Metadata:
-        metadata, template = self._recall(), self._processor_template or self._model.processor_template
-        return replace(metadata, chat_template=template) if template and self._rules_version > 1 else metadata
+        return replace(self._recall(), chat_template=self._served_template or self._recall().chat_template)
 
     def _recall(self) -> _Metadata:
         if self._metadata is None:
             self._identity = self._identify(ask_hub=True)
-            stored = self._stored() or self._store()
-            self._metadata = _Metadata(**stored.metadata["tokenizer"])
-            self._model = ModelFacts(**stored.metadata["model"])
-            self._decodes_plainly = stored.metadata["decodes_plainly"]
+            stored = self._stored()
+            facts = stored.metadata if stored else self._store()
+            self._metadata, self._model = _Metadata(**facts["tokenizer"]), ModelFacts(**facts["model"])
         return self._metadata
 
     def _identify(self, *, ask_hub: bool = False) -> Any:
@@ -202,22 +199,18 @@ class LazyTokenizer:
     def _stored(self) -> Arrays | None:
         return None if self._identity is None else recall(self._path())
 
-    def _store(self) -> Arrays:
+    def _store(self) -> dict[str, Any]:
         was_loaded, tokenizer = self._tokenizer is not None, self.load()
         described = _describe(tokenizer, self.vocabulary)
         model = ModelFacts() if self._name == BUILTIN else read_model_facts(tokenizer, self._name, self._kwargs)
-        metadata: dict[str, Any] = {
-            "tokenizer": asdict(described),
-            "model": asdict(model),
-            "decodes_plainly": not was_loaded and _decodes_plainly(tokenizer),
-        }
+        facts: dict[str, Any] = {"tokenizer": asdict(described), "model": asdict(model)}
         # Only what was loaded from files that stood still is stored. A read-only cache works, and starts more slowly.
         if not was_loaded and self._identity is not None and self._identity == self._identify():
             definition = tokenizer.backend_tokenizer.to_str().encode()
-            metadata["checksum"] = zlib.crc32(definition)
+            facts["checksum"] = zlib.crc32(definition)
             with suppress(OSError):
-                write_array_file(self._path(), {"definition": np.frombuffer(definition, np.uint8)}, metadata)
-        return Arrays({}, metadata)
+                write_array_file(self._path(), {"definition": np.frombuffer(definition, np.uint8)}, facts)
+        return facts
 
     @cached_property
     def _stored_backend(self) -> Any:
@@ -230,25 +223,15 @@ class LazyTokenizer:
 
 
 def _describe(tokenizer: Any, vocabulary: Vocabulary) -> _Metadata:
-    pad_id = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
-    template = getattr(tokenizer, "chat_template", None)
-    special = [token["content"] for token in vocabulary.added_tokens if token["special"]]
     return _Metadata(
-        vocabulary.digest,
-        pad_id,
-        special,
-        vocabulary.eos_text,
-        vocabulary.eos_id,
-        template,
-        dict(tokenizer.special_tokens_map),
+        digest=vocabulary.digest,
+        pad_id=next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None),
+        special_tokens=[token["content"] for token in vocabulary.added_tokens if token["special"]],
+        eos_token=vocabulary.eos_text,
+        eos_token_id=vocabulary.eos_id,
+        chat_template=tokenizer.chat_template,
+        special_tokens_map=dict(tokenizer.special_tokens_map),
     )
-
-
-def _decodes_plainly(tokenizer: Any) -> bool:
-    """Whether the tokenizer's class leaves decoding to its backend."""
-    from transformers import PreTrainedTokenizerFast as Base
-
-    return all(getattr(type(tokenizer), name, None) is getattr(Base, name, 0) for name in ("decode", "_decode"))
 
 
 @cache

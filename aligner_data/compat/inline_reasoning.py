@@ -3,8 +3,7 @@
 from functools import cached_property
 
 from aligner_data.encoding.masks.inference import InferenceMatcher, MatchedReply, NoMatchError
-from aligner_data.encoding.templates.habits import probe
-from aligner_data.encoding.templates.reasoning import THINK_END, THINK_START, split_inline
+from aligner_data.encoding.templates.habits import THINK_END, THINK_START, probe, split_inline
 from aligner_data.encoding.templates.template import Message, Tools
 
 

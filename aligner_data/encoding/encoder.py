@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from aligner_data.encoding.lengths import CUT_WITH_ITS_SCORE, LengthRules, Overlong, TooLong
-from aligner_data.encoding.masks.conversation import MaskSettings
+from aligner_data.encoding.masks.conversation import MaskSettings, Render
 from aligner_data.encoding.masks.pairs import share_prompt
-from aligner_data.encoding.masks.targets import Render, Renderers, Targets
+from aligner_data.encoding.masks.rendering import Renderers
+from aligner_data.encoding.masks.targets import Targets
 from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.shortcuts.frames import Frames
@@ -28,7 +29,7 @@ from aligner_data.reading.records.example import Chat, Example, Plain, Side, Tok
 __all__ = ["VERSION", "Encoded", "Encoder", "FastMismatch", "Overlong", "TooLong"]
 
 # Part of every cache's name. Raise it with any change that can alter an id, a mask, a note or a drop.
-VERSION = 10
+VERSION = 11
 
 
 @dataclass(slots=True)
@@ -104,8 +105,11 @@ class Encoder:
             rules=rules,
             train_on=train_on,
             match_inference=self.match_inference,
-            ignore=frozenset(ignore),
-            rules_version=rules_version,
+            ignore=ignore,
+            keep_special_tokens=keep_special_tokens,
+            reserved_tokens=reserved_tokens,
+            stop_ids=model.stop_ids,
+            acts=rules_version > 1,
         )
         self.lengths = LengthRules(
             rules=rules,
@@ -117,20 +121,9 @@ class Encoder:
         self._vocabulary = vocabulary or Vocabulary(tokenizer)
         self._templates = TemplateChoice(tokenizer, chat_template, chat_template_kwargs)
         self._renderers = Renderers(self._templates, self._vocabulary, self._settings)
-        self._targets = Targets(
-            self._renderers,
-            self._vocabulary,
-            self._settings,
-            stop_ids=model.stop_ids,
-            keep_special_tokens=keep_special_tokens,
-            reserved_tokens=reserved_tokens,
-        )
-        self._expected_bytes: int | None = None
-
-    @property
-    def stop_token(self) -> str | None:
-        """The token in which the template ends a reply, at which generation must stop, if it is one token."""
-        return self._targets.stop_token
+        self._targets = Targets(self._renderers, self._vocabulary, self._settings)
+        self._backends = Backends(self._vocabulary, self._targets.tokens.control, fast=fast)
+        self.stop_token = self._targets.tokens.stop
 
     def encode_parts(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
         """For each example its parts, among which a dropped one keeps its place, or else why it has none.
@@ -143,7 +136,7 @@ class Encoder:
         passages = [passage for draft in drafts if type(draft) is list for passage in draft]
         longest = shortest_cut_text(self.lengths.limit)
         ordinary = [passage for passage in passages if len(passage.text) < longest]
-        tokenized = iter(self._backends.tokenize(ordinary, self._expected_bytes) if ordinary else ())
+        tokenized = iter(self._backends.tokenize(ordinary))
         results: list[list[Encoded | Dropped] | Dropped | BadRow] = []
         simple = Chat if self._keeps_chats_as_tokenized else None
         for example, draft in zip(examples, drafts, strict=True):
@@ -167,19 +160,19 @@ class Encoder:
 
     def _prompt(self, chat: Chat) -> dict[str, Any]:
         arguments = self._templates.arguments | (chat.template_kwargs or {})
-        prompt: dict[str, Any] = {"messages": self._targets.conversation(chat)[0].messages, "tools": chat.tools or None}
+        prompt: dict[str, Any] = {"messages": self._targets.conversation(chat).messages, "tools": chat.tools or None}
         prompt |= {"chat_template_kwargs": arguments} if arguments else {}
         return prompt | ({"continue_final_message": True} if chat.ends_open else {})
 
     def expect(self, size_in_bytes: int) -> None:
         """Say how many bytes of records will come, so that a small source is spared a fast tokenizer's set-up."""
-        self._expected_bytes = (self._expected_bytes or 0) + size_in_bytes
+        self._backends.expected_bytes = (self._backends.expected_bytes or 0) + size_in_bytes
 
     def _tokenize_long(self, example: Example, passage: Passage) -> MaskedIds | BadRow:
         """The tokens of a passage that is probably far over the limit, or as many as decide what becomes of it."""
 
         def tokenize(passage: Passage) -> MaskedIds | BadRow:
-            return self._backends.tokenize([passage], self._expected_bytes)[0]
+            return self._backends.tokenize([passage])[0]
 
         overlong = self.lengths.overlong
         # The error says how long the row is, and a document that is split is kept whole.
@@ -209,10 +202,6 @@ class Encoder:
         if not (self.match_inference and self._rules.can_split):
             return frames.passages
         return partial(frames.passages, otherwise=Links(self._renderers, frames).passages)
-
-    @cached_property
-    def _backends(self) -> Backends:
-        return Backends(self._vocabulary, self._targets.control_tokens, fast=self._wants_fast)
 
     def _parts(
         self, example: Example, passages: list[Passage], tokenized: list[MaskedIds | BadRow]
@@ -261,7 +250,7 @@ class Encoder:
         chats = [side for side in pair.sides if isinstance(side, Chat)]
         if any(chat.untrained_ranges for chat in chats):
             return False  # A range without loss may open a reply.
-        sides = [self._targets.conversation(chat)[0] for chat in chats]
+        sides = [self._targets.conversation(chat) for chat in chats]
         prompts = [side.messages[: min(side.trained, default=0)] for side in sides]
         return all(prompt == prompts[0] for prompt in prompts[1:])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from aligner_data.encoding.encoder import Encoded, Encoder
 from aligner_data.encoding.masks.ranges import without
-from aligner_data.encoding.masks.targets import Renderers
+from aligner_data.encoding.masks.rendering import Renderers
 from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow, ConfigError, Dropped
@@ -67,9 +67,9 @@ class ImageEncoder(Encoder):
 
     def _of_plain(self, plain: Plain) -> Passage:
         passage = self._targets.of_plain(plain)
-        for token in self._processor.control_tokens & self._targets.control_tokens.disguises.keys():
+        for token in self._processor.control_tokens & self._targets.tokens.control.disguises.keys():
             if token in passage.text:
-                passage.text = passage.text.replace(token, self._targets.control_tokens.disguises[token])
+                passage.text = passage.text.replace(token, self._targets.tokens.control.disguises[token])
                 passage.has_quotes = True
         if not plain.images:
             return passage
@@ -95,7 +95,7 @@ class ImageEncoder(Encoder):
         return _Illustrated(text, spans, passage.has_quotes, passage.notes, images, texts)
 
     def _tokenize_long(self, example: Example, passage: Passage) -> MaskedIds | BadRow:
-        return self._backends.tokenize([passage], self._expected_bytes)[0]
+        return self._backends.tokenize([passage])[0]
 
     def _parts(
         self, example: Example, passages: list[Passage], tokenized: list[MaskedIds | BadRow]

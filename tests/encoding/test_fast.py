@@ -186,9 +186,9 @@ def break_fastokens(monkeypatch, wrong, right):
     monkeypatch.setattr(fastokens, "Tokenizer", Broken)
 
 
-def test_a_mismatch_on_the_probes_is_raised_and_says_what_differed(monkeypatch):
+def test_a_mismatch_on_the_probes_is_raised(monkeypatch):
     break_fastokens(monkeypatch, wrong=ord("8"), right=ord("9"))
-    with pytest.raises(FastMismatch, match=r"gives the ids \[56.* where the tokenizer gives \[57"):
+    with pytest.raises(FastMismatch, match="14159"):
         Encoder(rules=TASKS["sft"].encoding, tokenizer=shared_tokenizer("builtin")).encode_parts(
             [Example((Plain("a", "b"),))]
         )

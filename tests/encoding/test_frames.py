@@ -11,7 +11,8 @@ import pytest
 
 from aligner_data.encoding.encoder import Encoder, FastMismatch
 from aligner_data.encoding.masks.conversation import MaskSettings
-from aligner_data.encoding.masks.targets import Renderers, Targets
+from aligner_data.encoding.masks.rendering import Renderers
+from aligner_data.encoding.masks.targets import Targets
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.shortcuts import frames
 from aligner_data.encoding.shortcuts.tracing import TracedTemplate
@@ -109,11 +110,11 @@ class Paths:
         tokenizer = shared_tokenizer("builtin")
         choice = TemplateChoice(tokenizer, template, {"bos_token": "<s>", "eos_token": "</s>"})
         keys = {"train_on": train_on, "match_inference": match_inference, "ignore": frozenset(["reasoning"])}
-        vocabulary, settings = Vocabulary(tokenizer), MaskSettings(rules=rules, rules_version=2, **keys)
+        vocabulary, settings = Vocabulary(tokenizer), MaskSettings(rules=rules, **keys)
         self.renderers, traced = (
             Renderers(choice, vocabulary, settings, kind) for kind in (ChatTemplate, TracedTemplate)
         )
-        self.targets = Targets(self.renderers, vocabulary, settings, stop_ids=(), keep_special_tokens=None)
+        self.targets = Targets(self.renderers, vocabulary, settings)
         self.frames = frames.Frames(None, traced.passages)
 
     def slow(self, side):

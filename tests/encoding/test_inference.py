@@ -139,6 +139,26 @@ def test_both_sides_of_a_pair_get_one_switch():
     ]
 
 
+def test_a_pair_that_no_one_prompt_fits_does_not_blame_a_switch_that_the_user_never_set():
+    sides = chat("a", assistant("B", reasoning_content="hm")), chat("a", "C")
+    message = refusal(*sides, task="dpo", **public("nemotron_3_nano"))
+    assert "One side of the pair has reasoning" in message
+    assert "enable_thinking" not in message
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("qwen3", "assistant\n[<think>\nSo far<|im_end|>]\n"),
+        ("qwen3_8", "assistant\n<think>\n[So far<|im_end|>]\n"),
+        ("nemotron_3_nano", "assistant\n<think>\n[So far<|im_end|>]\n"),
+        ("gptoss", "assistant[<|channel|>final<|message|><think>\nSo far<|return|>]"),
+    ],
+)
+def test_a_reply_that_never_closes_its_block_gets_no_second_one(name, ending):
+    assert shown(chat("a", "<think>\nSo far"), **public(name))[0].endswith(ending)
+
+
 @pytest.mark.parametrize("settings", [{}, {"match_inference": False}, {"train_on": "all"}, {"task": "regression"}])
 @pytest.mark.parametrize(
     ("side", "name", "word"),

@@ -101,6 +101,9 @@ def outcomes(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_reply_follows_its_inference_prompt_once_or_the_row_is_refused(name):
     found, lost = outcomes(name)
+    # What rules version 1 matches under `match_inference=true`, the defaults match too.
+    for kind in (kind for kind in ("plain", "reasoning") if isinstance(found[kind], BadRow)):
+        assert isinstance(encoder_for(name, rules_version=1).encode_parts([Example((CHATS[kind],))])[0], BadRow)
     has_place = "Why1" in render(name, CHATS["reasoning"].messages[:2], None, enable_thinking=True)
     assert not (has_place and {"reasoning", "inline"} & {*lost})
     for kind, parts in found.items():

@@ -37,6 +37,8 @@ def public(name):
     ("written", "meant", "name"),
     [
         (["<think>Look up.</think>Blue."], [THINKING], "gptoss"),
+        ([THINKING | {"content": "<think>Look up.</think>Blue."}], [THINKING], "qwen3"),
+        ([THINKING | {"content": "<think></think>Blue."}], [THINKING], "qwen3"),
         (["Look up.\n</think>\n\nBlue."], [THINKING], "qwen3_8"),
         (["<think>\n\n</think>\n\nBlue."], ["Blue."], "gptoss"),
         ([call("Oslo", "<think>hm</think>")], [call("Oslo", reasoning_content="hm")], "gemma4"),

@@ -22,7 +22,8 @@ OTHER_TEMPLATE = "{% for message in messages %}{{ message.content }}</s>{% endfo
 
 
 def summary(tokenizer="builtin", **settings):
-    return LazyTokenizer(load_tokenizer(tokenizer), cache_dir="unused").summary(**settings)
+    loaded = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    return LazyTokenizer(loaded, cache_dir="unused").summary(**settings)
 
 
 def test_the_builtin_tokenizer_gives_each_byte_its_value_and_decodes_exactly():
@@ -58,7 +59,6 @@ def test_a_users_truncation_and_padding_are_neither_used_nor_changed():
     tokenizer.backend_tokenizer.enable_truncation(3)
     tokenizer.backend_tokenizer.enable_padding(length=50)
     before = tokenizer.backend_tokenizer.to_str()
-    assert load_tokenizer(tokenizer) is tokenizer
     assert text_of(encode(Plain("abc", "def"), tokenizer=tokenizer), tokenizer) == "abcdef</s>"
     assert summary(tokenizer).tokenizer_digest == digest
     assert tokenizer.backend_tokenizer.to_str() == before

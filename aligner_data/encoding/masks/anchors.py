@@ -8,9 +8,12 @@ The sentinels are believed only if the text without them is the real text.
 """
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from aligner_data.encoding.passage import Span
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow
 from aligner_data.reading.records.example import IMAGE
@@ -30,16 +33,26 @@ class Anchor(NamedTuple):
 
     kind: str
     message: int
-    number: int  # which of the message's tool calls
+    number: int = 0  # which of the message's tool calls
 
 
 @dataclass(slots=True)
 class Anchored:
     """A rendered text, and the offset of each anchor in it, in the order of the text."""
 
+    chat: "TaggedChat"
     text: str
+    is_prompt: bool  # whether the text ends in the generation prompt
     offsets: dict[Anchor, int]
     repeated: set[Anchor]
+
+    def content_span(self, index: int) -> list[Span]:
+        """Where a message's content is; only its end, as an empty span, if the template rewrote it."""
+        end = self.offsets.get(Anchor(CONTENT, index))
+        if end is None:
+            return []
+        content = self.chat.messages[index]["content"].strip()
+        return [(end - len(content) if self.text.endswith(content, 0, end) else end, end)]
 
     def after(self, anchor: Anchor | None) -> str | None:
         """The text from `anchor` on, all of it for None, or None if the anchor is not there."""
@@ -62,9 +75,9 @@ class TaggedChat:
         calls = message.get("tool_calls")
         text = message["content"].replace(IMAGE, "") if self._cautious else message["content"]
         if text.strip() or not (calls or self._cautious):
-            tagged["content"] = self._insert(Anchor(CONTENT, index, 0), message["content"])
+            tagged["content"] = self._insert(Anchor(CONTENT, index), message["content"])
         if message.get("reasoning_content", "").strip():
-            tagged["reasoning_content"] = self._insert(Anchor(REASONING, index, 0), message["reasoning_content"])
+            tagged["reasoning_content"] = self._insert(Anchor(REASONING, index), message["reasoning_content"])
         if calls:
             tagged["tool_calls"] = [
                 call | {"function": call["function"] | {"name": call["function"]["name"] + _sentinel(CALL, index, n)}}
@@ -81,7 +94,7 @@ class TaggedChat:
         self._rests[anchor] = text[cut:end]
         return text[:cut] + _sentinel(*anchor) + text[cut:]
 
-    def render(self, indices: list[int] | None = None, *, generation_prompt: bool = False) -> Anchored:
+    def render(self, indices: Iterable[int] | None = None, *, generation_prompt: bool) -> Anchored:
         """The messages at `indices`, by default all, as text with anchors."""
         pieces = _SENTINEL.split(
             self.template.render(
@@ -91,7 +104,7 @@ class TaggedChat:
                 generation_brackets=(_sentinel(OPEN), _sentinel(CLOSE)),
             )
         )
-        found = Anchored("".join(pieces[::4]), {}, set())
+        found = Anchored(self, "".join(pieces[::4]), generation_prompt, {}, set())
         offset = markers = 0
         for before, kind, message, number in zip(pieces[::4], pieces[1::4], pieces[2::4], pieces[3::4], strict=False):
             offset += len(before)
@@ -106,18 +119,13 @@ class TaggedChat:
         return found
 
 
-def anchor_messages(
-    template: ChatTemplate, messages: list[Message], tools: Tools, text: str, *, generation_prompt: bool
-) -> tuple[TaggedChat, Anchored]:
+def find_anchors(template: ChatTemplate, messages: list[Message], tools: Tools, text: str, is_prompt: bool) -> Anchored:
     """The anchors of `messages` in `text`, which is how `template` renders them."""
     for cautious in (False, True):
-        chat = TaggedChat(template, messages, tools, cautious=cautious)
-        try:
-            found = chat.render(generation_prompt=generation_prompt)
-        except BadRow:
-            continue
-        if found.text == text:
-            return chat, found
+        with suppress(BadRow):
+            found = TaggedChat(template, messages, tools, cautious=cautious).render(generation_prompt=is_prompt)
+            if found.text == text:
+                return found
     raise no_mask("the chat template rewrites the messages in a way that cannot be followed")
 
 

@@ -1,89 +1,65 @@
-"""A conversation to its turns: rendered once, checked for omissions, and with each reply's spans."""
+"""Render a conversation in the form that its template takes, and find what is in the text."""
 
 import json
 from functools import cached_property
 
-from aligner_data.encoding.masks.anchors import CONTENT, anchor_messages, no_mask
-from aligner_data.encoding.masks.omissions import Omissions
-from aligner_data.encoding.masks.spans import ReplyFinder, Turns, content_span, marked_spans
+from aligner_data.encoding.masks.anchors import Anchored, find_anchors, no_mask
+from aligner_data.encoding.masks.spans import ReplyFinder, marked_spans
+from aligner_data.encoding.passage import Span
 from aligner_data.encoding.templates.tags import Tags, TurnStyle, learn_style
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow
 
 
 class ChatReader:
-    """Reads whole conversations through one template. Raises `BadRow` wherever the template loses part of one."""
+    """Reads conversations through one template. Raises `BadRow` wherever that fails."""
 
     def __init__(self, template: ChatTemplate, tags: Tags) -> None:
         self.template, self.tags = template, tags
 
     @cached_property
     def style(self) -> TurnStyle:
-        """How the template opens and closes turns. Raises `BadRow` if it cannot render a plain conversation."""
+        """How the template opens and closes turns."""
         return learn_style(self.template, self.tags)
 
-    def text(self, messages: list[Message], tools: Tools, *, generation_prompt: bool) -> tuple[str, list[set[str]]]:
-        """The conversation's text with no spans, and for each message the notes on what the template strips."""
-        messages, text = self.render(messages, tools, generation_prompt=generation_prompt)
-        chat, found = anchor_messages(self.template, messages, tools, text, generation_prompt=generation_prompt)
-        notes = Omissions(chat, found, generation_prompt=generation_prompt).check_messages()
-        if generation_prompt and self.style.missing_header:
-            raise BadRow(
-                "The chat template ignores add_generation_prompt, so the model would not know that its turn has "
-                "come. Set data.chat_template to one that has a generation prompt, such as chatml."
-            )
-        return text, notes
-
-    def read(self, messages: list[Message], tools: Tools) -> Turns:
-        """The conversation's turns. Raises `BadRow` if its replies cannot be found."""
-        messages, text = self.render(messages, tools)
-        chat, found = anchor_messages(self.template, messages, tools, text, generation_prompt=False)
-        notes = Omissions(chat, found, generation_prompt=False).check_messages()
-        if self.template.has_markers:
-            replies = marked_spans(chat, found)
-        else:
-            replies = ReplyFinder(chat, found, self.tags, self.style).spans()
-        spans = [replies[n] if n in replies else content_span(chat, found, n) for n in range(len(messages))]
-        if replies.get(len(messages) - 1) and self.style.stop:
-            text += self.missing_stop(messages, tools, text)
-            spans[-1][-1] = (spans[-1][-1][0], len(text))
-        ends = {anchor.message: offset for anchor, offset in found.offsets.items() if anchor.kind == CONTENT}
-        return Turns(text, spans, ends, notes)
-
-    def render(
-        self, messages: list[Message], tools: Tools, *, generation_prompt: bool = False
-    ) -> tuple[list[Message], str]:
+    def render(self, messages: list[Message], tools: Tools, *, is_prompt: bool = False) -> tuple[list[Message], str]:
         """The messages in the form that the template takes, and their text."""
         try:
-            return messages, self.template.render(messages, tools, generation_prompt=generation_prompt)
+            return messages, self.template.render(messages, tools, generation_prompt=is_prompt)
         except BadRow as refusal:
-            if not any("tool_calls" in message for message in messages):
-                raise
             # Most templates take a call's arguments as an object. The rest join them to other strings.
             messages = [_with_arguments_as_text(message) for message in messages]
             try:
-                return messages, self.template.render(messages, tools, generation_prompt=generation_prompt)
+                return messages, self.template.render(messages, tools, generation_prompt=is_prompt)
             except BadRow:
                 raise refusal from None
 
+    def read(self, messages: list[Message], tools: Tools, *, is_prompt: bool = False) -> Anchored:
+        """The conversation's text, and where each message is in it."""
+        messages, text = self.render(messages, tools, is_prompt=is_prompt)
+        return find_anchors(self.template, messages, tools, text, is_prompt)
+
     def whole_text(self, messages: list[Message], tools: Tools) -> str:
-        """The text that `read` gives, without the work of finding anything in it."""
+        """The conversation's text, with a stop after a last reply."""
         messages, text = self.render(messages, tools)
-        return text + self.missing_stop(messages, tools, text) if messages[-1]["role"] == "assistant" else text
+        return text + self.missing_stop(messages, tools, text)
 
-    def closed(self, messages: list[Message], tools: Tools, text: str) -> str:
-        """`text`, which the template gives for `messages`, with a stop after a last reply if it has none."""
-        return self.whole_text(messages, tools) if self.style.stop else text
+    def spans(self, found: Anchored) -> list[list[Span]]:
+        """For each message its spans: all that a model writes of a reply, or else the content."""
+        self.check_ends()
+        is_marked = self.template.has_markers
+        replies = marked_spans(found) if is_marked else ReplyFinder(found, self.tags, self.style).spans()
+        return [replies[n] if n in replies else found.content_span(n) for n in range(len(found.chat.messages))]
 
-    def can_open(self, tools: Tools) -> bool:
-        """Whether the template can prompt for a reply that no message precedes."""
-        try:
-            return bool(self.template.render([], tools, generation_prompt=True))
-        except BadRow:
-            return False
+    def check_ends(self) -> None:
+        """Refuse a template in which the end of a reply cannot be found."""
+        if not self.template.has_markers and self.style.doubt:
+            raise no_mask(self.style.doubt)
 
     def missing_stop(self, messages: list[Message], tools: Tools, text: str) -> str:
-        """On a template that closes no turn, the tag that would open the turn after `text`. On others, nothing."""
+        """If the template closes no turn, the tag that would open the turn after a last reply. Otherwise nothing."""
+        if messages[-1]["role"] != "assistant":
+            return ""
         if not self.style.stop or not messages[-1].get("tool_calls"):
             return self.style.stop
         call = messages[-1]["tool_calls"][0]

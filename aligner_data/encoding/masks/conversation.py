@@ -1,9 +1,10 @@
 """A chat as a template gets it, and the settings that decide its mask."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from aligner_data.encoding.passage import Span
+from aligner_data.encoding.passage import Passage, Span
 from aligner_data.encoding.rules import EncodingRules
 from aligner_data.encoding.templates.template import Message, Tools
 
@@ -15,13 +16,11 @@ class MaskSettings:
     rules: EncodingRules
     train_on: str
     match_inference: bool
-    ignore: frozenset[str]
-    rules_version: int
-
-    @property
-    def acts(self) -> bool:
-        """Whether a rule acts on what it finds. Under version 1 the row stays as it is written."""
-        return self.rules_version > 1
+    ignore: Collection[str] = ()
+    keep_special_tokens: Collection[str] | None = None
+    reserved_tokens: Collection[str] = ()  # added tokens that stay text inside a message, whatever the template writes
+    stop_ids: Collection[int] = ()  # of the model's generation config
+    acts: bool = True  # whether a rule acts on what it finds; under rules version 1 a row stays as it is written
 
 
 @dataclass(slots=True)
@@ -34,6 +33,8 @@ class Conversation:
         weightless: The messages that carry no loss even under `train_on=all`.
         ranges: By message, its content as it was written, and the ranges in that which carry no loss.
         ends_open: Whether the last message is the beginning of a reply, from which the model is to go on.
+        notes: What the report counts, whatever the template does.
+        has_quotes: Whether it holds a control token, which must be spelled as text.
     """
 
     messages: list[Message]
@@ -43,3 +44,8 @@ class Conversation:
     weightless: frozenset[int] = frozenset()
     ranges: dict[int, tuple[str, list[Span]]] | None = None
     ends_open: bool = False
+    notes: tuple[str, ...] = ()
+    has_quotes: bool = False
+
+
+Render = Callable[[Conversation], list[Passage]]

@@ -2,11 +2,11 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
-from aligner_data.encoding.masks.anchors import CALL, CONTENT, REASONING, Anchor, Anchored, TaggedChat
-from aligner_data.encoding.templates.reasoning import split_inline
+from aligner_data.encoding.masks.anchors import CALL, CONTENT, REASONING, Anchor, Anchored
+from aligner_data.encoding.templates.habits import split_inline
 from aligner_data.encoding.templates.trace import observe
 from aligner_data.errors import BadRow, setting
 from aligner_data.reading.records.example import IMAGE
@@ -53,14 +53,13 @@ def _lacks_words(content: str, printed: str) -> bool:
 class Omissions:
     """Looks for the parts of a conversation in its rendered text."""
 
-    def __init__(self, chat: TaggedChat, found: Anchored, *, generation_prompt: bool) -> None:
-        self._chat, self._found, self._generation_prompt = chat, found, generation_prompt
+    def __init__(self, found: Anchored) -> None:
+        self._chat, self._found = found.chat, found
         self._offsets = sorted({0, *found.offsets.values(), len(found.text)})
 
-    def check_messages(self, indices: Iterable[int] | None = None) -> list[set[str]]:
-        """The notes of each of these messages, by default all. Raises `BadRow` if one is gone, or the tools are."""
-        indices = range(len(self._chat.messages)) if indices is None else indices
-        notes = [self.of_message(index) for index in indices]
+    def notes(self) -> list[set[str]]:
+        """The notes of each message. Raises `BadRow` if one is gone, or the tools are."""
+        notes = [self.of_message(index) for index in range(len(self._chat.messages))]
         if self._chat.tools and not self._shows_tools():
             raise _dropped("the list of tools")
         return notes
@@ -69,7 +68,7 @@ class Omissions:
         """Notes on what templates strip by design. Raises `BadRow` if the message or a tool call of it is gone."""
         message, offsets, notes = self._chat.messages[index], self._found.offsets, set()
         content, calls = message["content"].strip(), message.get("tool_calls", ())
-        end = offsets.get(Anchor(CONTENT, index, 0))
+        end = offsets.get(Anchor(CONTENT, index))
         for number, call in enumerate(calls):
             if Anchor(CALL, index, number) not in offsets:
                 raise _dropped(f"the tool call {call['function']['name']} of message {index + 1}")
@@ -80,7 +79,7 @@ class Omissions:
                 raise _dropped(f"message {index + 1} ({message['role']})")
             notes.add(TEXT_BESIDE_CALL)
         if message["role"] == "assistant":
-            lost_field = message.get("reasoning_content", "").strip() and Anchor(REASONING, index, 0) not in offsets
+            lost_field = message.get("reasoning_content", "").strip() and Anchor(REASONING, index) not in offsets
             if end is not None and not self._found.text.endswith(content, 0, end):
                 reasoning, answer = split_inline(content) or ("", content)
                 printed = self._found.text[self._before(end) : end]
@@ -108,6 +107,6 @@ class Omissions:
         if not all(word in text for name in names for word in _PLAIN_WORD.findall(str(name))):
             return False
         try:  # The names may be there only because the tools are called.
-            return chat.template.render(chat.messages, generation_prompt=self._generation_prompt) != text
+            return chat.template.render(chat.messages, generation_prompt=self._found.is_prompt) != text
         except BadRow:
             return True

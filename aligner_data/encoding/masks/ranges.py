@@ -1,20 +1,17 @@
 """Take the loss off ranges of characters in a message's content."""
 
 import re
-from collections.abc import Iterable
 
 from aligner_data.encoding.passage import Span
-from aligner_data.encoding.templates.reasoning import THINK_END, THINK_START
+from aligner_data.encoding.templates.habits import THINK_END, THINK_START
 from aligner_data.errors import BadRow
 
 _AT_THINK_TAGS = re.compile(f"({THINK_START}|{THINK_END})")
 
 
-def find_ranges(
-    content: str, ranges: Iterable[Span], text: str, *, index: int, turn_start: int, content_end: int
-) -> list[Span]:
-    """Where `ranges` of message `index` lie in the rendered `text`. What the template left out lies nowhere."""
-    pieces = _place_pieces(content, text, turn_start, content_end)
+def find_ranges(content: str, ranges: list[Span], text: str, index: int, floor: int, ceiling: int) -> list[Span]:
+    """Where `ranges` of message `index` lie in `text`, between its turn's start and its content's end, if anywhere."""
+    pieces = _place_pieces(content, text, floor, ceiling)
     if pieces is None:
         raise BadRow(
             f"The loss mask cannot be established: a part of message {index + 1} is marked to carry no loss, but the "

@@ -9,38 +9,18 @@ write. It ends where the text parts from that of a conversation which stops at t
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import takewhile
 
-from aligner_data.encoding.masks.anchors import CALL, CLOSE, CONTENT, OPEN, Anchor, Anchored, TaggedChat, no_mask
+from aligner_data.encoding.masks.anchors import CALL, CLOSE, CONTENT, OPEN, Anchor, Anchored, no_mask
 from aligner_data.encoding.passage import Span
 from aligner_data.encoding.templates.tags import Tags, TurnStyle
 from aligner_data.errors import BadRow
 
 
-@dataclass(slots=True)
-class Turns:
-    """A conversation's text, and the spans of each message: all that a model writes of a reply, or else the content."""
-
-    text: str
-    spans: list[list[Span]]
-    content_ends: dict[int, int]  # by message, for those whose content is there
-    notes: list[set[str]]  # of each message
-
-
-def content_span(chat: TaggedChat, found: Anchored, index: int) -> list[Span]:
-    """Where a message's content is; only its end, as an empty span, if the template rewrote it."""
-    end = found.offsets.get(Anchor(CONTENT, index, 0))
-    if end is None:
-        return []
-    content = chat.messages[index]["content"].strip()
-    return [(end - len(content) if found.text.endswith(content, 0, end) else end, end)]
-
-
-def marked_spans(chat: TaggedChat, found: Anchored) -> dict[int, list[Span]]:
+def marked_spans(found: Anchored) -> dict[int, list[Span]]:
     """The spans between a template's own generation markers, by the reply that each belongs to."""
-    replies: dict[int, list[Span]] = {n: [] for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"}
-    order = list(replies)
+    order = [index for index, message in enumerate(found.chat.messages) if message["role"] == "assistant"]
+    replies: dict[int, list[Span]] = {index: [] for index in order}
     previous, start, depth = -1, 0, 0
     inside: list[int] = []
     for anchor, offset in found.offsets.items():
@@ -66,8 +46,8 @@ def marked_spans(chat: TaggedChat, found: Anchored) -> dict[int, list[Span]]:
 class ReplyFinder:
     """The spans of the replies in one conversation, on a template without generation markers."""
 
-    def __init__(self, chat: TaggedChat, found: Anchored, tags: Tags, style: TurnStyle) -> None:
-        self._chat, self._found, self._tags, self._style = chat, found, tags, style
+    def __init__(self, found: Anchored, tags: Tags, style: TurnStyle) -> None:
+        self._chat, self._found, self._tags, self._style = found.chat, found, tags, style
         self._anchors = list(found.offsets)
         self._places: dict[int, list[int]] = {}
         for place, anchor in enumerate(self._anchors):
@@ -75,14 +55,12 @@ class ReplyFinder:
         # A call's name may come again, in the header of its result.
         self._repeated = {anchor.message for anchor in found.repeated if anchor.kind != CALL}
         self._users, self._replies = (
-            [index for index, message in enumerate(chat.messages) if message["role"] == role]
+            [index for index, message in enumerate(found.chat.messages) if message["role"] == role]
             for role in ("user", "assistant")
         )
 
     def spans(self) -> dict[int, list[Span]]:
         """One span for each reply."""
-        if self._style.doubt:
-            raise no_mask(self._style.doubt)
         replies, floor = {}, 0
         for index in self._replies:
             before, first, last, after = self._neighbours(index)
@@ -106,7 +84,7 @@ class ReplyFinder:
         """The text after `anchor` if the conversation stopped after `count` messages."""
         for indices in (self._recent(count), range(count)):
             try:
-                tail = self._chat.render(list(indices), generation_prompt=generation_prompt).after(anchor)
+                tail = self._chat.render(indices, generation_prompt=generation_prompt).after(anchor)
             except BadRow:
                 continue
             if tail is not None:
@@ -127,7 +105,7 @@ class ReplyFinder:
         text, offsets = self._found.text, self._found.offsets
         gap_start, limit = offsets[before] if before else 0, offsets[first]
         if first.kind == CONTENT:
-            limit = content_span(self._chat, self._found, index)[0][0]
+            limit = self._found.content_span(index)[0][0]
         gap, header = text[gap_start:limit], self._style.header
         if index:
             prompt = self._render_until(index, before, generation_prompt=True) + self._style.missing_header
@@ -163,7 +141,7 @@ class ReplyFinder:
             return gap_start + len(self._style.without_trailer(text[gap_start:]))
         limit = self._found.offsets[after] if after else len(text)
         if after and after.kind == CONTENT:
-            limit = content_span(self._chat, self._found, after.message)[0][0]
+            limit = self._found.content_span(after.message)[0][0]
         gap = text[gap_start:limit]
         closing = self._style.without_trailer(self._render_until(index + 1, last))
         in_gap, in_closing = self._tags.shared(gap, closing)

@@ -12,19 +12,12 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from aligner_data.encoding.masks.anchors import SENTINEL_START
-from aligner_data.encoding.masks.conversation import Conversation
-from aligner_data.encoding.masks.targets import Render
+from aligner_data.encoding.masks.conversation import Conversation, Render
 from aligner_data.encoding.passage import Passage
 from aligner_data.encoding.shortcuts.shapes import Cutter, Shape, probe_of
-from aligner_data.encoding.templates.reasoning import THINK_END
+from aligner_data.encoding.templates.habits import THINK_END
 from aligner_data.encoding.templates.sandbox import as_json
-from aligner_data.encoding.templates.trace import (
-    MARKER_START,
-    MOST_SLOTS,
-    Trace,
-    Untraceable,
-    current_trace,
-)
+from aligner_data.encoding.templates.trace import MARKER_START, MOST_SLOTS, Trace, Untraceable, current_trace
 from aligner_data.encoding.tokenizers.fast import FastMismatch
 from aligner_data.errors import BadRow, Dropped
 

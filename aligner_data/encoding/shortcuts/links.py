@@ -20,12 +20,11 @@ from random import Random
 
 from aligner_data.encoding.masks.chats import ChatReader
 from aligner_data.encoding.masks.conversation import Conversation
-from aligner_data.encoding.masks.rendering import MAX_PROMPT_MESSAGES
-from aligner_data.encoding.masks.targets import Renderers
+from aligner_data.encoding.masks.rendering import MAX_PROMPT_MESSAGES, Renderers
 from aligner_data.encoding.passage import Passage
 from aligner_data.encoding.shortcuts.frames import Frames
 from aligner_data.encoding.shortcuts.shapes import ANY_REPLY
-from aligner_data.encoding.templates.reasoning import THINK_END
+from aligner_data.encoding.templates.habits import THINK_END, THINK_START
 from aligner_data.encoding.templates.tags import PROBE_TOOLS
 from aligner_data.encoding.templates.template import Message
 from aligner_data.encoding.tokenizers.fast import FastMismatch
@@ -112,7 +111,7 @@ class Links:
         (start, end), *following = passage.spans
         reader, messages = self._reader(stand_in, stand_in.messages[-1]), stand_in.messages
         if following:
-            text = reader.render(messages[:-1], stand_in.tools, generation_prompt=True)[1]
+            text = reader.render(messages[:-1], stand_in.tools, is_prompt=True)[1]
         else:
             text = reader.whole_text(messages, stand_in.tools)
         after = passage.text[end : following[0][0] if following else None]
@@ -167,7 +166,7 @@ class Links:
         reader = self._reader(conversation, messages[-1])
         return (
             reader.whole_text(messages, tools) == joined.text
-            and reader.render(messages[:-1], tools, generation_prompt=True)[1] == joined.text[: joined.spans[-1][0]]
+            and reader.render(messages[:-1], tools, is_prompt=True)[1] == joined.text[: joined.spans[-1][0]]
         )
 
     def _check_now_and_then(self, conversation: Conversation, trained: list[int], joined: Passage) -> None:
@@ -206,7 +205,7 @@ def _with_any_arguments(reply: Message) -> Message:
 
 def _any_like(reply: Message) -> Message:
     """A reply that gets the same prompt as this one, and whose shape is one of a few."""
-    if THINK_END in reply["content"]:
+    if THINK_START in reply["content"] or THINK_END in reply["content"]:
         return reply
     return ANY_REPLY["tool_calls" in reply, bool(reply.get("reasoning_content", "").strip())]
 

@@ -66,8 +66,7 @@ class TracingSandbox(Sandbox):
 
     def checked_tree(self, text: str) -> nodes.Template:
         """The parsed template, in which the operations that Python would do unseen go through filters."""
-        tree = _Instrumenter().visit(super().checked_tree(text))
-        return tree.set_lineno(1).set_environment(self)
+        return _Instrumenter().visit(super().checked_tree(text)).set_lineno(1)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Jinja wraps a string's `format`, after which the string can no longer be seen."""
@@ -102,7 +101,7 @@ class TracingSandbox(Sandbox):
             _refuse_if(name == "fromkeys" or _any_slot(args[:1]))
         elif isinstance(obj, LoopContext):
             _refuse_if(any(map(_is_content, args)))
-        elif not isinstance(obj, Macro) and name not in ("_namespace", "_raise_exception", "_bracket"):
+        elif not isinstance(obj, Macro) and name not in ("_namespace", "_raise_exception"):
             _refuse_if(_any_slot(owner, args, options) or any(isinstance(each, Iterator) for each in args))
         return super().call(context, obj, *args, **kwargs)
 

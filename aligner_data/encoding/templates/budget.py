@@ -15,12 +15,12 @@ BUDGET = "<budget>"  # the variable that holds it, under a name that no template
 _STEPS_BETWEEN_CLOCKS = 100
 
 
-class TooManyStepsError(Exception):
-    """A render went over `MAX_STEPS`."""
+class OverBudgetError(Exception):
+    """A render went over the limit that the message names."""
 
 
-class TooSlowError(Exception):
-    """A render went over `MAX_SECONDS`."""
+class TooSlowError(OverBudgetError):
+    """That limit is the time, which differs between machines, and so must not decide whether a row is kept."""
 
 
 def new_budget() -> Iterator[bool]:
@@ -33,9 +33,9 @@ def _instalments() -> Iterator[Iterable[bool]]:
     deadline = time.thread_time() + MAX_SECONDS
     for _ in range(1, MAX_STEPS // _STEPS_BETWEEN_CLOCKS):
         if time.thread_time() > deadline:
-            raise TooSlowError
+            raise TooSlowError(f"{MAX_SECONDS} seconds")
         yield repeat(True, _STEPS_BETWEEN_CLOCKS)
-    raise TooManyStepsError
+    raise OverBudgetError(f"{MAX_STEPS:,} loop steps and macro calls")
 
 
 @jinja2.pass_context
@@ -62,5 +62,3 @@ def add_budget(tree: nodes.Template) -> None:
     for body in bodies:
         spend = nodes.Filter(nodes.Const(None), "spend_step", [], [], None, None)
         body.insert(0, nodes.ExprStmt(spend).set_lineno(tree.lineno or 1))
-    if tree.environment:
-        tree.set_environment(tree.environment)

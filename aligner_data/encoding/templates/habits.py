@@ -9,6 +9,7 @@ from aligner_data.encoding.templates.template import ChatTemplate, Message, Tool
 from aligner_data.errors import BadRow
 
 SWITCH = "enable_thinking"
+THINK_START, THINK_END = "<think>", "</think>"
 RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
 
 _ASK = {"role": "user", "content": "zqxask"}
@@ -17,6 +18,18 @@ _FUNCTION = {"name": PROBE_TOOLS[0]["function"]["name"], "arguments": {}}
 PROBE_CALL = _REPLY | {"content": "", "tool_calls": [{"type": "function", "id": "call00000", "function": _FUNCTION}]}
 _RESULT = {"role": "tool", "content": "zqxresult", "name": _FUNCTION["name"], "tool_call_id": "call00000"}
 _THOUGHT = {"reasoning_content": "zqxwhy"}
+
+
+def split_inline(content: str) -> tuple[str, str] | None:
+    """The reasoning and the answer of a content that starts with a closed block, or None for any other.
+
+    A prompt may open the block, so the closing tag is enough if it stands on a line of its own.
+    """
+    block, closed, answer = content.partition(THINK_END)
+    if closed and block.lstrip().startswith(THINK_START):
+        return block.lstrip().removeprefix(THINK_START).strip(), answer.lstrip()
+    is_alone = not block.rpartition("\n")[2].strip() and not answer.partition("\n")[0].strip()
+    return (block.strip(), answer.lstrip()) if closed and is_alone and THINK_START not in block else None
 
 
 def probe(template: ChatTemplate, *later: Message, tools: Tools = None, generation_prompt: bool = False) -> str:
@@ -28,7 +41,7 @@ def probe(template: ChatTemplate, *later: Message, tools: Tools = None, generati
 
 def for_its_content(template: ChatTemplate) -> ChatTemplate:
     """The template, set to get each content as a list of parts if it loses a plain string."""
-    if {"zqxask", "zqxword"} <= set(re.findall("zqxask|zqxword", probe(template, _REPLY))):
+    if "zqxask" in (text := probe(template, _REPLY)) and "zqxword" in text:
         return template
     with_parts = template.with_parts()
     return with_parts if "zqxword" in probe(with_parts, _REPLY) else template

@@ -2,9 +2,7 @@
 
 import json
 import marshal
-from collections.abc import Callable
 from datetime import datetime
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -12,16 +10,18 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from aligner_data.encoding.templates.budget import FILTERS
 
+BRACKETS = ("generation_opening", "generation_closing")
 TODAY = datetime(2025, 1, 1)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
-_LARGEST_REMEMBERED = 8192  # bytes
+_MOST_REMEMBERED, _LARGEST_REMEMBERED = 4096, 8192  # values, and bytes of one
+_remembered: dict[bytes, str] = {}
 _plain_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -64,24 +64,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return tree
 
 
-def has_generation_markers(tree: nodes.Template) -> bool:
-    """Whether a parsed template has a `{% generation %}` block."""
-    return any(node.name == "_bracket" for node in tree.find_all(nodes.ExtensionAttribute))
-
-
 class _GenerationMarkers(Extension):
-    """`{% generation %}...{% endgeneration %}`, which prints its body between the two `generation_brackets`."""
+    """`{% generation %}...{% endgeneration %}`, which prints its body between the variables `BRACKETS`."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.CallBlock(self.call_method("_bracket"), [], [], body).set_lineno(line)
-
-    @jinja2.pass_context
-    def _bracket(self, context: Context, caller: Callable[[], str]) -> str:
-        return str(caller()).join(context["generation_brackets"])
+        opening, closing = (nodes.Output([nodes.Name(name, "load")]) for name in BRACKETS)
+        return nodes.Scope([opening, *body, closing]).set_lineno(line)
 
 
 class _DictMaker(SimpleNamespace):
@@ -111,13 +103,14 @@ def as_json(
     if ensure_ascii or indent is not None or separators is not None or sort_keys:
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     try:
-        marshalled = marshal.dumps(value, 2) if type(value) is dict else b""
+        key = marshal.dumps(value, 2)
     except ValueError:
-        marshalled = b""
-    return _remembered_json(marshalled) if 0 < len(marshalled) <= _LARGEST_REMEMBERED else _plain_json(value)
-
-
-@lru_cache(maxsize=2048)
-def _remembered_json(marshalled: bytes) -> str:
-    """Tools and arguments are printed in several renders, and marshalling one is far quicker than spelling it."""
-    return _plain_json(marshal.loads(marshalled))
+        return _plain_json(value)
+    # Tools and arguments are printed in several renders, and marshalling one is far quicker than spelling it.
+    if (text := _remembered.get(key)) is None:
+        text = _plain_json(value)
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        if len(key) <= _LARGEST_REMEMBERED:
+            _remembered[key] = text
+    return text

@@ -16,15 +16,17 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 PROBE_TOOLS: list[dict[str, Any]] = [
     {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}}
 ]
-TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_NAMES_REASONING = re.compile("think|thought|reason|analysis", re.IGNORECASE)
+_EMPTY_BLOCK = re.compile(rf"\s*(?:{_TAG})(?:thought)?\s*(?:{_TAG})\s*")
 
 
 class Tags:
     """Cuts text into tags, words and signs, so that `<|end|>` and `<|user|>` share nothing, not `<|`."""
 
     def __init__(self, added_tokens: Iterable[str]) -> None:
-        odd = {token for token in added_tokens if token == token.strip() and not re.fullmatch(rf"{TAG}|\w*", token)}
-        tag = "|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), TAG])
+        odd = {token for token in added_tokens if token == token.strip() and not re.fullmatch(rf"{_TAG}|\w*", token)}
+        tag = "|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _TAG])
         self._tag = re.compile(tag)
         self._piece = re.compile(rf"{tag}|\w+|\S")
 
@@ -51,6 +53,28 @@ class Tags:
         start = len(text) - len(text.lstrip())
         tag = self._tag.match(text, start)
         return text[: tag.end()] if tag else (text[:start] + text[start:].partition("\n")[0]).rstrip()
+
+    def closing(self, text: str) -> str | None:
+        """The last tag of `text` if it closes a block, as `</think>` does, or `<channel|>` after `<|channel>`."""
+        *earlier, last = self.find_all(text) or [""]
+        is_closing = last[1:2] == "/" or any(tag != last and _name(tag) == _name(last) for tag in earlier)
+        return last if is_closing else None
+
+    def leaves_block_open(self, text: str) -> bool:
+        """Whether a model that goes on from `text` has a block to close. A tag like `<|fast|>` only sets a mode."""
+        found = self.find_all(text)
+        if not found or self.closing(text):
+            return False
+        return not (found[-1].startswith("<|") and found[-1].endswith("|>")) or bool(_NAMES_REASONING.search(text))
+
+    def empty_block_length(self, text: str) -> int:
+        """The length of the empty block of reasoning that `text` starts with, with its white space, or 0."""
+        found = _EMPTY_BLOCK.match(text)
+        return found.end() if found and self.closing(found[0]) and _NAMES_REASONING.search(found[0]) else 0
+
+
+def _name(tag: str) -> str:
+    return re.sub(r"start|begin|end|[\W_]", "", tag.lower())
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 
 from aligner_data.encoding.templates import budget
-from aligner_data.encoding.templates.sandbox import Sandbox, has_generation_markers
+from aligner_data.encoding.templates.sandbox import BRACKETS, Sandbox
 from aligner_data.encoding.tokenizers.loading import chatml_template
 from aligner_data.errors import BadRow, ConfigError
 
@@ -116,21 +117,10 @@ class ChatTemplate:
     sandbox_class: type[Sandbox] = Sandbox
 
     def __init__(self, text: str, variables: dict[str, Any]) -> None:
-        sandbox = self.sandbox_class()
-        try:
-            tree = sandbox.checked_tree(text)
-            self.has_markers = has_generation_markers(tree)
-            self.names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
-            self.strings = _strings(tree) | {
-                text for name in self.names if isinstance(text := variables.get(name), str)
-            }
-            self._template = self._compile(sandbox, tree)
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(
-                f"The chat template cannot be parsed at its line {error.lineno}: {str(error.message).rstrip('.')}. "
-                "Fix it, or set data.chat_template to another Jinja file or to chatml."
-            ) from error
-        self.variables = {**sandbox.globals, "documents": None, **variables}
+        self._template, self.names, written = _compile(self.sandbox_class, text)
+        self.strings = {each for each in (*written, *map(variables.get, self.names)) if isinstance(each, str)}
+        self.has_markers = BRACKETS[0] in self.names
+        self.variables = {**self._template.environment.globals, "documents": None, **variables}
         self._gets_parts = False
 
     def with_variables(self, variables: dict[str, Any]) -> Self:
@@ -148,10 +138,6 @@ class ChatTemplate:
     def as_given(self, messages: list[Message]) -> list[Message]:
         """The messages with each content in the form that this template takes."""
         return [each | {"content": _parts(each["content"])} for each in messages] if self._gets_parts else messages
-
-    def _compile(self, sandbox: Sandbox, tree: nodes.Template) -> jinja2.Template:
-        budget.add_budget(tree)
-        return sandbox.from_string(tree)
 
     def render(
         self,
@@ -172,19 +158,20 @@ class ChatTemplate:
             ],
             "tools": tools,
             "add_generation_prompt": generation_prompt,
-            "generation_brackets": generation_brackets,
+            BRACKETS[0]: generation_brackets[0],
+            BRACKETS[1]: generation_brackets[1],
             budget.BUDGET: budget.new_budget(),
         }
         try:
             # `Template.render` would copy the variables twice and list the globals, for each row.
             context = Context(self._template.environment, variables, None, self._template.blocks)
             return "".join(self._template.root_render_func(context))
-        except budget.TooSlowError:
-            raise _endless(f"{budget.MAX_SECONDS} seconds", messages) from None
-        except budget.TooManyStepsError:
-            limit = f"{budget.MAX_STEPS:,} loop steps and macro calls"
-            if len(messages) <= _SHORT_CONVERSATION:
-                raise _endless(limit, messages) from None
+        except budget.OverBudgetError as limit:
+            if isinstance(limit, budget.TooSlowError) or len(messages) <= _SHORT_CONVERSATION:
+                raise ConfigError(
+                    f"The chat template was stopped at the limit of {limit}, on a conversation of {len(messages):,} "
+                    "message(s). Fix its loops, or set data.chat_template to another Jinja file or to chatml."
+                ) from None
             raise BadRow(
                 f"The chat template goes over the limit of {limit} on this conversation of {len(messages):,} "
                 "messages. Divide the conversation into shorter ones, or set data.chat_template to chatml."
@@ -193,17 +180,23 @@ class ChatTemplate:
             raise BadRow(f"The chat template refuses this conversation: {str(error).rstrip('.')}.") from error
 
 
+@lru_cache(maxsize=16)
+def _compile(sandbox_class: type[Sandbox], text: str) -> tuple[jinja2.Template, set[str], list[Any]]:
+    """The template, the names that it reads, and the constants in its source."""
+    sandbox = sandbox_class()
+    try:
+        tree = sandbox.checked_tree(text)
+        names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+        constants = [node.value for node in tree.find_all(nodes.Const)]
+        constants += [node.data for node in tree.find_all(nodes.TemplateData)]
+        budget.add_budget(tree)
+        return sandbox.from_string(tree.set_environment(sandbox)), names, constants
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"The chat template cannot be parsed at its line {error.lineno}: {str(error.message).rstrip('.')}. "
+            "Fix it, or set data.chat_template to another Jinja file or to chatml."
+        ) from error
+
+
 def _parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
-
-
-def _strings(tree: nodes.Template) -> set[str]:
-    constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
-    return constants | {node.data for node in tree.find_all(nodes.TemplateData)}
-
-
-def _endless(limit: str, messages: list[Message]) -> ConfigError:
-    return ConfigError(
-        f"The chat template was stopped at the limit of {limit}, on a conversation of {len(messages):,} message(s). "
-        "Fix its loops, or set data.chat_template to another Jinja file or to chatml."
-    )

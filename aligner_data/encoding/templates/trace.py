@@ -72,9 +72,8 @@ def _reporting(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in ("__getitem__", "__contains__", "__iter__", "__reversed__", "__len__", "__eq__", "__ne__", "__repr__"):
-    setattr(Opaque, _name, _reporting(_name))
-for _name in ("get", "keys", "values", "items", "copy"):
+_LOOKS = ("getitem", "contains", "iter", "reversed", "len", "eq", "ne", "repr")
+for _name in ("get", "keys", "values", "items", "copy", *(f"__{name}__" for name in _LOOKS)):
     setattr(Opaque, _name, _reporting(_name))
 
 

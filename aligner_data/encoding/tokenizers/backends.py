@@ -21,6 +21,7 @@ class Backends:
     def __init__(self, vocabulary: Vocabulary, control_tokens: ControlTokens, *, fast: bool) -> None:
         self._vocabulary, self._wants_fast = vocabulary, fast
         self._reference = ReferenceBackend(vocabulary, control_tokens)
+        self.expected_bytes: int | None = None  # about how much text all calls together will bring
         self._characters = 0
 
     @cached_property
@@ -31,29 +32,18 @@ class Backends:
     def _word_cache(self) -> FastBackend | None:
         return FastBackend.with_word_cache(self._vocabulary, self._reference)
 
-    def _choose(self, passages: list[Passage], expected_bytes: int | None) -> FastBackend | None:
-        if not self._wants_fast or not passages:
-            return None
-        if expected_bytes is None or "_fastokens" in vars(self):
+    def _choose(self, passages: list[Passage]) -> FastBackend | None:
+        if self.expected_bytes is None or "_fastokens" in vars(self):
             return self._fastokens
         # What was expected can be too little, as for a compressed file.
         self._characters += sum(len(passage.text) for passage in passages)
-        per_token = max(expected_bytes, self._characters // 2) / self._vocabulary.size
+        per_token = max(self.expected_bytes, self._characters // 2) / self._vocabulary.size
         if per_token < _REFERENCE_BYTES_PER_TOKEN:
             return None
         return (self._word_cache if per_token < _WORD_CACHE_BYTES_PER_TOKEN else None) or self._fastokens
 
-    def tokenize(self, passages: list[Passage], expected_bytes: int | None = None) -> list[MaskedIds | BadRow]:
-        """For each passage its ids and mask, or why it has none. Raises `FastMismatch`.
-
-        `expected_bytes` is about how much text all calls together will bring, if that is known.
-        """
-        backend = self._choose(passages, expected_bytes)
+    def tokenize(self, passages: list[Passage]) -> list[MaskedIds | BadRow]:
+        """For each passage its ids and mask, or why it has none. Raises `FastMismatch`."""
+        backend = self._choose(passages) if self._wants_fast and passages else None
         fast = backend.tokenize(passages) if backend else [None] * len(passages)
-        results: list[MaskedIds | BadRow] = []
-        for passage, result in zip(passages, fast, strict=True):
-            try:
-                results.append(result or self._reference.tokenize(passage))
-            except BadRow as error:
-                results.append(error)
-        return results
+        return [result or self._reference.tokenize(passage) for passage, result in zip(passages, fast, strict=True)]

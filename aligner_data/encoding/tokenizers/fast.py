@@ -89,7 +89,7 @@ class FastBackend:
         if byte_lengths is None or not WordCache.fits(vocabulary):
             return None
         try:
-            return cls(WordCache(reference.tokenizer).encode, byte_lengths, vocabulary, reference)
+            return cls(WordCache(vocabulary.backend).encode, byte_lengths, vocabulary, reference)
         except FastMismatch:  # Its pre-tokenizer has a pattern that does not start anew at each word.
             return None
 
@@ -99,17 +99,13 @@ class FastBackend:
         done = np.flatnonzero(token_counts)
         if not len(done):
             return results
-        for row in done[self._rows_until_check :: _CHECKED_EVERY].tolist():
-            if len(passages[row].text) <= _CHECKED_CHARACTERS:
-                self._compare(passages[row], results[row])
-            else:
-                self._check([_oddest_part(passages[row], _CHECKED_CHARACTERS)])
+        checked = dict.fromkeys(done[self._rows_until_check :: _CHECKED_EVERY].tolist(), _CHECKED_CHARACTERS)
         self._rows_until_check = (self._rows_until_check - len(done)) % _CHECKED_EVERY
         # The row that is least like ASCII, and the one that is cut into the smallest tokens.
         character_counts = np.array([len(passage.text) for passage in passages])
-        ratios = (byte_counts[done] / character_counts[done], token_counts[done] / byte_counts[done])
-        oddest = {int(done[ratio.argmax()]) for ratio in ratios}
-        self._check([_oddest_part(passages[row], _CHECKED_ODD_CHARACTERS) for row in oddest])
+        for ratio in (byte_counts[done] / character_counts[done], token_counts[done] / byte_counts[done]):
+            checked.setdefault(int(done[ratio.argmax()]), _CHECKED_ODD_CHARACTERS)
+        self._check([_oddest_part(passages[row], size) for row, size in checked.items()])
         return results
 
     def _tokenize(self, passages: list[Passage]) -> tuple[list[MaskedIds | None], np.ndarray, np.ndarray]:
@@ -152,23 +148,11 @@ class FastBackend:
 
     def _check(self, passages: list[Passage]) -> None:
         for passage, result in zip(passages, self._tokenize(passages)[0], strict=True):
-            self._compare(passage, result)
-
-    def _compare(self, passage: Passage, result: MaskedIds | None) -> None:
-        if result is None:
-            return
-        try:
+            if result is None:
+                continue
             expected = self._reference.tokenize(passage)
-        except BadRow as error:
-            raise FastMismatch(f"The fast tokenizer takes a text that the tokenizer does not. {error}") from error
-        for name, fast, reference in zip(("ids", "loss flags"), result, expected, strict=True):
-            if not np.array_equal(fast, reference):
-                shared = min(len(fast), len(reference))
-                at = int(np.append(fast[:shared] != reference[:shared], True).argmax())
-                raise FastMismatch(
-                    f"The fast tokenizer gives the {name} {fast[at : at + 4].tolist()} where the tokenizer gives "
-                    f"{reference[at : at + 4].tolist()}, from token {at} of the text that starts {passage.text[:60]!r}."
-                )
+            if isinstance(expected, BadRow) or not all(map(np.array_equal, result, expected)):
+                raise FastMismatch(f"The fast tokenizer is wrong for the text that starts {passage.text[:200]!r}.")
 
 
 def _in_bytes(passage: Passage) -> tuple[int, list[Span]]:
@@ -184,7 +168,7 @@ def _in_bytes(passage: Passage) -> tuple[int, list[Span]]:
 def _oddest_part(passage: Passage, size: int) -> Passage:
     """`size` characters from just before the first that is not ASCII, or else the last."""
     found = None if passage.text.isascii() else _NOT_ASCII.search(passage.text)
-    start = max(0, found.start() - size // 8 if found else len(passage.text) - size)
+    start = max(0, min(found.start() - size // 8 if found else len(passage.text), len(passage.text) - size))
     return excerpt(passage, start, start + size)
 
 

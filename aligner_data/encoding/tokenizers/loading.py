@@ -17,12 +17,8 @@ def chatml_template() -> str:
     return files("aligner_data.encoding.templates").joinpath("chatml.jinja").read_text(encoding="utf-8")
 
 
-def load_tokenizer(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] | None = None) -> Any:
-    """Load `builtin`, a Hugging Face name or a folder. A tokenizer object passes through. Raises `ConfigError`."""
-    check_tokenizer_kwargs(name_or_tokenizer, tokenizer_kwargs)
-    if not isinstance(name_or_tokenizer, str | Path):
-        return name_or_tokenizer
-    name = str(name_or_tokenizer)
+def load_tokenizer(name: str, tokenizer_kwargs: Mapping[str, Any] | None = None) -> Any:
+    """Load `builtin`, a Hugging Face name or a folder. Raises `ConfigError`."""
     if name == BUILTIN:
         return _builtin_tokenizer()
 
@@ -47,17 +43,6 @@ def load_tokenizer(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] |
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise _unloadable(name, "it has no vocabulary file")
     return tokenizer
-
-
-def check_tokenizer_kwargs(name_or_tokenizer: Any, tokenizer_kwargs: Mapping[str, Any] | None) -> None:
-    """Refuse arguments that would silently do nothing."""
-    is_name = isinstance(name_or_tokenizer, str | Path)
-    if tokenizer_kwargs and (not is_name or name_or_tokenizer == BUILTIN):
-        raise ConfigError(
-            f"data.tokenizer_kwargs is passed to from_pretrained, which is not called for "
-            f"{'data.tokenizer=builtin' if is_name else 'a tokenizer object'}. Remove data.tokenizer_kwargs, or set "
-            "data.tokenizer to a Hugging Face name or a folder."
-        )
 
 
 def _unloadable(name: str, cause: str) -> ConfigError:

@@ -5,18 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import orjson
 
 from aligner_data.encoding.passage import MaskedIds, Passage, Span
 from aligner_data.encoding.tokenizers.quoting import ControlTokens
-from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
+from aligner_data.encoding.tokenizers.vocabulary import Vocabulary, build_backend
 from aligner_data.errors import BadRow
-
-
-def _build(definition: dict[str, Any]) -> Any:
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_str(orjson.dumps(definition).decode())
 
 
 class ReferenceBackend:
@@ -25,20 +18,14 @@ class ReferenceBackend:
     def __init__(self, vocabulary: Vocabulary, control_tokens: ControlTokens) -> None:
         self._vocabulary = vocabulary
         self._control_tokens = control_tokens
-        self.tokenizer = vocabulary.unaltered_backend or _build(vocabulary.definition)
         self._space_eaters = {token["id"] for token in vocabulary.added_tokens if token["lstrip"] or token["rstrip"]}
 
-    def tokenize(self, passage: Passage) -> MaskedIds:
-        """The passage's ids. A token is a target if any of its characters lies in a span."""
+    def tokenize(self, passage: Passage) -> MaskedIds | BadRow:
+        """The passage's ids, or why it has none. A token is a target if any of its characters lies in a span."""
         try:
-            passage.text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRow(f"The text holds half of a surrogate pair, {passage.text[error.start]!a}.") from error
-        if passage.has_quotes:
-            ids, offsets = self._tokenize_with_quotes(passage.text, passage.spans)
-        else:
-            ids, offsets = self._run(self.tokenizer, passage.text, passage.spans)
-
+            ids, offsets = self._encode(passage)
+        except BadRow as refusal:
+            return refusal
         if self._space_eaters:
             # A header's tag may swallow the white space that a reply starts with. It is still the header.
             for position in np.flatnonzero(np.isin(ids, list(self._space_eaters))):
@@ -52,22 +39,24 @@ class ReferenceBackend:
             mask[first : bisect_left(offsets, end, key=lambda offset: offset[0])] = True
         return ids, mask
 
-    def _run(self, tokenizer: Any, text: str, spans: list[Span]) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    def _encode(self, passage: Passage) -> tuple[np.ndarray, list[Span]]:
+        text, tokenizer = passage.text, self._vocabulary.backend
+        if passage.has_quotes:
+            text, (tokenizer, true_ids, forged) = self._control_tokens.trade(text), self._disguised
         try:
+            data = text.encode()
             encoding = tokenizer.encode(text, add_special_tokens=False)
+        except UnicodeEncodeError as error:
+            raise BadRow(f"The text holds half of a surrogate pair, {text[error.start]!a}.") from error
         except Exception as error:  # tokenizers raises the base class.
             raise BadRow(f"The tokenizer refuses the text: {str(error).rstrip('.')}.") from error
         dropped = self._vocabulary.dropped_bytes
-        if dropped and spans and len((data := text.encode()).translate(None, dropped)) < len(data):
-            _refuse_shifted_edges(text, spans, encoding, frozenset(dropped))
-        return np.array(encoding.ids, dtype=np.int32), encoding.offsets
-
-    def _tokenize_with_quotes(self, text: str, spans: list[Span]) -> tuple[np.ndarray, list[tuple[int, int]]]:
-        tokenizer, true_ids, forged = self._disguised
-        ids, offsets = self._run(tokenizer, self._control_tokens.trade(text), spans)
-        if forged[ids].any():
+        if dropped and len(data.translate(None, dropped)) < len(data):
+            _refuse_shifted_edges(text, passage.spans, encoding, frozenset(dropped))
+        ids = np.array(encoding.ids, dtype=np.int32)
+        if passage.has_quotes and forged[ids].any():
             raise BadRow("A message quotes a control token, and this tokenizer has no way to spell it as text.")
-        return true_ids[ids], offsets
+        return true_ids[ids] if passage.has_quotes else ids, encoding.offsets
 
     @cached_property
     def _disguised(self) -> tuple[Any, np.ndarray, np.ndarray]:
@@ -75,7 +64,7 @@ class ReferenceBackend:
         disguises, definition = self._control_tokens.disguises, self._vocabulary.definition
         added = self._vocabulary.added_tokens
         renamed = [token | {"content": disguises.get(token["content"], token["content"])} for token in added]
-        tokenizer = _build(definition | {"added_tokens": renamed})
+        tokenizer = build_backend(definition | {"added_tokens": renamed})
         true_ids = np.arange(self._vocabulary.size + len(added), dtype=np.int32)
         for token in renamed:
             true_ids[tokenizer.token_to_id(token["content"])] = token["id"]

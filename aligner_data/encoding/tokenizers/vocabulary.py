@@ -36,12 +36,17 @@ class Vocabulary:
             or any(step.get("trim_offsets") for step in flatten(definition["post_processor"]))
         )
         # Where the tokenizer already behaves as its bare definition does, a copy would only cost time.
-        self.unaltered_backend: Any = None if alters_output else backend
+        self._unaltered_backend = None if alters_output else backend
         if definition["model"].get("dropout"):
             definition["model"]["dropout"] = None  # It draws at random, and a row must always give the same ids.
         # Some post-processors trim offsets, which would move a mask's edge.
         self.definition: dict[str, Any] = definition | {"truncation": None, "padding": None, "post_processor": None}
         self.added_tokens: list[dict[str, Any]] = definition["added_tokens"]
+
+    @cached_property
+    def backend(self) -> Any:
+        """The `tokenizers.Tokenizer` of the definition."""
+        return self._unaltered_backend or build_backend(self.definition)
 
     @cached_property
     def size(self) -> int:
@@ -81,6 +86,13 @@ class Vocabulary:
     def steps(self, stage: str) -> list[dict[str, Any]]:
         """The steps of the `normalizer` or the `pre_tokenizer`, in order."""
         return flatten(self.definition[stage])
+
+
+def build_backend(definition: dict[str, Any]) -> Any:
+    """The `tokenizers.Tokenizer` of a definition."""
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(orjson.dumps(definition).decode())
 
 
 def flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 
 # A byte-level pre-tokenizer starts a new word at a space that follows a visible character.
-_split_at_spaces = re.compile("(?<=[!-~]) ").split
+_split_at_spaces = re.compile(" (?<=[!-~] )").split
 
 
 class WordCache:
