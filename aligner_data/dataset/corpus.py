@@ -135,7 +135,7 @@ class Corpus:
         self.processor = processor
         self.tokenizer.serve_with(processor.processor.chat_template, processor.behaviour)
         for reader in self.readers.values():
-            reader.read_images()
+            reader.read_images(processor.image_token)
 
     def _open_sources(self, specs: list[SourceSpec], digests: Mapping[int, WatchedTransform]) -> None:
         encoders: dict[tuple[str, bool], Encoder] = {}

@@ -132,6 +132,8 @@ class ImageEncoder(Encoder):
                 end <= len(found) and found[end - 1] + shape.after < len(ids)
                 for end, shape in zip(ends[1:], shapes, strict=True)
             )
+            if len(found) and not kept:  # Only the turn's opening would be left.
+                return Dropped("too_long")
             length = found[ends[kept]] - shapes[kept].before if len(found) > ends[kept] else len(ids)
             sides.append((ids[:length], mask[:length]))
             stored |= {image.digest: image.to_json() for image in images[:kept] if image.digest not in stored}

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from aligner_data import Batch
+from aligner_data.huggingface.arguments import refusals_on_our_rows
 from aligner_data.huggingface.evaluation import Adapter
 from aligner_data.huggingface.micro_batches import IGNORED, MicroBatch, Sample, rows_of
 from aligner_data.huggingface.packs import check_packs_stay_apart, folded, unpacked
@@ -114,8 +115,10 @@ class SftAdapter(SupervisedAdapter, TrainerAdapter):
     def _leaves_rows_to_the_trainer(self, keywords: Mapping[str, Any]) -> bool:
         args, names = self.args, set(column_names(self.train_dataset))
         has_our_masks = args.assistant_only_loss and keywords.get("data_collator") is None and "input_ids" not in names
-        packs_images = names & {"image", "images"} and (args.packing or args.padding_free)  # which TRL refuses
-        return Adapter._leaves_rows_to_the_trainer(self, keywords) and not (has_our_masks or packs_images)
+        # TRL's collator would put loss on an image's tokens, and cannot pack them or fill in a blank one.
+        has_images = names & {"image", "images"} and names & {"messages", "prompt"}
+        has_our_images = has_images and not any(refusals_on_our_rows(args, keywords))
+        return Adapter._leaves_rows_to_the_trainer(self, keywords) and not (has_our_masks or has_our_images)
 
     def _refusals(self, keywords: Mapping[str, Any]) -> Iterator[str]:
         yield from super()._refusals(keywords)

@@ -1,13 +1,11 @@
 """An image as a row gives it: a path, bytes, a data URL, a `{bytes, path}` value or a PIL image."""
 
 import base64
-import binascii
-import os
 import re
 import stat
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,8 +20,6 @@ from aligner_data.images.pixels import Size, Unreadable, as_png, decode, size_of
 _MAX_FILE_BYTES = 2**30
 _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")  # JPEG, PNG, GIF and WebP
-_EMBEDDED = "(embedded)"
-
 _SETTLED_AFTER_SECONDS = 2  # Until then, a coarse clock may hide a second change.
 
 
@@ -79,54 +75,50 @@ class Image:
             raise BadRow(f"The image {self.name} {fault}.") from None
 
 
+@dataclass
 class ImageReader:
-    """Reads the images that rows name, without decoding them. `rows_stay` is each image's `stays_in_row`."""
+    """Reads the images that rows name, without decoding them.
 
-    def __init__(self, *, rows_stay: bool = False) -> None:
-        self._rows_stay = rows_stay
-        self._seen: dict[str, tuple[str | None, str | None]] = {}
+    Attributes:
+        token: What stands for an image in a text that has been through the chat template.
+        rows_stay: Each image's `stays_in_row`.
+    """
+
+    token: str
+    rows_stay: bool = False
+    _seen: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
 
     def take_seen(self) -> dict[str, tuple[str | None, str | None]]:
         """The stamp and the digest of each file that was asked for since the last call. A missing one has no digest."""
         seen, self._seen = self._seen, {}
         return seen
 
-    def finds(self, value: Any, folder: Path | None) -> bool:
-        """Whether the value names a file, which is how a name without an extension shows that it is an image's."""
-        return isinstance(value, str) and folder is not None and os.path.isfile(folder / value)  # noqa: PTH113 (too long)
-
-    def read(self, value: Any, folder: Path | None) -> Image:
-        """The image that a row's value stands for. `folder` is where a relative path starts, if that is known."""
-        name = _EMBEDDED
+    def read(self, value: Any, folder: Path | None, name: str) -> Image:
+        """The image that a row's value stands for. A relative path starts at `folder`. A file has its own `name`."""
         try:
-            if isinstance(value, Mapping) and value.get("bytes"):
+            if isinstance(value, Mapping):
                 name = f"{value['path']} {name}" if value.get("path") else name
                 value = _from_base64(value["bytes"]) if isinstance(value["bytes"], str) else value["bytes"]
-            elif isinstance(value, Mapping):
-                value = value.get("path") or value.get("url") or value
-            if isinstance(value, str) and value.startswith("data:"):
-                value = _from_base64(value.partition(";base64,")[2])
-            elif isinstance(value, str) and _BARE_BASE64.match(value):
-                value = _from_base64(value)
+            elif isinstance(value, str) and (value.startswith("data:") or _BARE_BASE64.match(value)):
+                value = _from_base64(value.rpartition(";base64,")[2])
             if isinstance(value, bytes | bytearray | memoryview):
-                return Image(name, size_of(data := bytes(value)), _digest(data), data, self._rows_stay)
+                return Image(name, size_of(data := bytes(value)), _digest(data), data, self.rows_stay)
             if isinstance(value, PIL.Image.Image):
-                return replace(_of_pixels(value), stays_in_row=self._rows_stay)
-            if not isinstance(value, str | Path) or not value:
-                raise BadRow(f"{show(value)} is no image. Give a path, bytes, a data URL or a PIL image.")
+                return Image(name, *_size_and_digest(value), value, self.rows_stay)
+            if not isinstance(value, str | Path):
+                raise Unreadable(
+                    f"is of the type {type(value).__name__}. Give a path, bytes, a data URL or a PIL image"
+                )
             name = show(str(value))
             name = str(path := _path(str(value), folder))
-            return self._of_file(path)
+            stamp = stamp_of(path)
+            digest, size = _examine(path, stamp) if stamp else _examine.__wrapped__(path, stamp)
+            self._seen[name] = stamp, digest
+            if isinstance(size, str):
+                raise Unreadable(size)
+            return Image(name, size, str(digest), path)
         except Unreadable as fault:
             raise BadRow(f"The image {name} {fault}.") from None
-
-    def _of_file(self, path: Path) -> Image:
-        stamp = stamp_of(path)
-        digest, size = _examine(path, stamp) if stamp else _examine.__wrapped__(path, stamp)
-        self._seen[str(path)] = stamp, digest
-        if isinstance(size, str):
-            raise Unreadable(size)
-        return Image(str(path), size, str(digest), path)
 
 
 def stamp_of(path: str | Path) -> str | None:
@@ -150,7 +142,7 @@ def digest_of_file(path: str | Path) -> str | None:
 def digest_of_pixels(image: PIL.Image.Image) -> str:
     """What stands for a PIL image in the digest of its row."""
     try:
-        return _of_pixels(image).digest
+        return _size_and_digest(image)[1]
     except Unreadable as fault:
         return str(fault)
 
@@ -166,12 +158,12 @@ def _examine(path: Path, stamp: str | None) -> tuple[str | None, Size | str]:
         return digest, str(fault)
 
 
-def _of_pixels(image: PIL.Image.Image) -> Image:
+def _size_and_digest(image: PIL.Image.Image) -> tuple[Size, str]:
     try:
         pixels = upright(image)
     except (OSError, ValueError) as error:  # Its file is read only now.
         raise Unreadable(f"cannot be decoded: {str(error).rstrip('.')}") from None
-    return Image("(in memory)", pixels.size, _digest(b"%d %d " % pixels.size + pixels.tobytes()), image)
+    return pixels.size, _digest(b"%d %d " % pixels.size + pixels.tobytes())
 
 
 def _path(text: str, folder: Path | None) -> Path:
@@ -201,7 +193,7 @@ def _read(path: Path) -> bytes:
 def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode(text)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise Unreadable("is not valid base64") from None
 
 

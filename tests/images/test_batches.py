@@ -121,6 +121,9 @@ def test_an_image_is_never_cut(pictures):
         (micro_batch,) = epoch(module("llava", rows, max_length=limit, **sizes))[0].micro_batches
         assert torch.equal(micro_batch["input_ids"][0], whole[:length])
         assert len(micro_batch["pixel_values"]) == images
+    # Under train_on=all, "USER:" alone would be a sample.
+    data = module("llava", chats(pictures)[:2], max_length=15, train_on="all", **sizes)
+    assert data.report()["train"]["dropped"] == {"too_long": 1}
     # A prompt keeps its end, and would lose what it asks about.
     prompts = [{"prompt": [turn("user", pictures["plain"], "What?")]}, {"prompt": [turn("user", "Hi")]}]
     data = module("llava", prompts, task="ppo", max_length=31, max_new_tokens=1, **sizes)

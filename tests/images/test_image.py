@@ -18,6 +18,10 @@ from aligner_data.images.pixels import decode, size_of
 from tests.images.pictures import encoded, noise
 
 
+def read(value, folder):
+    return ImageReader("<image>").read(value, folder, "in the row")
+
+
 def chunk(kind, data):
     return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
@@ -54,18 +58,10 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
 def test_all_forms_of_one_file_are_one_image(tmp_path):
     (path := tmp_path / "a b.png").write_bytes(data := encoded(noise(24, 16)))
     url = "data:image/png;base64," + base64.b64encode(data).decode()
-    forms = [
-        "a b.png",
-        path,
-        path.as_uri(),
-        data,
-        url,
-        {"bytes": data, "path": "x"},
-        {"bytes": None, "path": path.name},
-    ]
-    images = [ImageReader().read(form, tmp_path) for form in forms]
+    forms = ["a b.png", path, path.as_uri(), data, url, url.partition(",")[2], {"bytes": data, "path": "x"}]
+    images = [read(form, tmp_path) for form in forms]
     assert len({(image.size, image.digest) for image in images}) == 1
-    for image in [*images, ImageReader().read(noise(24, 16), None)]:
+    for image in [*images, read(noise(24, 16), None)]:
         stored = Image.from_json(image.digest, json.loads(json.dumps(image.to_json())))
         assert stored == image
         assert stored.pixels().tobytes() == noise(24, 16).tobytes()
@@ -94,14 +90,18 @@ def test_a_bad_file_is_named(tmp_path, data, fault):
     if data:
         (tmp_path / "bad.jpg").write_bytes(data)
     with pytest.raises(BadRow, match=f"bad.jpg .*{fault}"):
-        ImageReader().read("bad.jpg", tmp_path)
+        read("bad.jpg", tmp_path)
 
 
 def test_what_is_no_local_file_is_not_opened(tmp_path):
     os.mkfifo(tmp_path / "pipe.png")
-    faults = {"pipe.png": "no ordinary file", "https://example.invalid/a.png": "is an address", 7: "is no image"}
+    faults = {
+        "pipe.png": "no ordinary file",
+        "https://example.invalid/a.png": "is an address",
+        7: "in the row is of the type int",
+    }
     for value, fault in faults.items():
         with pytest.raises(BadRow, match=fault):
-            ImageReader().read(value, tmp_path)
+            read(value, tmp_path)
     with pytest.raises(BadRow, match=r"data\.image_folder"):
-        ImageReader().read("a.png", None)
+        read("a.png", None)

@@ -146,13 +146,17 @@ def test_markers_are_filled_in_order(pictures):
         (chat("<image><image>What?", images=["plain.jpg"]), "1 image.* 2 place"),
         (chat("<image>What?", images=["plain.jpg", "grey.png"]), "2 image.* 1 place"),
         (with_part({"type": "image"}), "0 image.* 1 place"),
+        (chat([{"type": "image", "image": "plain.jpg"}, {"type": "text", "text": "<image>"}]), "0 image.* 1 place"),
         (chat("What?", images=["gone.jpg"]), "gone.jpg does not exist"),
+        (chat("What?", image="0042"), "0042 does not exist"),
+        (chat("What?", image="https://example.invalid/a"), "is an address"),
+        (chat("What?", images=["plain.jpg", "data:image/png;base64,AAAA"]), 'in value 2 of the column "images" is in'),
         (chat("What?", images=["rows.jsonl"]), "rows.jsonl is in none of the formats"),
         (with_part({"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}), "is an address"),
         (with_part({"type": "audio", "audio": "a.wav"}), "audio"),
         (with_part({"type": "video", "video": "a.mp4"}), "video"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_row_names_its_line_and_can_be_skipped(row, fault, pictures, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [chat("Fine?", images=["plain.jpg"]), row])
@@ -172,6 +176,27 @@ def test_the_tokenizers_own_processor_is_loaded_when_a_row_has_an_image(pictures
             "llava", [blend[each.source]["records"][0]["messages"] for each in batch.sample_ids]
         )
         assert all(torch.equal(batch.micro_batches[0][name], tensor) for name, tensor in expected.items())
+
+
+def test_a_file_without_an_extension_is_an_image_and_a_container_is_none(pictures, tmp_path):
+    families.processor("llava").save_pretrained(tmp_path / "model")
+    Path(pictures["plain"]).rename(tmp_path / "0042")
+
+    def images(*names):
+        path = write_rows(tmp_path / "rows.jsonl", [chat("What?", image=name) for name in names])
+        data = DataModule.from_config({"train": path, "tokenizer": str(tmp_path / "model")})
+        return data.report()["train"].get("images")
+
+    assert images("ubuntu", "python:3.11") is None
+    assert images("0042", "python:3.11", "registry.example:5000/team/app:v1") == 1
+
+
+def test_a_prompt_that_has_been_through_the_template_keeps_its_images_places(pictures):
+    messages = [turn("user", "What is ", pictures["plain"], "?"), turn("assistant", "Noise.")]
+    prompt = families.processor("qwen2_5_vl").apply_chat_template(messages[:1], add_generation_prompt=True)
+    row = {"prompt": prompt, "completion": "Noise.", "image": pictures["plain"]}
+    (micro_batch,) = epoch(module("qwen2_5_vl", [row], **ONE))[0].micro_batches
+    assert torch.equal(micro_batch["input_ids"], by_the_processor("qwen2_5_vl", [messages])["input_ids"][:, :-1])
 
 
 def test_without_a_processor_the_error_names_the_column(pictures):

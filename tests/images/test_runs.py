@@ -11,7 +11,7 @@ import pytest
 from aligner_data import DataError, ResumeError
 from tests.images import families
 from tests.images.families import epoch, module
-from tests.images.pictures import encoded, mostly_text, noise
+from tests.images.pictures import encoded, mostly_text, noise, turn
 from tests.modules import check_resume_at_every_step, plain, saved, sides_of, train, write_rows
 
 ONE = {"global_batch_size": 1, "micro_batch_size": 1}
@@ -44,6 +44,14 @@ def test_an_image_is_part_of_its_prompt_and_its_row(tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [asking(name) for name in [*names, "copy.png"]])
     for kind in ("row", "prompt"):
         assert len(epoch(module("llava", path, deduplicate=kind, **ONE))) == 10
+
+
+def test_a_benchmark_bans_a_question_only_with_its_image(pictures, tmp_path):
+    families.processor("llava").save_pretrained(tmp_path / "model")
+    benchmark = write_rows(tmp_path / "benchmark.jsonl", [{"messages": [turn("user", "What?", pictures["grey"])]}])
+    keys = {"processor": None, "tokenizer": str(tmp_path / "model"), "decontaminate": benchmark}
+    (batch,) = epoch(module("llava", [*map(asking, pictures.values())], **keys))
+    assert sorted(each.row for each in batch.sample_ids) == [0, 1, 2, 4]
 
 
 def test_an_image_that_changed_is_an_error_at_load_and_prepared_again_at_a_start(tmp_path):

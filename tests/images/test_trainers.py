@@ -1,5 +1,6 @@
 """`with_data_module` for models that read images."""
 
+import functools
 import runpy
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from aligner_data import ConfigError
 from aligner_data.huggingface import with_data_module
 from aligner_data.huggingface.packs import check_packs_stay_apart, unpacked
 from aligner_data.images.positions import PackPositions
+from tests.frameworks.processes import on_processes
 from tests.huggingface.trainers import LEARNING_RATE, arguments
 from tests.images import families
 from tests.images.families import epoch, module
@@ -78,6 +80,64 @@ def test_a_port_trains_as_trl_does(base, kind, columns, ours, pictures, tmp_path
         return trained(trainer_class, kind, "qwen2_5_vl", tmp_path, fields, **keywords).model.state_dict()
 
     torch.testing.assert_close(weights(with_data_module(base), **ours), weights(base))
+
+
+def as_columns(rows):
+    """Chats with bare parts, and their images as `datasets` stores them."""
+    images = [
+        [part.pop("image") for each in row["messages"] for part in each["content"] if "image" in part] for row in rows
+    ]
+    made = datasets.Dataset.from_list([row | {"images": own} for row, own in zip(rows, images, strict=True)])
+    return made.cast_column("images", datasets.List(datasets.Image()))
+
+
+def test_a_port_trains_all_tokens_but_those_of_images(pictures, tmp_path, capsys):
+    from tests.training.launching import command
+
+    fields = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "save_strategy": "steps"}
+    ported = with_data_module(trl.SFTTrainer)
+    trainer = trained(ported, "sft", "idefics3", tmp_path, fields, train_dataset=as_columns(chats(pictures)))
+    expected = after_one_plain_step("idefics3", chats(pictures), train_on="all")
+    torch.testing.assert_close(trainer.model.state_dict(), expected)
+    command("show", f"run={tmp_path}", "step=1")
+    assert "grey.png, 33 x 35, 20 tokens" in capsys.readouterr().out
+
+
+class Killed(Exception):
+    pass
+
+
+class KillAtStep3(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        if state.global_step == 3:
+            raise Killed
+
+
+def port_of_mostly_text(pictures, folder, ranks, callbacks=(), **fields):
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4 // ranks, "max_steps": 5}
+    return with_data_module(trl.SFTTrainer)(
+        model=families.model("idefics3"),
+        args=arguments("sft", folder, save_strategy="steps", save_steps=2, **sizes, **fields),
+        processing_class=families.processor("idefics3"),
+        train_dataset=as_columns(mostly_text(pictures, 24)),
+        callbacks=list(callbacks),
+    )
+
+
+def killed_on_two_ranks(pictures, folder):
+    # TRL would have DDP look for unused parameters, which would hide a rank without an image.
+    options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
+    with pytest.raises(Killed):
+        port_of_mostly_text(pictures, folder, 2, [KillAtStep3()], **options).train()
+
+
+def test_a_port_on_two_processes_is_killed_and_goes_on_in_one(pictures, tmp_path):
+    on_processes(2, functools.partial(killed_on_two_ranks, pictures, tmp_path / "killed"))
+    resumed, unbroken = (port_of_mostly_text(pictures, tmp_path / name, 1) for name in ("killed", "unbroken"))
+    resumed.train(resume_from_checkpoint=True)
+    unbroken.train()
+    assert resumed.data_state.consumed_samples == 20
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=1e-4, rtol=1e-4)
 
 
 def test_dpo_and_grpo_see_the_images_of_the_data(pictures, tmp_path):

@@ -4,26 +4,28 @@ While a row is built, an image that came in a content part is a character of its
 only if they share its images. Then every place becomes `IMAGE`, and each side lists its images in order.
 """
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from aligner_data.errors import BadRow, ConfigError, show
 from aligner_data.reading.records.example import IMAGE, Chat, Example, Plain, Side
 from aligner_data.reading.records.lookup import folded
-from aligner_data.reading.records.rules import Findings
+from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.schemas.binding import Binding
 from aligner_data.reading.records.unread.looks import is_media
 from aligner_data.reading.records.values import is_empty, written_out
 
 if TYPE_CHECKING:
-    from aligner_data.images.image import Image
+    from aligner_data.images.image import ImageReader
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
 MARKER = "<image>"
 _FIRST_NUMBERED, _MOST_IMAGES = 0x10E000, 4096
 _PLACE = re.compile(f"{MARKER}|[{IMAGE}{chr(_FIRST_NUMBERED)}-{chr(_FIRST_NUMBERED + _MOST_IMAGES - 1)}]")
+_TAGGED_CONTAINER = re.compile(r"[\w.-][\w./@-]+(:\d+/[\w./@-]+)?:[\w.-]+")  # such as python:3.11
 # Where a part has its image: in transformers, and at OpenAI, Anthropic, Amazon and Google.
 _HOLDERS = ("image", "image_url", "url", "path", "base64", "source", "data", "fileuri", "file_uri", "uri", "s3location")
 
@@ -36,26 +38,18 @@ def place_of_part(part: Mapping[str, Any], what: str, found: Findings) -> str:
     """The character that stands for a content part's image. One with no image of its own takes the row's next."""
     if "file_id" in part:
         raise BadRow(f"{what} names a file at OpenAI, and nothing that a row names is fetched. Give the image itself.")
+    if (reader := found.rules.images) is None:
+        raise ImagesFound(f"{what} is an image.")
+    if isinstance(reader, str):
+        raise BadRow(f"{what} is an image, and {reader}")
     value: Any = part
     while isinstance(value, Mapping) and is_empty(value.get("bytes")):
         inner = {str(key).lower(): each for key, each in value.items() if not is_empty(each)}
         value = next((inner[key] for key in _HOLDERS if key in inner), None)
-    return place_of(value, what, found)
-
-
-def place_of(value: Any, what: str, found: Findings) -> str:
-    """The character that stands for this image, or for the next of the row's column if `value` is None."""
-    reader = found.rules.images
-    if reader is None:
-        raise ImagesFound(f"{what} is an image.")
-    if isinstance(reader, str):
-        raise BadRow(f"{what} is an image, and {reader}")
-    if found.images is None:
-        found.images = []
+    found.images = found.images or []
     if value is None:
         return IMAGE
-    image = reader.read(value, found.rules.image_folder)
-    digests = [each.digest for each in found.images]
+    image, digests = reader.read(value, found.rules.image_folder, f"in {what}"), [each.digest for each in found.images]
     if image.digest not in digests:
         if len(digests) == _MOST_IMAGES:
             raise BadRow(f"the row has more than {_MOST_IMAGES:,} images.")
@@ -76,46 +70,47 @@ def adopt_images(example: Example, row: Mapping[str, Any], binding: Binding, fou
     side, reader = example.sides[0], found.rules.images
     has_prompt = type(side) is Chat or (type(side) is Plain and bool(side.prompt))
     usual = [key for _, key in binding.watched if folded(key) in ("image", "images")]
-    column, values = "images", []
+    column, given = "images", []
     for key in named or (usual if has_prompt and not isinstance(reader, str) else ()):
-        own = listed_images(row[key])
-        if own and not (named or has_places(side) or is_media(own) or _is_a_file(own[0], found)):
+        values = listed_images(row[key])
+        if values and not (named or _are_images(values, side, found.rules)):
             continue
-        if own and values:
+        if values and given:
             found.rules.refuse(f"the row has images in {show(column)} and in {show(key)}. Set data.columns.images.")
-        if own or reader is not None:
-            column, values = (key, own) if own else (column, values)
+        for number, value in enumerate(values, 1):
+            column = key
+            given.append(place_of_part({"image": value}, f"value {number} of the column {show(key)}", found))
+        if reader is not None:
             found.read_columns += (key,)
             example.extras.pop(key, None)
-    if values or found.images is not None:
-        with_images(example, values, column, found)
-
-
-def _is_a_file(value: Any, found: Findings) -> bool:
-    reader = found.rules.images
-    return reader is not None and not isinstance(reader, str) and reader.finds(value, found.rules.image_folder)
-
-
-def has_places(side: Side) -> bool:
-    """Whether the side's text says where an image stands."""
-    return any(MARKER in text or IMAGE in text for text in _texts(side))
-
-
-def with_images(example: Example, values: list[Any], column: str, found: Findings) -> None:
-    """Gives each side its images. `values` are those of the row's `column`."""
-    given = [place_of_part({"image": each}, f"the value of the column {show(column)}", found) for each in values]
-    if not (type(first := example.sides[0]) is Chat or (type(first) is Plain and first.prompt)):
+    if found.images is None:
+        return
+    if not has_prompt:
         raise BadRow("the row has images, but no prompt for them to stand in. Give it messages, or a prompt.")
-    example.sides = tuple(_placed(side, given, column, found.images or []) for side in example.sides)
-    side: Any = example.sides[0]
-    texts = _texts(side)[: (_first_question(side) or 0) + 1]
-    asked_about = side.images[: "".join(texts).count(IMAGE)]
+    sides = example.sides = tuple(_placed(each, given, column, found) for each in example.sides)
+    texts = _texts(sides[0])[: (_first_question(sides[0]) or 0) + 1]
+    asked_about = sides[0].images[: "".join(texts).count(IMAGE)]
     example.hashed_prompt = " ".join([texts[-1].replace(IMAGE, " "), *(image.digest for image in asked_about)])
 
 
-def _placed(side: Any, given: list[str], column: str, images: list["Image"]) -> Side:
+def _are_images(values: list[Any], side: Side, rules: Rules) -> bool:
+    """Whether a column of the usual name holds pictures, and not the name of a container or a number."""
+    if is_media(values) or any(MARKER in text or IMAGE in text for text in _texts(side)):
+        return True
+    if not isinstance(name := values[0], str) or _TAGGED_CONTAINER.fullmatch(name):
+        return False
+    if rules.images is not None or name.startswith(("http://", "https://", "file://")):
+        return True
+    return rules.image_folder is not None and os.path.isfile(rules.image_folder / name)  # noqa: PTH113 (may be too long)
+
+
+def _placed(side: Any, given: list[str], column: str, found: Findings) -> Chat | Plain:
+    """The side with its images. `given` are the characters of those in the row's `column`."""
+    images, reader = found.images or [], cast("ImageReader", found.rules.images)
     texts, ranges = _texts(side), dict(getattr(side, "untrained_ranges", None) or {})
-    places = [place for text in texts for place in _PLACE.findall(text) if given or place != MARKER]
+    if type(side) is Plain:  # It may have been through the template.
+        texts = [text.replace(reader.token, MARKER) for text in texts]
+    places = [place for text in texts for place in _PLACE.findall(text)]
     open_places = sum(place in (MARKER, IMAGE) for place in places)
     if given and not places:
         if (first := _first_question(side)) is None:
@@ -126,13 +121,13 @@ def _placed(side: Any, given: list[str], column: str, images: list["Image"]) -> 
     elif open_places != len(given) and places != given:  # Some data sets list the images of their parts once more.
         raise BadRow(
             f"the row has {len(given)} image(s) in the column {show(column)}, but {open_places} place(s) for them. "
-            f"Give each one {MARKER} or one image part, or have none of those."
+            f"Give each one {MARKER} or one bare image part, or have none of those."
         )
     own, remaining = [], iter(given)
 
     def mark(match: re.Match[str]) -> str:
-        place = next(remaining, match[0]) if match[0] in (MARKER, IMAGE) else match[0]
-        if place == MARKER or ord(place) - _FIRST_NUMBERED >= len(images):
+        place = next(remaining) if match[0] in (MARKER, IMAGE) else match[0]
+        if ord(place) - _FIRST_NUMBERED >= len(images):
             return place
         own.append(images[ord(place) - _FIRST_NUMBERED])
         return IMAGE
@@ -140,11 +135,11 @@ def _placed(side: Any, given: list[str], column: str, images: list["Image"]) -> 
     marked = [_PLACE.sub(mark, text) for text in texts]
     if type(side) is Plain:
         return Plain(marked[0], marked[1], tuple(own))
-    for index, spans in ranges.items() if given else ():
+    for index, spans in ranges.items():
         before = texts[index].count
         ranges[index] = [tuple(edge - (len(MARKER) - 1) * before(MARKER, 0, edge) for edge in each) for each in spans]
     messages = [message | {"content": text} for message, text in zip(side.messages, marked, strict=True)]
-    return replace(side, messages=messages, untrained_ranges=ranges or None, images=tuple(own))
+    return replace(cast("Chat", side), messages=messages, untrained_ranges=ranges or None, images=tuple(own))
 
 
 def _texts(side: Side) -> list[str]:

@@ -13,6 +13,7 @@ from aligner_data.reading.records import hashes
 from aligner_data.reading.records.chat.tools import read_tools
 from aligner_data.reading.records.example import Example
 from aligner_data.reading.records.groups import check_one_group
+from aligner_data.reading.records.images import MARKER
 from aligner_data.reading.records.lookup import folded, with_paths
 from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.prepared import PREPARED, read_prepared
@@ -103,11 +104,11 @@ class Source(RecordReader):
             check_one_group(parts, self.hold_out_by)
         return parts
 
-    def read_images(self) -> None:
-        """Read them from now on. Until then, they are refused."""
+    def read_images(self, token: str = MARKER) -> None:
+        """Read them from now on. Until then, they are refused. `token` is what the chat template writes for one."""
         from aligner_data.images.image import ImageReader
 
-        self._images, self._readers = ImageReader(rows_stay=self.keeps_images), {}
+        self._images, self._readers = ImageReader(token, self.keeps_images), {}
 
     def refuse_images(self, reason: str | None) -> None:
         """Make each row with an image bad for this reason. With None, the first raises `ImagesFound` instead."""
@@ -200,7 +201,7 @@ class Source(RecordReader):
             string_prompts="plain" if choice == "auto" and not self.model.has_template else choice,
             cells_are_strings=self.cells_are_strings(file),
             images=self._images,
-            image_folder=self.image_reader and self.folder_of_images(file),
+            image_folder=self.folder_of_images(file),
         )
         group_column = None if self.hold_out_by == "prompt" else self.hold_out_by
         reader = self._readers[file, needs.task] = self.row_reader(schema, rules, self._defaults, group_column)
