@@ -15,7 +15,7 @@ from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.templates.template import ChatTemplate, Message, Tools
 from aligner_data.errors import BadRow, ConfigError, Dropped
 from aligner_data.images.image import Image
-from aligner_data.images.processor import Processor
+from aligner_data.images.processor import Processor, Shape
 from aligner_data.reading.records.example import IMAGE, Chat, Example, Plain
 
 
@@ -82,7 +82,7 @@ class ImageEncoder(Encoder):
         images = images[: len(pieces)]  # One part of a split row may end before the last of them.
         if not images:
             return passage
-        texts = self._processor.texts(tuple(image.size for image in images))
+        texts = self._texts(images)
         growth, text, holes = [0, *accumulate(len(own) - len(token) for own in texts)], first, []
         for own, piece in zip(texts, pieces, strict=True):
             holes.append((len(text), len(text) + len(own)))
@@ -116,35 +116,45 @@ class ImageEncoder(Encoder):
         return np.insert(tokenized[0], 0, leading), np.insert(tokenized[1], 0, [False] * len(leading))
 
     def _with_images(self, example: Example, part: Encoded, passages: list[Passage]) -> Encoded | Dropped:
-        """The sample with the images that its sequences hold whole. What is left of one that was cut is removed."""
+        """The sample with the images that its sequences hold whole."""
         sides, stored, places = [], {}, []
-        for (ids, mask), passage in zip_longest(part.sides, passages):
-            images = passage.images if isinstance(passage, _Illustrated) else ()
-            shapes = [*map(self._processor.shape_of, passage.texts)] if images else []
-            found = np.flatnonzero(np.isin(ids, self._processor.image_ids))
-            ends = [0, *accumulate(shape.tokens for shape in shapes)]
-            if len(found) > ends[-1] or (len(found) < ends[-1] and not part.cut):
-                raise BadRow(f"The row has {len(found)} image tokens, but its images need {ends[-1]}.")
-            lost_its_start = self._rules.prompt_only and part.cut
-            if lost_its_start and images and (len(found) < ends[-1] or found[0] <= shapes[0].before):
-                return Dropped("too_long")
-            kept = sum(
-                end <= len(found) and found[end - 1] + shape.after < len(ids)
-                for end, shape in zip(ends[1:], shapes, strict=True)
-            )
-            if len(found) and not kept:  # Only the turn's opening would be left.
-                return Dropped("too_long")
-            length = found[ends[kept]] - shapes[kept].before if len(found) > ends[kept] else len(ids)
-            sides.append((ids[:length], mask[:length]))
-            stored |= {image.digest: image.to_json() for image in images[:kept] if image.digest not in stored}
-            places.append([[image.digest, shape.tokens] for image, shape in zip(images[:kept], shapes, strict=False)])
         try:
+            for (ids, mask), passage in zip_longest(part.sides, passages):
+                images, texts = (passage.images, passage.texts) if isinstance(passage, _Illustrated) else ((), ())
+                shapes = [*map(self._processor.shape_of, texts)]
+                kept, length = self._whole_images(ids, shapes, is_cut=part.cut)
+                # Some processors give an image more tokens once its neighbours are gone.
+                if 0 < kept < len(images) and self._texts(images[:kept]) != texts[:kept]:
+                    return Dropped("too_long")
+                sides.append((ids[:length], mask[:length]))
+                stored |= {image.digest: image.to_json() for image in images[:kept] if image.digest not in stored}
+                places.append([[each.digest, shape.tokens] for each, shape in zip(images[:kept], shapes, strict=False)])
             own_sides = self.lengths.apply(tuple(sides))[0] if part.cut and passages else part.sides
         except Dropped as verdict:
             return verdict.with_traceback(None)
         if self._rules.prompt_only and stored and type(side := example.sides[0]) is Plain:
             part.prompt = {"text": side.prompt.replace(IMAGE, self._processor.image_token)}
         return replace(part, sides=own_sides, documents={"images": stored, "image_places": places} if stored else None)
+
+    def _whole_images(self, ids: np.ndarray, shapes: list[Shape], *, is_cut: bool) -> tuple[int, int]:
+        """How many images a sequence holds whole, and its length without what is left of one that was cut."""
+        found = np.flatnonzero(np.isin(ids, self._processor.image_ids))
+        ends = [0, *accumulate(shape.tokens for shape in shapes)]
+        if len(found) > ends[-1] or (len(found) < ends[-1] and not is_cut):
+            raise BadRow(f"The row has {len(found)} image tokens, but its images need {ends[-1]}.")
+        lost_its_start = is_cut and self._rules.prompt_only
+        if lost_its_start and shapes and (len(found) < ends[-1] or found[0] <= shapes[0].before):
+            raise Dropped("too_long")
+        kept = sum(
+            end <= len(found) and found[end - 1] + shape.after < len(ids)
+            for end, shape in zip(ends[1:], shapes, strict=True)
+        )
+        if len(found) and not kept:  # Only a turn's opening would be left.
+            raise Dropped("too_long")
+        return kept, found[ends[kept]] - shapes[kept].before if len(found) > ends[kept] else len(ids)
+
+    def _texts(self, images: Sequence[Image]) -> tuple[str, ...]:
+        return self._processor.texts(tuple(image.size for image in images))
 
     def _prompt(self, chat: Chat) -> dict[str, Any]:
         prompt = super()._prompt(chat)

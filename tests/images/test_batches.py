@@ -130,6 +130,12 @@ def test_an_image_is_never_cut(pictures):
     assert data.report()["train"]["dropped"] == {"too_long": 1}
 
 
+def test_a_cut_that_would_change_an_earlier_images_tokens_drops_the_row(pictures):
+    rows = chats(pictures)[1:4:2]
+    data = module("llava_onevision", rows, max_length=60, overlong="truncate")
+    assert data.report()["train"]["dropped"] == {"too_long": 1}
+
+
 def test_ids_and_documents_go_beside_rows_with_images(pictures):
     blend = {"ids": [{"input_ids": [5, 6, 7]}], "text": [{"text": "A <image>."}], "chats": chats(pictures)[:1]}
     data = module("llava", None, blend={name: {"records": rows} for name, rows in blend.items()})
