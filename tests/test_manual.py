@@ -12,8 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# tests/huggingface runs these, on several ranks or with a smaller model.
-RUN_ELSEWHERE = ("sft_trainer.py", "accelerate_loop.py", "fsdp_resume.py")
+# Other tests run these, on several ranks or with a smaller model.
+RUN_ELSEWHERE = ("sft_trainer.py", "accelerate_loop.py", "fsdp_resume.py", "images_sft.py")
 EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.name not in RUN_ELSEWHERE]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?^```(bash|python)\n((?s:.*?))^```$", re.MULTILINE)
 # A new process spends seconds on importing torch, so the shell hands a plain command to the test's own process, which

@@ -1,4 +1,4 @@
-"""What users' programs rely on. A line may be added here, but never changed or removed."""
+"""What users' programs rely on. A line changes here only with an upgrade step in CHANGELOG.md."""
 
 import dataclasses
 import inspect
@@ -65,10 +65,11 @@ DATA_KEYS = """{
     validation_global_batch_size: null, validation_micro_batch_size: null, validation_shuffle: fresh,
     limit_val_batches: 1.0, layout: huggingface, pack_to: null, pack_fixed_shape: false, balance: true,
     equal_micro_batches: null, global_batch_tokens: null,
-    pad_to_multiple_of: null, num_workers: 0, pin_memory: false, cache_dir: null, prepare_processes: null,
+    pad_to_multiple_of: null, num_workers: null, pin_memory: false, cache_dir: null, prepare_processes: null,
     match_inference: null, keep_special_tokens: null, tokenizer_kwargs: null, hold_out_by: null, deduplicate: null,
     validation_by_source: false, decontaminate: null, weight_by: samples, weight_schedule: null,
-    micro_batches_multiple_of: 1, ignore: null, rules_version: null
+    micro_batches_multiple_of: 1, ignore: null, rules_version: null,
+    processor: null, processor_kwargs: null, image_folder: null
 }"""
 COMMAND_KEYS = {
     "": "model trainer dpo ppo data format run step source row verify to keep_days keep_gb",

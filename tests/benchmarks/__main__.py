@@ -9,12 +9,14 @@ from pathlib import Path
 import torch
 
 import aligner_data.module  # noqa: F401 (so that no side counts the time to import it)
-from tests.benchmarks import cache, changes, goodput, loading, ours, preparing
+from tests.benchmarks import cache, changes, goodput, images, loading, ours, preparing
 from tests.benchmarks.bench import Bench
 from tests.benchmarks.chats import DEFAULT_FILES, DEFAULT_TOOL_FILE
 
 BENCHMARKS = {
-    each.__name__: each for module in (preparing, loading, cache, changes, goodput) for each in module.BENCHMARKS
+    each.__name__: each
+    for module in (preparing, loading, cache, changes, goodput, images)
+    for each in module.BENCHMARKS
 }
 
 
