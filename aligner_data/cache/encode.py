@@ -1,6 +1,5 @@
 """Records to samples: each record ends as a kept row or a counted drop, or stops the preparation."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -19,7 +18,6 @@ from aligner_data.tasks.task import Task
 
 # A call of the encoder has a fixed cost, so a unit is usually one call. Only very short rows reach this limit.
 _ROWS_AT_A_TIME = 2048
-_PARTICULARS = re.compile(r"\d+|\"[^\"]*\"|\B'[^']*'")  # what differs between rows with one fault
 _HASHES: dict[str, Callable[[Any], int]] = {"prompt": prompt_hash, "turns": turns_hash, "group": group_hash}
 
 
@@ -164,12 +162,11 @@ class RowEncoder:
 
     def _refusal(self, refused: list[tuple[Record, BadRow]], rows: int) -> DataError:
         """The error for the first bad row. Skipping is no advice where it would lose much of the file."""
-        (record, verdict), faults = refused[0], [_PARTICULARS.sub("", str(each)) for _, each in refused]
-        alike = faults.count(faults[0])
+        record, verdict = refused[0]
         if isinstance(verdict, Overlong) or rows == 1:
             advice = ""
-        elif alike == rows or alike > max(2, rows / 10):
-            advice = f" {alike} of {rows} rows that were read together have this fault."
+        elif len(refused) == rows or len(refused) > max(2, rows / 10):
+            advice = f" Of {rows} rows that were read together, {len(refused)} are bad."
         else:
             advice = " Fix the row or set data.bad_rows=skip."
         problem, ending, _ = str(verdict).partition(f" {FOR_SAVED_RUNS}")

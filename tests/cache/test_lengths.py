@@ -33,31 +33,31 @@ def test_the_config_keys_reach_this_rule(encoded):
     assert len(encoded) == 12
 
 
-def odd_rows(task):
-    """Among short rows, one long one of each kind, far enough apart to lie in different units."""
-    long = "word " * 40
-    pairs = [{"prompt": long, "chosen": "a", "rejected": "a"}, {"prompt": "p", "chosen": long + "a", "rejected": long}]
-    odd = {
-        "sft": [{"text": long}, {"text": long * 30}, {"prompt": long, "completion": "a"}],
-        "dpo": pairs,
-        "ppo": [{"prompt": long}],
-    }[task]
-    short = [{"text": f"t{row}"} for row in range(len(odd))] if task == "sft" else rows_for(task, len(odd))
-    return [*short, *odd]
+LONG = "word " * 40
+ODD_ROWS = {
+    "sft": [
+        {"text": LONG},
+        {"text": LONG * 42},
+        {"input_ids": [7] * 8300},
+        {"prompt": LONG, "completion": "a"},
+        chat("long", 180),
+        {"messages": [*chat("")["messages"], {"role": "user", "content": LONG}]},
+    ],
+    "dpo": [{"prompt": LONG, "chosen": "a", "rejected": "a"}, {"prompt": "p", "chosen": LONG + "a", "rejected": LONG}],
+    "ppo": [{"prompt": LONG}],
+}
 
 
-@pytest.mark.parametrize("task", ["sft", "dpo", "ppo"])
+@pytest.mark.parametrize("task", ODD_ROWS)
 def test_the_samples_are_those_of_an_empty_cache_whatever_it_was_filled_with(tmp_path, cache, task):
-    for number, row in enumerate(odd_rows(task)):
+    for number, row in enumerate([*rows_for(task, 1), *ODD_ROWS[task]]):
         write_rows(tmp_path / f"{number}.jsonl", [row])
-    rules = list(itertools.product([60, 201, 230, 9000], [None, "drop", "truncate", *["split"] * (task == "sft")]))
+    # The last length is the model's own limit, under which documents are split at 8,192 tokens.
+    lengths, ways = [60, 201, 230, 9000, 2**20], [None, "drop", "truncate", *["split"] * (task == "sft")]
+    rules = list(itertools.product(lengths, ways))
     random.Random(0).shuffle(rules)
-    for number, (length, overlong) in enumerate(rules):
+    for number, (length, overlong) in enumerate([(9000, "drop"), *rules]):
         keys = {"task": TASKS[task], "limits": {"max_length": length, "overlong": overlong, "max_new_tokens": 8}}
-        warm, cold = (opened(each, tmp_path / "*.jsonl", **keys) for each in (cache, tmp_path / str(number)))
-        assert (samples(warm), warm.report(), warm.fitting_length) == (
-            samples(cold),
-            cold.report(),
-            cold.fitting_length,
-        )
+        warm, cold = (opened(each, tmp_path / "*.jsonl", fast=True, **keys) for each in (cache, tmp_path / str(number)))
+        assert (samples(warm), warm.counts) == (samples(cold), cold.counts)
         assert warm.reused_units or not number

@@ -201,6 +201,14 @@ def test_the_first_bad_row_is_named_or_all_are_counted(tmp_path, cache, diary, i
     ]
 
 
+@pytest.mark.parametrize(("good", "bad", "is_advised"), [(40, 2, True), (10, 4, False), (0, 2, False), (0, 1, False)])
+def test_skipping_is_advised_only_where_it_would_keep_most_rows(cache, good, bad, is_advised):
+    rows = [{"messages": [{"role": f"bot{'x' * number}y", "content": "hi"}]} for number in range(bad)]
+    with pytest.raises(DataError, match="boty") as refusal:
+        opened(cache, [*rows, *[chat(1)] * good])
+    assert ("bad_rows=skip" in str(refusal.value)) == is_advised
+
+
 def test_memory_follows_the_size_of_a_unit_and_not_that_of_many_rows(tmp_path):
     def peak(rows):
         path = tmp_path / f"{rows}.jsonl.gz"
