@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,25 +29,15 @@ Exclusion = tuple[int, list[Any]]  # the steps that were done, and the ids
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Launch:
-    """One start of a run. It governs the steps after `step`, up to the next launch's.
+    """One start of a run. It governs the steps after `step`, up to the next launch's."""
 
-    Attributes:
-        state: The data state that it began at, as `DataState.to_dict` stores it.
-        data: The `data` node, as `storable` gives it.
-        dp_size: The number of ranks.
-        skip_steps: The value of `trainer.skip_steps`.
-        last_step: The step at which it was to end.
-        needs_login: The config keys of the sources whose secrets were left out of `data`.
-        snapshot: The name in the cache of the opened sources. It serves where `data` names code, or its files changed.
-    """
-
-    state: dict[str, Any]
-    data: dict[str, Any]
+    state: dict[str, Any]  # the data state that it began at
+    data: dict[str, Any]  # the `data` node, as `storable` gives it
     dp_size: int
     skip_steps: list[list[int]]
-    last_step: int
-    needs_login: list[str] = dataclasses.field(default_factory=list)
-    snapshot: str | None = None
+    last_step: int  # where it was to end
+    needs_login: list[str] = dataclasses.field(default_factory=list)  # the keys whose secrets `data` lacks
+    snapshot: str | None = None  # names the opened sources in the cache, for when `data` cannot open them again
 
     def __post_init__(self) -> None:
         numbers = [self.step, self.dp_size, self.last_step, *(step for a, b in self.skip_steps for step in (a, b))]
@@ -88,7 +78,7 @@ def record_launch(
         snapshot=save_snapshot(run.corpus),
     )
     history = {"format": _FORMAT, "launches": [vars(each) for each in (*earlier, launch)]}
-    try:
+    with _writing(path.parent):
         with replacing(path) as file:
             file.write(json.dumps(history, indent=1).encode())
         (path.parent / _PROGRESS).unlink(missing_ok=True)
@@ -96,18 +86,13 @@ def record_launch(
         if kept or (path.parent / _EXCLUSIONS).exists():
             with replacing(path.parent / _EXCLUSIONS) as file:
                 file.writelines(json.dumps(each).encode() + b"\n" for each in kept)
-    except OSError as error:
-        raise DataError(f"{path} cannot be written: {error}. Free some space, or choose another folder.") from error
 
 
 def record_exclusion(folder: str | Path, step: int, sample_ids: Iterable[Sequence[Any] | None]) -> None:
     """Note that the launch has passed these ids to `DataModule.exclude` after so many steps."""
     line = json.dumps([step, [[each[0], int(each[1])] for each in sample_ids if each is not None]])
-    try:
-        with (Path(folder) / _EXCLUSIONS).open("a") as file:
-            file.write(f"{line}\n")
-    except OSError as error:
-        raise DataError(f"{folder} cannot be written: {error}. Free some space, or choose another folder.") from error
+    with _writing(folder), (Path(folder) / _EXCLUSIONS).open("a") as file:
+        file.write(f"{line}\n")
 
 
 def read_exclusions(folder: Path) -> list[Exclusion]:
@@ -149,3 +134,11 @@ def _read(path: Path) -> list[Launch]:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(f"{path} is not a run's history ({error!r}). Restore it, or delete it.") from error
     raise ResumeError(f"{path} has format {history['format']}, and this release reads {_FORMAT}. Upgrade aligner-data.")
+
+
+@contextmanager
+def _writing(folder: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{folder} cannot be written: {error}. Free some space, or choose another folder.") from error

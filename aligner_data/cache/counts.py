@@ -13,33 +13,21 @@ _COLUMNS_SHOWN = 100
 class Counts:
     """All of it is JSON, and `Counts(**stored)` reads it back.
 
-    Attributes:
-        totals: The numbers of `rows`, of `kept` and `cut` rows, of `samples`, `tokens` and `loss_tokens`, and of the
-            `added_samples` and `added_tokens` that come from splitting. `overlong` counts the rows that lost a
-            sample, or all, as too long.
-        dropped: The dropped rows by reason.
-        dropped_parts: The dropped parts by reason, of rows that have several.
-        notes: The kept rows by note.
-        votes: What the kept rows say of their unread columns, summed.
-        warnings: For each warning of the file reader, the file and line of the first few places.
-        locations: For each reason, and for "cut", the file, line and detail of the first few rows.
-        unused_columns: The columns of kept rows that the schema did not read.
-        longest: The tokens of the longest sample.
-        fitting_length: Under `overlong=null`, the least `max_length` at which no row is `overlong`, or 0 if none is.
-        value_widths: For each column of values, each width that occurs, with the file and line where it first does.
+    `totals` has the numbers of `rows`, of `kept` and `cut` rows, of `samples`, `tokens` and `loss_tokens`, of the
+    `added_samples` and `added_tokens` that come from splitting, and of the `overlong` rows, which lost a sample.
     """
 
     totals: Counter[str] = field(default_factory=Counter)
-    dropped: Counter[str] = field(default_factory=Counter)
-    dropped_parts: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    votes: Counter[str] = field(default_factory=Counter)
-    locations: dict[str, list[Any]] = field(default_factory=dict)
-    warnings: dict[str, list[Any]] = field(default_factory=dict)
+    dropped: Counter[str] = field(default_factory=Counter)  # rows by reason
+    dropped_parts: Counter[str] = field(default_factory=Counter)  # the same for parts, of rows that have several
+    notes: Counter[str] = field(default_factory=Counter)  # kept rows by note
+    votes: Counter[str] = field(default_factory=Counter)  # what the kept rows say of their unread columns
+    locations: dict[str, list[Any]] = field(default_factory=dict)  # by reason, or "cut": file, line and detail
+    warnings: dict[str, list[Any]] = field(default_factory=dict)  # by the file reader's warning: file and line
     unused_columns: list[str] = field(default_factory=list)
-    longest: int = 0
-    fitting_length: int = 0
-    value_widths: dict[str, dict[str, Any]] = field(default_factory=dict)
+    longest: int = 0  # the tokens of the longest sample
+    fitting_length: int = 0  # under `overlong=null`, the least `max_length` at which no row is `overlong`
+    value_widths: dict[str, dict[str, Any]] = field(default_factory=dict)  # by column and width: its first place
 
     def locate(self, reason: str, file: int, line: int, detail: str = "") -> None:
         """Note the place of a row that was dropped or cut, if it is among the first for its reason."""

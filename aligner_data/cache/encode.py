@@ -23,29 +23,19 @@ _HASHES: dict[str, Callable[[Any], int]] = {"prompt": prompt_hash, "turns": turn
 
 @dataclass(slots=True)
 class EncodedRows:
-    """A run of records, encoded. Rows count from the start of the run, and lines from the start of its piece.
+    """A run of records, encoded. Rows count from the start of the run, and lines from the start of its piece."""
 
-    Attributes:
-        samples: The samples in order.
-        origins: The row, line and part of each sample, one after another.
-        dropped: The row, line and reason of each dropped row.
-        hashes: A hash of each kept row, by kind.
-        later_prompts: For each part with another prompt than its row's, the row's place among the kept, and its hash.
-        details: Over the kept rows of a transform, the sum of `details_hash`, and the sum of it times (row + 1).
-        counts: What became of the rows.
-        longest: The tokens of the longest sequence and of the longest document, before any length rule acted.
-        refused: The record and the verdict of each row that stops the preparation.
-    """
-
+    hashes: dict[str, list[int]]  # of each kept row, by kind
     samples: list[Sample] = field(default_factory=list)
-    origins: list[int] = field(default_factory=list)
-    dropped: list[tuple[int, int, str]] = field(default_factory=list)
-    hashes: dict[str, list[int]] = field(default_factory=dict)
+    origins: list[int] = field(default_factory=list)  # the row, line and part of each sample, one after another
+    dropped: list[tuple[int, int, str]] = field(default_factory=list)  # the row, line and reason
+    # For each part with another prompt than its row's: the row's place among the kept, and the prompt's hash.
     later_prompts: list[tuple[int, int]] = field(default_factory=list)
+    # Over the kept rows of a transform: the sum of `details_hash`, and the sum of it times (row + 1).
     details: list[int] = field(default_factory=lambda: [0, 0])
     counts: Counts = field(default_factory=Counts)
-    longest: tuple[int, int] = (0, 0)
-    refused: list[tuple[Record, BadRow]] = field(default_factory=list)
+    longest: tuple[int, int] = (0, 0)  # the tokens of a sequence and of a document, before any length rule acted
+    refused: list[tuple[Record, BadRow]] = field(default_factory=list)  # the rows that stop the preparation
 
 
 @dataclass(frozen=True)
@@ -61,7 +51,7 @@ class RowEncoder:
     def encode(self, records: Sequence[Record], lines_before: int) -> EncodedRows:
         """Encode a run of records."""
         kinds = ["content", "prompt", *(kind for kind in self.hash_kinds if kind in _HASHES)]
-        rows = EncodedRows(hashes={kind: [] for kind in kinds})
+        rows = EncodedRows({kind: [] for kind in kinds})
         longest = self.encoder.lengths.longest_met
         longest[:] = 0, 0
         for first in range(0, len(records), _ROWS_AT_A_TIME):

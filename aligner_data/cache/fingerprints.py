@@ -12,11 +12,6 @@ from aligner_data.reading.records.hashes import to_json
 
 def digest(*values: Any) -> str:
     """A digest of JSON values."""
-    return digest_of_each(values)
-
-
-def digest_of_each(values: Iterable[Any]) -> str:
-    """`digest` for more values than fit in memory."""
     total = hashlib.sha256()
     for value in values:
         total.update(to_json(value).encode() + b"\n")

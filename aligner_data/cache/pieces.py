@@ -14,7 +14,7 @@ from typing import Any
 from blake3 import blake3
 
 from aligner_data.cache.array_file import Arrays
-from aligner_data.cache.fingerprints import digest, digest_of_each
+from aligner_data.cache.fingerprints import digest
 from aligner_data.cache.lock import PATIENCE_SECONDS
 from aligner_data.cache.remember import remembered_at, remembered_path
 from aligner_data.errors import FOR_SAVED_RUNS, DataError, setting, show
@@ -34,25 +34,15 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SourcePiece:
-    """A piece of a file, or a range of the records in memory.
+    """A piece of a file, or a range of the records in memory."""
 
-    Attributes:
-        file: The index of its file in the source.
-        lines_before: The file's lines before it.
-        size: Roughly its records' bytes.
-        digest: Covers its records, and all that detection took from the head of its file.
-        read: Gives its records.
-        check_unchanged: Raises `DataError` if what was read so far may not be what `digest` covers.
-        shows_changes: False for a file whose server tells nothing of changes, so that only the end of `read` can.
-    """
-
-    file: int
+    file: int  # its index in the source
     lines_before: int
-    size: int
-    digest: str
+    size: int  # roughly its records' bytes
+    digest: str  # covers its records, and all that detection took from the head of its file
     read: Callable[[], Generator[Record, None, None]]
-    check_unchanged: Callable[[], None]
-    shows_changes: bool = True
+    check_unchanged: Callable[[], None] = lambda: None  # raises if what was read so far may not be what `digest` covers
+    shows_changes: bool = True  # False if a server tells nothing of changes, so that only the end of `read` can
 
 
 def content_of(source: Source, cache_dir: Path, *, threads: int = 1) -> "FileContent | MemoryContent":
@@ -63,21 +53,15 @@ def content_of(source: Source, cache_dir: Path, *, threads: int = 1) -> "FileCon
 class FileContent:
     """The files of a source. Only those that the cache has not seen as they are listed now are read.
 
-    Attributes:
-        digest: The digest of their bytes, which goes into a data state.
-        key: Covers the bytes and how they are read.
+    `digest` covers their bytes and goes into a data state, and `key` also covers how they are read.
     """
 
     def __init__(self, source: Source, cache_dir: Path, *, threads: int) -> None:
         self._source, self._cache_dir, self._threads = source, cache_dir, min(threads, _MOST_THREADS)
         self._listing = [source.cut_key(file) for file in range(len(source.files))]
-        if None in self._listing:
-            summary = self._summary()
-        else:  # One look, however many files there are. No rank waits for another here, so that they divide the files.
-            path = remembered_path(cache_dir, ["listing", self._listing, PIECE_BYTES])
-            summary = remembered_at(path, self._summary, patience=0) or self._summary()
-        self.digest: str = summary.metadata["digest"]
-        self.key: str = summary.metadata["key"]
+        # One look, however many files there are. No rank waits for another here, so that they divide the files.
+        key = None if None in self._listing else ["digests", self._listing, PIECE_BYTES]
+        self.digest, self.key = self._remembered(key, self._digests, patience=0) or self._digests()
 
     def pieces(self, needs: Needs, options: object) -> list[SourcePiece]:
         """All pieces in order. `options` is all that decides what detection finds, beside a file's content."""
@@ -113,9 +97,9 @@ class FileContent:
             raise self._source.files[changed[0]].changed_error()
         return [CutFile.from_json(cut) for cut in cuts.values()]
 
-    def _summary(self) -> Arrays:
-        key = digest_of_each([piece.digest for piece in cut.pieces] for cut in self._cuts)
-        return Arrays({}, {"digest": digest_of_each(cut.digest for cut in self._cuts), "key": key})
+    def _digests(self) -> tuple[str, str]:
+        pieces = ([piece.digest for piece in cut.pieces] for cut in self._cuts)
+        return digest(*(cut.digest for cut in self._cuts)), digest(*pieces)
 
     def _cut_key(self, file: int) -> object:
         """None if a file's cut cannot be remembered, or if reading the file costs no more than recalling that."""
@@ -134,23 +118,21 @@ class FileContent:
 
     def _shared(self, jobs: Mapping[int, tuple[object, Callable[[], Any]]], *, threads: int) -> dict[int, Any]:
         """Each file's JSON result, remembered under its key if it has one. Ranks divide the missing ones."""
-        found: dict[int, Any] = {}
-
-        def get(file: int, patience: float = 0) -> None:
-            key, compute = jobs[file]
-            if key is None:
-                found[file] = compute()
-                return
-            path = remembered_path(self._cache_dir, key)
-            if stored := remembered_at(path, lambda: Arrays({}, {"json": compute()}), patience=patience):
-                found[file] = stored.metadata["json"]
-
         with ThreadPoolExecutor(threads) as pool:  # Hashing and downloading both let go of the interpreter.
-            list((pool.map if min(threads, len(jobs)) > 1 else map)(get, jobs))
-        for file in jobs:
-            if file not in found:
-                get(file, PATIENCE_SECONDS + (self._source.files[file].size or 0) / _SLOWEST_BYTES_A_SECOND)
-        return {file: found[file] for file in jobs}
+            each = pool.map if min(threads, len(jobs)) > 1 else map
+            found = dict(zip(jobs, each(lambda job: self._remembered(*job, patience=0), jobs.values()), strict=True))
+        for file, result in found.items():
+            patience = PATIENCE_SECONDS + (self._source.files[file].size or 0) / _SLOWEST_BYTES_A_SECOND
+            found[file] = result or self._remembered(*jobs[file], patience=patience)
+        return found
+
+    def _remembered(self, key: object, compute: Callable[[], Any], *, patience: float) -> Any:
+        """A JSON result that is not empty, or None if there is no `patience` and another process is at it."""
+        if key is None:
+            return compute()
+        path = remembered_path(self._cache_dir, key)
+        stored = remembered_at(path, lambda: Arrays({}, {"json": compute()}), patience=patience)
+        return stored and stored.metadata["json"]
 
 
 class MemoryContent:
@@ -193,7 +175,6 @@ class MemoryContent:
                 size=size,
                 digest=digest("records", piece_digest, detected),
                 read=partial(self._source.read_records, start, stop),
-                check_unchanged=lambda: None,
             )
             for start, stop, size, piece_digest in self._ranges
         ]
@@ -213,14 +194,16 @@ def _digest_or_text(value: Any) -> Any:
 _to_json_with_digests = json.JSONEncoder(default=_digest_or_text).encode
 
 
+def _has_address(value: Any) -> bool:
+    texts: list[Any] = []
+    json.dumps(value, default=lambda other: texts.append(_digest_or_text(other)))
+    return any(isinstance(text, str) and _ADDRESS.search(text) for text in texts)
+
+
 def _has_ignored_objects(record: Record, source: Source) -> bool:
     """Whether the record holds objects whose text has their address. Raises `DataError` unless they are ignored."""
-    columns: list[str] = []
-    texts: list[Any] = []
-    for column, value in record.value.items() if isinstance(record.value, dict) else ():
-        texts.clear()
-        json.dumps(value, default=lambda other: texts.append(_digest_or_text(other)))
-        columns += [str(column)] * any(isinstance(text, str) and _ADDRESS.search(text) is not None for text in texts)
+    cells = record.value.items() if isinstance(record.value, dict) else ()
+    columns = [str(column) for column, value in cells if _has_address(value)]
     if unsteady := [column for column in columns if folded(column) not in source.ignore]:
         raise DataError(
             f"{source.where(0, record.line)}: the column {show(unsteady[0])} holds objects that are known only by "

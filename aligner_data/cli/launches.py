@@ -6,7 +6,7 @@ command line instead, or else the samples come from the cache.
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,28 +45,19 @@ _MOVABLE = ("tokenizer", "chat_template", "processor", "image_folder", "cache_di
 
 @dataclass(frozen=True, kw_only=True)
 class Stretch:
-    """The steps after `state` up to `last_step`, and how to open their data.
-
-    Attributes:
-        data: The config as a blend of mappings, without the sources that are only validated on.
-        withheld: The values that were taken out of `data`, because they name code or were objects in memory.
-        exclusions: The rows that the trainer excluded on the way.
-        lacks_login: The config keys that had a login, which the command was not given.
-        opened: The data, if it is open already.
-        is_outdated: Whether a later launch accepted a change of its sources, so that the files may be others now.
-    """
+    """The steps after `state` up to `last_step`, and how to open their data."""
 
     state: DataState
     last_step: int
-    data: dict[str, Any]
-    dp_size: int = 1
     skip_steps: list[list[int]]
-    withheld: dict[Key, Any]
+    opened: Run | None = None  # the data, if it is open already. The fields below say how to open any other.
+    data: dict[str, Any] = field(default_factory=dict)  # a blend of mappings, without the sets only validated on
+    withheld: dict[Key, Any] = field(default_factory=dict)  # the code and the objects that were taken out of `data`
+    dp_size: int = 1
     exclusions: Sequence[Exclusion] = ()
     snapshot: str | None = None
-    lacks_login: Sequence[str] = ()
-    is_outdated: bool = False
-    opened: Run | None = None
+    lacks_login: Sequence[str] = ()  # the keys that had a login, which the command was not given
+    is_outdated: bool = False  # whether a later launch accepted a change of its sources
 
     def is_skipped(self, step: int) -> bool:
         """Whether `trainer.skip_steps` passed over a step."""
@@ -131,7 +122,7 @@ def stretches_of(config: DictConfig) -> list[Stretch]:
         return recorded_stretches(config)
     run = open_data(data_config(config), lambda data: Run(data, Topology()))
     skipped, end = [list(span) for span in config.trainer.skip_steps], last_step_of(run, run.start, config.trainer)
-    return [Stretch(state=run.start, last_step=end, data={}, skip_steps=skipped, withheld={}, opened=run)]
+    return [Stretch(state=run.start, last_step=end, skip_steps=skipped, opened=run)]
 
 
 def recorded_stretches(config: DictConfig) -> list[Stretch]:

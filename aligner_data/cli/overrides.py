@@ -105,7 +105,8 @@ def _rewritten(word: str, multirun: bool) -> str:
 def _is_one_text(key: tuple[str, ...], text: str, sweep: Override | None, multirun: bool) -> bool:
     """Whether a value that Hydra cannot parse, or takes for a sweep, can only be a path or a secret.
 
-    Hydra's grammar has no letter beyond ASCII and no `=`, so it would refuse ordinary files and every signed URL.
+    The quoting is Hydra's, but it cannot be left to the user: Hydra's grammar has no letter beyond ASCII, no `=` and no
+    bracket, so it refuses or splits ordinary names, such as `chats (1).jsonl` and `lang=en`, and every signed URL.
     """
     if os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111 (these never raise)
         return True

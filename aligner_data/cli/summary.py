@@ -91,13 +91,9 @@ def _rows(report: Mapping[str, Any]) -> Table:
 def _details(report: Mapping[str, Any]) -> Iterator[str]:
     for name, counts in report.items():
         for reason, locations in counts["locations"].items():
-            if reason == "cut" or reason in counts["dropped"]:
-                outcome = (
-                    f"{counts['cut']:,} cut"
-                    if reason == "cut"
-                    else f"{counts['dropped'][reason]:,} dropped as {reason}"
-                )
-                yield "\n  ".join([f"{name}: {outcome}, first at", *locations])
+            if count := counts["cut"] if reason == "cut" else counts["dropped"].get(reason):
+                outcome = "cut" if reason == "cut" else f"dropped as {reason}"
+                yield "\n  ".join([f"{name}: {count:,} {outcome}, first at", *locations])
         for reason, count in counts["dropped_parts"].items():
             yield f"{name}: {count:,} parts of rows dropped as {reason}."
         if "images" in counts:
@@ -120,11 +116,8 @@ def _planned_mix(run: Run, steps: int) -> Iterator[tuple[str, Table]]:
     timeline, totals = run.timeline(run.start), {name: rows.totals for name, rows in run.split_of(None).trained.items()}
     end, epoch = timeline.skip(steps).consumed_samples, timeline.schedule.samples_per_epoch
     phases = timeline.phases
-    edges = [min(start if run.budget else timeline.reaching(start).consumed_samples, end) for start, _ in phases] + [
-        end
-    ]
-    for number, (start, shares) in enumerate(phases, 1):
-        draws = edges[number] - edges[number - 1]
+    starts = [min(start if run.budget else timeline.reaching(start).consumed_samples, end) for start, _ in phases]
+    for number, ((start, shares), draws) in enumerate(zip(phases, np.diff([*starts, end]).tolist(), strict=True), 1):
         heading = f"The mix in {steps:,} steps, with {epoch:,} samples an epoch"
         if len(phases) > 1:
             heading += f": phase {number}, from {start:,} samples on" + ("" if draws else ", which they do not reach")
