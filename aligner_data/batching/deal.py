@@ -4,6 +4,7 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from itertools import pairwise, starmap
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from aligner_data.batching.grouping import stable_order
 
 # A micro-batch is a list of places in the step. A place past the step's last real sample is filler.
 MicroBatch = list[int]
+Item = TypeVar("Item")
 
 _WORTH_A_ROUND = 64  # for fewer items, a heap is faster than numpy
 
@@ -50,10 +52,7 @@ def deal_packed(
     """Each rank's micro-batches of at most `capacity` tokens. All get as many, a multiple of `multiple_of`."""
     costs, order = lengths.tolist(), _longest_first(lengths) if balance else np.arange(len(lengths))
     owners = _share_out(lengths[order], ranks, most=len(costs)) if balance else order % ranks
-    rank_samples: list[list[int]] = [[] for _ in range(ranks)]
-    for place, rank in zip(order.tolist(), owners.tolist(), strict=True):
-        rank_samples[rank].append(place)
-    packs = [_best_fit(places, costs, capacity) for places in rank_samples]
+    packs = [_best_fit(places, costs, capacity) for places in _hands(order.tolist(), owners, ranks)]
     most = -(-max(map(len, packs)) // multiple_of) * multiple_of
     return [_spread(own, most, filler=len(costs)) for own in packs]
 
@@ -78,10 +77,15 @@ def _spread(packs: list[MicroBatch], count: int, *, filler: int) -> list[MicroBa
 def _deal_whole(micro_batches: list[MicroBatch], costs: list[int], ranks: int) -> list[list[MicroBatch]]:
     if ranks == 1:
         return [micro_batches]
-    order = _longest_first(loads := np.array(costs))
-    hands: list[list[MicroBatch]] = [[] for _ in range(ranks)]
-    for number, rank in zip(order, _share_out(loads[order], ranks, most=len(costs) // ranks), strict=True):
-        hands[rank].append(micro_batches[number])
+    order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
+    owners = _share_out(np.array([costs[number] for number in order]), ranks, most=len(costs) // ranks)
+    return _hands([micro_batches[number] for number in order], owners, ranks)
+
+
+def _hands(items: list[Item], owners: np.ndarray, ranks: int) -> list[list[Item]]:
+    hands: list[list[Item]] = [[] for _ in range(ranks)]
+    for item, rank in zip(items, owners.tolist(), strict=True):
+        hands[rank].append(item)
     return hands
 
 
@@ -100,8 +104,9 @@ def _cut_by_cost(widths: list[int], count: int) -> list[tuple[int, int, int]]:
 
     # Equal micro-batches keep to the last of these caps, so no unequal one is larger than their largest.
     caps = range(max(widths[0], sum(widths) // count), widths[0] * -(-len(widths) // count) + 1)
-    cap = caps[bisect_left(caps, True, key=lambda cap: len(starts_under(cap)) <= count)]
-    runs = sorted(starmap(run, pairwise([*starts_under(cap), len(widths)])))
+    if len(starts := starts_under(caps[0])) > count:  # the least will do in most steps that have a very long sample
+        starts = starts_under(caps[bisect_left(caps, True, key=lambda cap: len(starts_under(cap)) <= count)])
+    runs = sorted(starmap(run, pairwise([*starts, len(widths)])))
     singles: list[tuple[int, int, int]] = []
     while runs and len(runs) + len(singles) < count:
         _, start, stop = costliest = heapq.heappop(runs)
@@ -109,8 +114,8 @@ def _cut_by_cost(widths: list[int], count: int) -> list[tuple[int, int, int]]:
             singles.append(costliest)
             continue
         # Split it where that saves the most padding, or else in the middle.
-        cuts = range(start + 1, stop)
-        _, _, cut = max(((widths[start] - widths[at]) * (stop - at), min(at - start, stop - at), at) for at in cuts)
+        savings = [(widths[start] - widths[at]) * (stop - at) for at in range(start, stop)]
+        cut = start + savings.index(max(savings)) if any(savings) else (start + stop) // 2
         heapq.heappush(runs, run(start, cut))
         heapq.heappush(runs, run(cut, stop))
     return runs + singles

@@ -84,11 +84,10 @@ class Layout(ABC):
         """A row for each sequence or, with packing, for each micro-batch."""
         firsts = list(accumulate(counts[:-1], initial=0))
         if not self.pack_to:
-            widths = np.maximum.reduceat(lengths, firsts)
-            widths = widths if self.multiple == 1 else round_up(widths, self.multiple)
+            widths = round_up(np.maximum.reduceat(lengths, firsts), self.multiple)
             shapes = list(zip(counts, widths.tolist(), strict=True))
             return Grid(lengths, widths.repeat(counts), shapes, pad_left=pad_left)
-        slots = round_up(lengths, self.sequence_multiple)
+        slots = round_up(lengths, self.sequence_multiple).copy()
         used = np.add.reduceat(slots, firsts)
         widths = np.full(len(counts), self.pack_to) if self.pack_fixed_shape else round_up(used, self.multiple)
         slots[np.cumsum(counts) - 1] += widths - used
@@ -97,7 +96,7 @@ class Layout(ABC):
 
 def round_up(value: Any, multiple: int) -> Any:
     """The next multiple, of an int or an array."""
-    return -(-value // multiple) * multiple
+    return value if multiple == 1 else -(-value // multiple) * multiple
 
 
 def split_by(values: np.ndarray, counts: Sequence[int]) -> list[np.ndarray]:

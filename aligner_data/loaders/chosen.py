@@ -42,7 +42,7 @@ def batch_of(
             )
     everything = Selection(sources, {name: range(len(source)) for name, source in sources.items()})
     samples = everything.describe(np.array([index for _, index in draws.values()]))
-    plan = run.planner.plan_samples(samples, [draws[group][0] for group in groups], np.array(list(draws)))
+    plan = run.planner.plan_samples(samples, [draws[group][0] for group in groups], groups)
     return pool.__getitems__(plan)
 
 

@@ -7,14 +7,7 @@ from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 
-from aligner_data.batching.deal import (
-    MicroBatch,
-    deal_by_length,
-    deal_in_order,
-    deal_packed,
-    deal_packs,
-    deal_unequally,
-)
+from aligner_data.batching import deal
 from aligner_data.batching.layout import Layout, round_up
 from aligner_data.batching.sequences import FILLER_LENGTH
 from aligner_data.dataset.selection import Samples, Selection
@@ -30,14 +23,14 @@ class Plan(list[int]):
         samples: The real samples of the whole step. A place counts through them, and one past them is filler.
         places: This rank's, micro-batch after micro-batch. The list holds their indices, with -1 for filler.
         counts: How many places each micro-batch has.
-        groups: The group id of each sample of the step, or that of the first if they count up from it.
+        group_ids: That of each of this rank's real samples.
         span: The step's place in the stream.
     """
 
     samples: Samples
     places: np.ndarray
     counts: list[int]
-    groups: int | np.ndarray
+    group_ids: list[int]
     span: tuple[int, ...] | None
 
 
@@ -91,7 +84,7 @@ class Planner:
                     slots += round_up(int(layout.packed_length(own).sum()), layout.multiple)
         return tokens / slots
 
-    def plan_samples(self, samples: Samples, places: list[int], groups: int | np.ndarray) -> Plan:
+    def plan_samples(self, samples: Samples, places: list[int], group_ids: list[int]) -> Plan:
         """Exactly the samples at `places`, in order, on this rank."""
         capacity = self.layout.capacity
         costs = self._packed_lengths(samples).tolist() if capacity else [1] * len(samples.rows)
@@ -102,47 +95,43 @@ class Planner:
                 room = capacity or self.micro_batch_size * self.samples_per_prompt
             counts[-1] += 1
             room -= costs[place]
-        return self._new_plan(samples, np.array(places, np.intp), counts, groups, None)
+        plan = self._new_plan(samples, np.array(places), counts)
+        plan.group_ids, plan.span = group_ids, None
+        return plan
 
-    def _deal(self, step: Step, samples: Samples) -> np.ndarray | list[list[MicroBatch]]:
+    def _deal(self, step: Step, samples: Samples) -> np.ndarray | list[list[deal.MicroBatch]]:
         if capacity := self.layout.capacity:
-            lengths, multiple = self._packed_lengths(samples), self.micro_batches_multiple_of
+            lengths, ranks, balance = self._packed_lengths(samples), self.ranks, self.balance
             if step.packs:
-                return deal_packs(lengths, count=step.packs, ranks=self.ranks, capacity=capacity, balance=self.balance)
-            return deal_packed(lengths, ranks=self.ranks, capacity=capacity, balance=self.balance, multiple_of=multiple)
+                return deal.deal_packs(lengths, count=step.packs, ranks=ranks, capacity=capacity, balance=balance)
+            multiple = self.micro_batches_multiple_of
+            return deal.deal_packed(lengths, ranks=ranks, capacity=capacity, balance=balance, multiple_of=multiple)
         sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
-        if self.balance and step.size > self.micro_batch_size and samples.lengths.size:
-            # A sample's sequences are padded to one width, so the longest is what it costs.
-            longest = reduce(np.maximum, samples.lengths.T)
-            if self.equal_micro_batches:
-                return deal_by_length(longest, **sizes)
-            count = step.size // self.micro_batch_size
-            return deal_unequally(self.layout.padded_length(longest), count=count, ranks=self.ranks)
-        return deal_in_order(**sizes)
+        if not (self.balance and step.size > self.micro_batch_size and samples.lengths.size):
+            return deal.deal_in_order(**sizes)
+        # A sample's sequences are padded to one width, so the longest is what it costs.
+        longest = reduce(np.maximum, samples.lengths.T)
+        if self.equal_micro_batches:
+            return deal.deal_by_length(longest, **sizes)
+        count = step.size // self.micro_batch_size
+        return deal.deal_unequally(self.layout.padded_length(longest), count=count, ranks=self.ranks)
 
     def _plan(self, step: Step, samples: Samples) -> Plan:
         own = self._deal(step, samples)[(self.rank + step.rotation) % self.ranks]
         # Within a micro-batch, the samples are in stream order.
-        places = np.sort(own).ravel() if isinstance(own, np.ndarray) else np.concatenate([*map(sorted, own)])
-        if self.samples_per_prompt > 1:
-            places = places.repeat(self.samples_per_prompt)
-        counts = [len(each) * self.samples_per_prompt for each in own]
-        return self._new_plan(samples, places, counts, step.first_sample, step.span)
+        places = np.sort(own).ravel() if isinstance(own, np.ndarray) else np.array([*chain(*map(sorted, own))])
+        repeats = self.samples_per_prompt
+        plan = self._new_plan(samples, places.repeat(repeats), [len(each) * repeats for each in own])
+        plan.group_ids = [step.first_sample + place for place in plan.places.tolist() if place < len(step.indices)]
+        plan.span = step.span
+        return plan
 
-    def _new_plan(
-        self,
-        samples: Samples,
-        places: np.ndarray,
-        counts: list[int],
-        groups: int | np.ndarray,
-        span: tuple[int, ...] | None,
-    ) -> Plan:
-        indices = self.first_indices[samples.sources.take(places, mode="clip")] + samples.indices.take(
-            places, mode="clip"
-        )
+    def _new_plan(self, samples: Samples, places: np.ndarray, counts: list[int]) -> Plan:
+        firsts = self.first_indices[samples.sources.take(places, mode="clip")]
+        indices = firsts + samples.indices.take(places, mode="clip")
         indices[places >= len(samples.rows)] = -1
         plan = Plan(indices.tolist())
-        plan.samples, plan.places, plan.counts, plan.groups, plan.span = samples, places, counts, groups, span
+        plan.samples, plan.places, plan.counts = samples, places, counts
         return plan
 
     def _packed_lengths(self, samples: Samples) -> np.ndarray:

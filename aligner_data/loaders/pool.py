@@ -89,7 +89,7 @@ class Pool:
             global_loss_tokens=gathered.global_loss_tokens,
             micro_batch_ids=[ids[stop - count : stop] for count, stop in ends],
             sample_parts=samples.parts[real].tolist(),
-            group_ids=_group_ids(plan.groups, real),
+            group_ids=plan.group_ids,
             global_sample_ids=SampleIds(self.names, samples.sources, samples.rows),
             global_sample_parts=samples.parts.tolist(),
             span=plan.span,
@@ -100,7 +100,3 @@ class Pool:
 def _finished(batch: Batch, make_micro_batches: Callable[[], list[Any]]) -> Batch:
     batch.micro_batches = make_micro_batches()
     return batch
-
-
-def _group_ids(groups: int | np.ndarray, places: np.ndarray) -> list[int]:
-    return groups[places].tolist() if isinstance(groups, np.ndarray) else (places + groups).tolist()
