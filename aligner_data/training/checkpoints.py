@@ -5,6 +5,7 @@ import pickle
 import warnings
 import zipfile
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,6 @@ import torch
 
 from aligner_data.config.training import TrainerConfig
 from aligner_data.errors import ConfigError, ResumeError
-from aligner_data.order.stored import read_state
-from aligner_data.order.timeline import Timeline
 from aligner_data.training.writing import writing
 
 _FORMAT = 1
@@ -64,13 +63,12 @@ def newest_whole_checkpoint(output_dir: Path) -> Path | None:
     return None
 
 
-def saved_settings(trainer: TrainerConfig) -> dict[str, Any] | None:
-    """The data settings of the run that a launch will go on with, which decide how to open it. No weight is read."""
+def peek_at_state(trainer: TrainerConfig, read: Callable[[Any], dict[str, Any]]) -> dict[str, Any] | None:
+    """What `read` makes of the data state that a launch will go on from, if there is one. No weight is loaded."""
     given = [Path(trainer.resume_from)] if trainer.resume_from else []
     for path in (*reversed(list_checkpoints(Path(trainer.output_dir))), *given):
         with suppress(Exception):  # A damaged file can raise anything. The resume checks each, and reports it.
-            state = read_state(torch.load(path, "cpu", weights_only=True, mmap=True)["data"])
-            return Timeline(state).settings_in_force
+            return read(torch.load(path, "cpu", weights_only=True, mmap=True)["data"])
     return None
 
 

@@ -1,7 +1,6 @@
 """AdamW on gradients summed over the ranks, with a learning rate that is a function of the step."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ class Optimizer:
             peak = 1e-2 if config.model.name == TINY_MODEL else 1e-5
         self.schedule = {"learning_rate": peak, "warmup_steps": config.trainer.warmup_steps}
         self._parameters = [parameter for parameter in modules.parameters() if parameter.requires_grad]
-        self._adam = torch.optim.AdamW(self._parameters, weight_decay=0.0)
+        self.adam = torch.optim.AdamW(self._parameters, weight_decay=0.0)
         self._step = 0
 
     def start_step(self, step: int) -> float:
@@ -31,31 +30,21 @@ class Optimizer:
         """
         progress = step / max(self.schedule["warmup_steps"], 1)
         rate = self.schedule["learning_rate"] * min(progress, 1 / math.sqrt(progress))
-        for group in self._adam.param_groups:
+        for group in self.adam.param_groups:
             group["lr"] = rate
         self._step = step
         return rate
 
     def update(self) -> None:
         """Apply and clear the accumulated gradients. Every rank must call it, even one that held only filler."""
-        gradients = []
         for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-        ranks.sum_in_place(gradients)
+        ranks.sum_in_place([parameter.grad for parameter in self._parameters])
         if not torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM).isfinite():
             raise ConfigError(
                 f"The gradient of step {self._step} is not finite; no checkpoint holds it. "
                 f"Lower trainer.learning_rate, or set 'trainer.skip_steps=[[{self._step},{self._step}]]'."
             )
-        self._adam.step()
-        self._adam.zero_grad()
-
-    def state_dict(self) -> dict[str, Any]:
-        """AdamW's moments."""
-        return self._adam.state_dict()
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Take up saved moments."""
-        self._adam.load_state_dict(saved)
+        self.adam.step()
+        self.adam.zero_grad()

@@ -12,8 +12,8 @@ import torch
 from aligner_data import Batch, DataModule, DataState
 from aligner_data.config.training import PpoConfig
 from aligner_data.training import ranks
-from aligner_data.training.metrics import Metrics
 from aligner_data.training.optimizer import Optimizer
+from aligner_data.training.ranks import Metrics
 from aligner_data.training.rollouts import Rollout, RolloutMaker, collate
 from aligner_data.training.scoring import score_targets
 

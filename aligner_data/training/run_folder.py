@@ -42,12 +42,12 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep a second job out of the folder, where the two would overwrite each other."""
         with ExitStack() as stack:
-            ranks.on_first(lambda: self._lock(stack))
+            self._lock(stack)
             yield
 
     def restore(self) -> DataState:
         """Load the checkpoint to go on from, if there is one, and return the data state. It writes nothing."""
-        self._checkpoint = path = ranks.on_first(self._choose_checkpoint)
+        self._checkpoint = path = self._choose_checkpoint()
         if path is None:
             return self._data.initial_state()
         saved = checkpoints.load_checkpoint(path)
@@ -67,34 +67,44 @@ class RunFolder:
                 f"The weights in {path} have other shapes than this model's, as after a change of data.tokenizer. "
                 + _START_ANEW
             ) from error
-        self._optimizer.load_state_dict(saved["optimizer"])
-        _log_changes("trainer.", saved["schedule"], self._optimizer.schedule)
-        _log_changes("", saved.get("loss_settings", {}), self._loss_settings)
-        ranks.on_first(lambda: self._check_skipped_steps(state))
+        self._optimizer.adam.load_state_dict(saved["optimizer"])
+        before = saved["schedule"] | saved.get("loss_settings", {})
+        for prefix, settings in (("trainer.", self._optimizer.schedule), ("", self._loss_settings)):
+            for key in (key for key in settings if before.get(key, settings[key]) != settings[key]):
+                logger.warning("%s%s changes from %s to %s.", prefix, key, before[key], settings[key])
+        self._check_skipped_steps(state)
         logger.info("Resuming after step %d, from %s.", state.step, path)
         return state
 
+    @ranks.on_first
     def begin(self, state: DataState, last_step: int) -> None:
         """Record this launch, and forget the lines of the steps that it will train again."""
-        ranks.on_first(lambda: self._begin(state, last_step))
+        source, skipped = self._source_folder(), self._trainer.skip_steps
+        record_launch(
+            self._path, self._data, state, last_step=last_step, skip_steps=skipped, name=HISTORY, continues=source
+        )
+        for name in (journal.STEPS, journal.VALIDATION):
+            journal.rewind_journal(source / name, self._path / name, state.step if self._checkpoint else -1)
 
+    @ranks.on_first
     def record(self, file_name: str, entry: dict[str, Any]) -> None:
         """Add a line to one of the journals."""
-        ranks.on_first(lambda: journal.append_to_journal(self._path / file_name, entry))
+        journal.append_to_journal(self._path / file_name, entry)
 
+    @ranks.on_first
     def save(self, state: DataState) -> None:
         """Write a checkpoint. The random state and the schedule's position are functions of `state`."""
         contents = {
             "identity": self._identity,
             "model": self._modules.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": self._optimizer.adam.state_dict(),
             "schedule": self._optimizer.schedule,
             "loss_settings": self._loss_settings,
             "data": state.to_dict(),
         }
-        keep = self._trainer.keep_checkpoints
-        ranks.on_first(lambda: checkpoints.save_checkpoint(self._path, state.step, contents, keep))
+        checkpoints.save_checkpoint(self._path, state.step, contents, self._trainer.keep_checkpoints)
 
+    @ranks.on_first
     def _lock(self, stack: ExitStack) -> None:
         try:
             lock = stack.enter_context(locking(self._path / ".lock", _LOCK_WAIT_SECONDS))
@@ -105,6 +115,7 @@ class RunFolder:
         if lock is Lock.UNSUPPORTED:
             logger.warning("%s has no file locks, so nothing keeps a second job out of it.", self._path)
 
+    @ranks.on_first
     def _choose_checkpoint(self) -> Path | None:
         """The folder's own newest comes first, so a restart with the same command never loses progress."""
         own = checkpoints.newest_whole_checkpoint(self._path)
@@ -131,6 +142,7 @@ class RunFolder:
         """The folder whose records lead up to the restored state."""
         return self._path if self._checkpoint is None else checkpoints.run_of(self._checkpoint)
 
+    @ranks.on_first
     def _check_skipped_steps(self, state: DataState) -> None:
         if not self._trainer.skip_steps:
             return
@@ -140,24 +152,3 @@ class RunFolder:
                     f"trainer.skip_steps holds step {entry['step']}, which {self._checkpoint} has already learnt from. "
                     "Set trainer.resume_from to a checkpoint before it, and trainer.output_dir to a new folder."
                 )
-
-    def _begin(self, state: DataState, last_step: int) -> None:
-        source = self._source_folder()
-        resumed = self._checkpoint is not None
-        record_launch(
-            self._path,
-            self._data,
-            state,
-            last_step=last_step,
-            skip_steps=self._trainer.skip_steps,
-            name=HISTORY,
-            continues=source,
-        )
-        for file_name in (journal.STEPS, journal.VALIDATION):
-            journal.rewind_journal(source / file_name, self._path / file_name, state.step if resumed else -1)
-
-
-def _log_changes(prefix: str, saved: dict[str, Any], settings: dict[str, Any]) -> None:
-    for key, setting in settings.items():
-        if saved.get(key, setting) != setting:
-            logger.warning("%s%s changes from %s to %s.", prefix, key, saved[key], setting)

@@ -48,18 +48,3 @@ def score_targets(model: Any, micro_batch: Mapping[str, Any]) -> Scores:
         hidden_states, logits = run_model(len(targets))
         losses = cross_entropy(logits, targets, reduction="none")
     return Scores(-losses, hidden_states)
-
-
-def sum_by_sequence(values: torch.Tensor, micro_batch: Mapping[str, Any]) -> torch.Tensor:
-    """Add up the targets' values for each row of a padded micro-batch, or for each segment of a packed one."""
-    is_target = micro_batch["labels"] != NO_LABEL
-    is_target[:, 0] = False
-    sequences = (
-        is_target[0].split(micro_batch["cu_seq_lens_q"].diff().tolist()) if is_packed(micro_batch) else is_target
-    )
-    return torch.stack([part.sum() for part in values.split([int(sequence.sum()) for sequence in sequences])])
-
-
-def is_packed(micro_batch: Mapping[str, Any]) -> bool:
-    """Whether it is one row that holds its samples end to end."""
-    return "cu_seq_lens_q" in micro_batch

@@ -10,14 +10,14 @@ import torch
 
 from aligner_data import DataModule
 from aligner_data.config.training import DpoConfig
-from aligner_data.training.dpo import Dpo
-from aligner_data.training.metrics import Metrics
+from aligner_data.history import read_history
 from aligner_data.training.model import build_model
 from aligner_data.training.ppo import clipped_policy_loss, generalized_advantages
+from aligner_data.training.ranks import Metrics
 from aligner_data.training.rollouts import RolloutMaker
 from aligner_data.training.sampling import sample_completions
-from aligner_data.training.sft import Sft
-from tests.training.launching import column, lines, train
+from aligner_data.training.supervised import Dpo, Sft
+from tests.training.launching import assert_same_run, column, lines, train
 
 
 class GradientsStay:
@@ -207,6 +207,31 @@ def test_packing_changes_no_step_of_a_blend_whose_batch_size_ramps_up(tmp_path, 
     assert column(packed, "consumed_samples") == [4, 8, 16, 24]
     assert column(packed, "global_sample_ids") == column(padded, "global_sample_ids")
     assert column(packed, "loss") == pytest.approx(column(padded, "loss"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_pairs_go_in_unequal_micro_batches_unless_a_key_says_otherwise_and_the_loss_is_the_same(tmp_path):
+    options = ["trainer.max_steps=2", "trainer.val_check_interval=0", "data.micro_batch_size=2"]
+    unequal = train(tmp_path / "unequal", *options, task="dpo")
+    equal = train(tmp_path / "equal", *options, "data.equal_micro_batches=true", task="dpo")
+    assert [read_history(run)[0].data["equal_micro_batches"] for run in (unequal, equal)] == [False, True]
+    assert column(unequal, "loss") == pytest.approx(column(equal, "loss"), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_a_run_in_tokens_resumes_bitwise_and_its_first_step_has_the_loss_of_those_samples_padded(tmp_path, task):
+    options = ["data.pack_to=512", "data.global_batch_tokens=1024", "data.samples_per_epoch=20"]
+    unbroken = train(tmp_path / "unbroken", *options, "trainer.max_epochs=2", task=task)
+    for limit in ("trainer.max_steps=1", "trainer.max_epochs=2"):
+        train(tmp_path / "resumed", *options, limit, task=task)
+    assert_same_run(tmp_path / "resumed", unbroken)
+    first, *_, last = column(unbroken, "consumed_samples")
+    assert last == 40
+    sizes = [f"data.global_batch_size={first}", "data.micro_batch_size=1"]
+    padded = train(tmp_path / "padded", *sizes, "trainer.max_steps=1", task=task)
+    for name in ("steps.jsonl", "validation.jsonl"):
+        assert column(padded, "loss", name)[0] == pytest.approx(column(unbroken, "loss", name)[0], rel=1e-5)
 
 
 def held_out(folder, task, steps):

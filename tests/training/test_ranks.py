@@ -10,7 +10,6 @@ import torch
 
 from aligner_data.config.training import TrainingConfig
 from aligner_data.training import ranks
-from aligner_data.training.metrics import Metrics
 from aligner_data.training.optimizer import Optimizer
 from tests.training.launching import TASKS, arguments, command, exit_codes, lines, start, train_each_in_processes
 
@@ -44,7 +43,7 @@ def test_saved_on_two_processes_and_resumed_on_one_and_four_a_run_has_the_same_s
 
 def reduce_uneven_shares(path):
     ranks.join()
-    metrics = Metrics()
+    metrics = ranks.Metrics()
     scores, losses = [([1, 0], [4.0]), ([0], [0.0, 0.0, 0.0])][ranks.rank()]
     metrics.add(len(scores), score=sum(scores))
     metrics.add(len(losses), loss=sum(losses))

@@ -124,7 +124,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(run, capsys
 
 def test_a_checkpoint_from_a_newer_release_is_refused(run, capsys):
     torch.save({"format": 3}, checkpoints(run)[-1])
-    assert "has format 2, and this release reads 1. Upgrade" in refusal(run, capsys)
+    assert "has format 3, and this release reads 1. Upgrade" in refusal(run, capsys)
 
 
 def test_a_checkpoint_that_was_stripped_of_its_optimizer_is_refused(run, capsys):
