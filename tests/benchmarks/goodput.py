@@ -76,13 +76,16 @@ def token_steps(bench):
 
 
 def real_model(bench):
-    """SmolLM2-135M's forward and backward passes in one process, on the first steps of 32 real chats."""
+    """SmolLM2-135M's forward and backward passes in one process, on the first 10 steps of 32 real chats."""
+    # The whole model takes an hour for them, so a fifteenth stands for it: 2 of its 30 layers, and as much of its head.
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).train()
-    model.gradient_checkpointing_enable()  # or four chats of 3,000 tokens would take over 16 GB
+    model.model.layers, model.config.num_hidden_layers = model.model.layers[:2], 2
+    model.resize_token_embeddings(model.config.vocab_size // 15)
+    model.gradient_checkpointing_enable()  # without which the whole model would need over 16 GB
     modules = [_module(bench, equal_micro_batches=equal) for equal in (False, True)]
     steps = zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True)
     tokens, seconds = 0, np.zeros(2)
-    for step in islice(steps, bench.scaled(5)):
+    for step in islice(steps, bench.scaled(10)):
         unequal, equal = (_train(model, batch) for batch in step)
         same_work(np.allclose(unequal.output, equal.output, rtol=1e-4), "the losses or the gradients differ")
         tokens += sum(int(each["attention_mask"].sum()) for each in step[0].micro_batches)
@@ -128,7 +131,9 @@ def _train(model, batch):
     model.zero_grad()
     with cost.counting():
         for micro_batch in batch.micro_batches:
-            (own := model(**micro_batch, use_cache=False).loss).backward()
+            ids = micro_batch["input_ids"] % model.config.vocab_size
+            inputs = micro_batch | {"input_ids": ids, "labels": ids.masked_fill(micro_batch["labels"] < 0, -100)}
+            (own := model(**inputs, use_cache=False).loss).backward()
             loss += own.item()
     cost.output = [loss, float(torch.nn.utils.get_total_norm([each.grad for each in model.parameters()]))]
     return cost
