@@ -52,7 +52,7 @@ def deal_packed(
     """Each rank's micro-batches of at most `capacity` tokens. All get as many, a multiple of `multiple_of`."""
     costs, order = lengths.tolist(), _longest_first(lengths) if balance else np.arange(len(lengths))
     owners = _share_out(lengths[order], ranks, most=len(costs)) if balance else order % ranks
-    packs = [_best_fit(places, costs, capacity) for places in _hands(order.tolist(), owners, ranks)]
+    packs = [_best_fit(places, costs, capacity) for places in _hands(order.tolist(), owners.tolist(), ranks)]
     most = -(-max(map(len, packs)) // multiple_of) * multiple_of
     return [_spread(own, most, filler=len(costs)) for own in packs]
 
@@ -78,23 +78,24 @@ def _deal_whole(micro_batches: list[MicroBatch], costs: list[int], ranks: int) -
     if ranks == 1:
         return [micro_batches]
     order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
-    owners = _share_out(np.array([costs[number] for number in order]), ranks, most=len(costs) // ranks)
+    owners = _one_by_one([costs[number] * ranks for number in order], [*range(ranks)], [len(costs) // ranks] * ranks)
     return _hands([micro_batches[number] for number in order], owners, ranks)
 
 
-def _hands(items: list[Item], owners: np.ndarray, ranks: int) -> list[list[Item]]:
+def _hands(items: list[Item], owners: list[int], ranks: int) -> list[list[Item]]:
     hands: list[list[Item]] = [[] for _ in range(ranks)]
-    for item, rank in zip(items, owners.tolist(), strict=True):
+    for item, rank in zip(items, owners, strict=True):
         hands[rank].append(item)
     return hands
 
 
 def _cut_by_cost(widths: list[int], count: int) -> list[tuple[int, int, int]]:
     """Cut falling widths into `count` runs, so that the costliest costs least. Each is (-slots, start, stop)."""
+    samples = len(widths)
 
     def starts_under(cap: int) -> list[int]:
-        starts, start = [0], cap // widths[0]
-        while start < len(widths) and len(starts) <= count:
+        starts, start = [], 0
+        while start < samples:
             starts.append(start)
             start += cap // widths[start]
         return starts
@@ -103,10 +104,10 @@ def _cut_by_cost(widths: list[int], count: int) -> list[tuple[int, int, int]]:
         return (start - stop) * widths[start], start, stop
 
     # Equal micro-batches keep to the last of these caps, so no unequal one is larger than their largest.
-    caps = range(max(widths[0], sum(widths) // count), widths[0] * -(-len(widths) // count) + 1)
+    caps = range(max(widths[0], sum(widths) // count), widths[0] * -(-samples // count) + 1)
     if len(starts := starts_under(caps[0])) > count:  # the least will do in most steps that have a very long sample
         starts = starts_under(caps[bisect_left(caps, True, key=lambda cap: len(starts_under(cap)) <= count)])
-    runs = sorted(starmap(run, pairwise([*starts, len(widths)])))
+    runs = sorted(starmap(run, pairwise([*starts, samples])))
     singles: list[tuple[int, int, int]] = []
     while runs and len(runs) + len(singles) < count:
         _, start, stop = costliest = heapq.heappop(runs)
@@ -144,6 +145,7 @@ def _share_out(costs: np.ndarray, ranks: int, *, most: int) -> np.ndarray:
 
 
 def _one_by_one(steps: list[int], keys: list[int], room: list[int]) -> list[int]:
+    """`_share_out` with a heap of its keys. `steps` are the costs times the number of ranks."""
     owners = []
     for step in steps:
         rank = keys[0] % len(room)

@@ -80,7 +80,7 @@ def pack(
         )
     deal = deal_packed(costs, ranks=topology.dp_size, capacity=capacity, balance=True)
     places = [sorted(each) for each in deal[topology.dp_rank]]
-    own = concatenate([step, filler(step, 1, pad_id)]).take(np.fromiter(chain(*places), np.intp))
+    own = concatenate([step, filler(step.columns, 1, pad_id)]).take(np.fromiter(chain(*places), np.intp))
     is_target = step.columns[LOSS_MASK] != 0
     loss_tokens = int(is_target.sum() - is_target[step.starts].sum())
     micro_batches = chosen.micro_batches(own, [*map(len, places)])

@@ -40,9 +40,9 @@ def concatenate(parts: Sequence[Sequences]) -> Sequences:
     return Sequences(columns, np.concatenate([part.lengths for part in parts]))
 
 
-def filler(like: Sequences, count: int, pad_id: int) -> Sequences:
-    """`count` sequences of pad tokens, with the columns of `like`. Every other column is zero, so none is a target."""
+def filler(like: Mapping[str, np.ndarray], count: int, pad_id: int) -> Sequences:
+    """`count` sequences of pad tokens, with columns `like` these. Every other column is zero, so none is a target."""
     tokens = count * FILLER_LENGTH
-    columns = {name: np.zeros((tokens, *column.shape[1:]), column.dtype) for name, column in like.columns.items()}
+    columns = {name: np.zeros((tokens, *column.shape[1:]), column.dtype) for name, column in like.items()}
     columns[INPUT_IDS][:] = pad_id
     return Sequences(columns, np.full(count, FILLER_LENGTH))

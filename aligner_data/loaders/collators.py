@@ -11,6 +11,7 @@ from aligner_data.batching.grouping import inverse, places_by_value
 from aligner_data.batching.layout import Layout, split_by
 from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK, Sequences, concatenate, filler
 from aligner_data.cache.source import CachedSource
+from aligner_data.dataset.selection import Samples
 from aligner_data.loaders.planner import Plan
 from aligner_data.tasks.task import Task
 
@@ -42,6 +43,29 @@ class TokenCollator:
         step = _RankStep(self, plan)
         make = partial(self.task.micro_batches, step, self.layout)
         return Gathered(make, step.documents("extras"), step.loss_tokens, self.task.prompts(step))
+
+    def widths(self, samples: Samples) -> np.ndarray:
+        """The width of a padded micro-batch with each sample of a step alone."""
+        values = partial(self.values, samples, np.arange(len(samples.rows)))
+        return self.layout.padded_length(self.task.widths(samples.lengths, values, self.layout.max_length))
+
+    def values(self, samples: Samples, places: np.ndarray, name: str, fill: float = 0) -> np.ndarray:
+        """A row of the column `name` for each of the places, and of `fill` for filler."""
+        like = self.sources[samples.sources[0]].values(samples.indices[:1])[name]
+        values = np.full((len(places), like.shape[1]), fill, like.dtype)
+        for source, own, slots in self.by_source(samples, places):
+            values[slots] = source.values(samples.indices[own])[name]
+        return values
+
+    def by_source(self, samples: Samples, places: np.ndarray) -> list[tuple[CachedSource, np.ndarray, np.ndarray]]:
+        """For each source, its real samples among `places`, and where they stand in `places`."""
+        (slots,) = (places < len(samples.rows)).nonzero()
+        if not len(slots):
+            return []
+        real = places[slots]
+        if len(self.sources) == 1:
+            return [(source, real, slots) for source in self.sources.values()]
+        return [(self.sources[number], real[own], slots[own]) for number, own in places_by_value(samples.sources[real])]
 
     def item(self, source: int, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids and the loss mask of each sequence of one sample."""
@@ -97,34 +121,27 @@ class _RankStep:
     """`tasks.task.RankStep` over the cache. Each source is asked once for all its samples."""
 
     def __init__(self, collator: TokenCollator, plan: Plan) -> None:
-        self._sources, self._pad_id, self._samples = collator.sources, collator.layout.pad_id, plan.samples
+        self._collator, self._samples, self.places, self.counts = collator, plan.samples, plan.places, plan.counts
         self.size, self.loss_tokens = len(plan.samples.rows), int(plan.samples.loss_tokens.sum())
-        self.places, self.counts = plan.places, plan.counts
-        self._own_groups = self._groups(plan.places)
-        self.own_sequences = self._read(plan.places, self._own_groups)
+        self._own_groups = collator.by_source(plan.samples, plan.places)
+        self.own_sequences = self.sequences(plan.places)
 
     def sequences(self, places: np.ndarray) -> Sequences:
-        return self._read(places, self._groups(places))
-
-    def _read(self, places: np.ndarray, groups: list[tuple[CachedSource, np.ndarray, np.ndarray]]) -> Sequences:
+        collator, samples = self._collator, self._samples
+        groups = self._own_groups if places is self.places else collator.by_source(samples, places)
         found = [
-            Sequences(source.sequences(self._samples.indices[own]), self._samples.lengths[own].ravel())
-            for source, own, _ in groups
+            Sequences(source.sequences(samples.indices[own]), samples.lengths[own].ravel()) for source, own, _ in groups
         ]
         if len(groups) == 1 and len(groups[0][1]) == len(places):
             return found[0]
-        each, (missing,) = self._samples.lengths.shape[1], (places >= self.size).nonzero()
-        like = found[0] if found else Sequences(self._any_source().sequences(self._samples.indices[:1]), missing)
+        each, (missing,) = samples.lengths.shape[1], (places >= self.size).nonzero()
+        like = found[0].columns if found else collator.sources[samples.sources[0]].sequences(samples.indices[:1])
+        joined = concatenate([*found, filler(like, each * len(missing), collator.layout.pad_id)])
         order = inverse(np.concatenate([*(slots for _, _, slots in groups), missing]))
-        joined = concatenate([*found, filler(like, each * len(missing), self._pad_id)])
         return joined.take((order[:, None] * each + np.arange(each)).ravel())
 
     def values(self, places: np.ndarray, name: str, fill: float) -> np.ndarray:
-        like = self._any_source().values(self._samples.indices[:1])[name]
-        values = np.full((len(places), like.shape[1]), fill, like.dtype)
-        for source, own, slots in self._groups(places):
-            values[slots] = source.values(self._samples.indices[own])[name]
-        return values
+        return self._collator.values(self._samples, places, name, fill)
 
     def documents(self, name: str) -> list[Any]:
         found = [source.documents(self._samples.indices[own], name) for source, own, _ in self._own_groups]
@@ -132,18 +149,3 @@ class _RankStep:
             return found[0] if found else []
         documents = [document for each in found for document in each]
         return [documents[number] for number in np.concatenate([slots for *_, slots in self._own_groups]).argsort()]
-
-    def _groups(self, places: np.ndarray) -> list[tuple[CachedSource, np.ndarray, np.ndarray]]:
-        """For each source, its real samples among `places`, and where they stand in `places`."""
-        (slots,) = (places < self.size).nonzero()
-        if not len(slots):
-            return []
-        real = places[slots]
-        if len(self._sources) == 1:
-            return [(source, real, slots) for source in self._sources.values()]
-        by_source = places_by_value(self._samples.sources[real])
-        return [(self._sources[number], real[own], slots[own]) for number, own in by_source]
-
-    def _any_source(self) -> CachedSource:
-        """The source of the step's first sample, which shows what columns filler needs."""
-        return self._sources[int(self._samples.sources[0])]

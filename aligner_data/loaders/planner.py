@@ -1,6 +1,6 @@
 """From a step over all ranks to one rank's plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, chain, islice, pairwise
@@ -36,10 +36,11 @@ class Plan(list[int]):
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
-    """Plans from the cache's table of lengths alone: no token is read, and no other rank is asked."""
+    """Plans from the cache's tables alone: no token is read, and no other rank is asked."""
 
     layout: Layout
     first_indices: np.ndarray  # where each source starts among the samples of all
+    widths: Callable[[Samples], np.ndarray]
     rank: int
     ranks: int
     micro_batch_size: int
@@ -109,12 +110,10 @@ class Planner:
         sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
         if not (self.balance and step.size > self.micro_batch_size and samples.lengths.size):
             return deal.deal_in_order(**sizes)
-        # A sample's sequences are padded to one width, so the longest is what it costs.
-        longest = reduce(np.maximum, samples.lengths.T)
         if self.equal_micro_batches:
-            return deal.deal_by_length(longest, **sizes)
-        count = step.size // self.micro_batch_size
-        return deal.deal_unequally(self.layout.padded_length(longest), count=count, ranks=self.ranks)
+            # A sample's sequences are padded to one width, so the longest is what it costs.
+            return deal.deal_by_length(reduce(np.maximum, samples.lengths.T), **sizes)
+        return deal.deal_unequally(self.widths(samples), count=step.size // self.micro_batch_size, ranks=self.ranks)
 
     def _plan(self, step: Step, samples: Samples) -> Plan:
         own = self._deal(step, samples)[(self.rank + step.rotation) % self.ranks]

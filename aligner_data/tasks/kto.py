@@ -1,5 +1,6 @@
 """KTO: one reply to a prompt, judged good or bad."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,10 @@ class Kto(Task):
         for micro_batch, desirable in zip(micro_batches, labels, strict=True):
             micro_batch["desirable"] = from_numpy(desirable)
         return micro_batches
+
+    def widths(self, lengths: np.ndarray, values: Callable[[str], np.ndarray], max_length: int) -> np.ndarray:
+        own, prompts = lengths[:, 0], values("prompt_length")[:, 0]
+        return np.maximum(own, np.minimum(prompts + np.roll(own - prompts, -1), max_length))
 
     def describe(self, values: dict[str, np.ndarray]) -> dict[str, Any]:
         return {"desirable": bool(values["desirable"][0])}

@@ -1,5 +1,7 @@
 """What every task says about itself, and what it is given to make a step's tensors from."""
 
+from collections.abc import Callable
+from functools import reduce
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -72,6 +74,10 @@ class Task:
         """This rank's tensors. Unless a task says otherwise, a micro-batch has its samples' sequences in order."""
         counts = [count * len(self.sequence_names) for count in step.counts]
         return layout.micro_batches(step.own_sequences, counts)
+
+    def widths(self, lengths: np.ndarray, values: Callable[[str], np.ndarray], max_length: int) -> np.ndarray:
+        """The longest row that each sample of a whole step brings to a padded micro-batch."""
+        return reduce(np.maximum, lengths.T)
 
     def prompts(self, step: RankStep) -> list[dict[str, Any]] | None:
         """`Batch.prompts`, for a task that generates."""

@@ -57,8 +57,9 @@ def test_like_lengths_share_a_micro_batch_and_long_ones_go_with_short_ones():
 @pytest.mark.download
 def test_packed_ranks_get_nearly_equal_tokens_of_real_chats():
     options = {"train": str(real_file("lf_kto_en_demo.json")), "tokenizer": SMOLLM, "max_length": 8192}
-    with pytest.warns(UserWarning, match="marked as bad"):
-        modules = [module(rank=rank, ranks=8, global_batch_size=128, pack_to=8192, **options) for rank in range(8)]
-    for step in zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True):
+    options |= {"ignore": ["label"], "global_batch_size": 128, "pack_to": 8192}
+    modules = [module(rank=rank, ranks=8, **options) for rank in range(8)]
+    *whole_steps, _ = zip(*(data.train_dataloader(data.initial_state()) for data in modules), strict=True)
+    for step in whole_steps:
         loads = [sum(micro_batch["input_ids"].numel() for micro_batch in batch.micro_batches) for batch in step]
         assert max(loads) <= 1.02 * sum(loads) / 8

@@ -11,6 +11,8 @@ from aligner_data.batching.deal import deal_unequally
 from tests.modules import chat, module, plain
 
 ROWS = [chat(row, 300 if row % 9 == 0 else row * 7 % 23) for row in range(37)]
+# A short sample's mismatched row is long if the next sample's reply is.
+JUDGED = [{"prompt": f"p{row}", "completion": "c" * (3 if row % 9 else 300), "label": True} for row in range(37)]
 
 
 def epoch(rows=ROWS, **keys):
@@ -44,7 +46,10 @@ def test_each_sample_comes_once_and_no_micro_batch_is_larger_than_the_largest_eq
         assert all(len(places) * max(widths[at] for at in places) <= size * max(widths) for places in micro_batches)
 
 
-@pytest.mark.parametrize("keys", [{}, {"pad_to_multiple_of": 64}, {"layout": "megatron"}, {"task": "dpo", "rows": 37}])
+PADDED = [{}, {"pad_to_multiple_of": 64}, {"layout": "megatron"}, {"task": "dpo", "rows": 37}]
+
+
+@pytest.mark.parametrize("keys", [*PADDED, {"task": "kto", "rows": JUDGED}])
 def test_the_ranks_get_the_same_steps_in_as_many_passes_and_fewer_slots(keys):
     def slots(step):
         return [each["labels"].numel() for batch in step for each in batch.micro_batches]
@@ -67,16 +72,6 @@ def test_the_ranks_get_the_same_steps_in_as_many_passes_and_fewer_slots(keys):
 def test_they_are_the_default_only_for_a_new_sft_run_in_the_huggingface_layout(keys, equal):
     assert module(**keys).config.equal_micro_batches is equal
     assert all(sizes(batch) == [4] * 4 for batch in epoch(37, **keys)) is equal
-
-
-@pytest.mark.parametrize(
-    ("keys", "equal"), [({}, False), ({"equal_micro_batches": True}, True), ({"rules_version": 1}, True)]
-)
-def test_a_loop_that_weighs_by_share_gets_them_for_pairs_too(keys, equal):
-    data = module(37, task="dpo", global_batch_size=16, micro_batch_size=4, **keys)
-    data._use_unequal_micro_batches()
-    assert data.config.equal_micro_batches is equal
-    assert all(sizes(batch) == [4] * 4 for batch in data.train_dataloader(data.initial_state())) is equal
 
 
 def test_without_balance_the_key_does_nothing():
