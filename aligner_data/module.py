@@ -312,11 +312,6 @@ class DataModule:
         """For our own adapters: what adds the images to the micro-batches, if any row has one."""
         return self._run.pool.images if self._run.corpus.has_images else None
 
-    def _use_unequal_micro_batches(self) -> None:
-        """For our own loops and adapters, which weigh each micro-batch by its share. Call it before any loader."""
-        self._run.use_unequal_micro_batches()
-        self.config = self._run.config
-
     def _run_of(self, state: object) -> Run:
         """An unpickled state needs no `restore` if the data is the same, so the first one brings its rules along."""
         if isinstance(state, DataState) and state.rules_version == 1 and not self._has_restored:

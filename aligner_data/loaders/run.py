@@ -69,6 +69,7 @@ class Run:
         self.planner = Planner(
             layout=self.layout,
             first_indices=self.pool.first_indices,
+            widths=self.pool.widths,
             rank=topology.dp_rank,
             ranks=topology.dp_size,
             micro_batch_size=config.micro_batch_size,
@@ -91,22 +92,12 @@ class Run:
         else:
             vars(self).update(pickle.loads(state["members"]))
 
-    def use_unequal_micro_batches(self) -> None:
-        """Make them the default for pairs too, for a loop that weighs each micro-batch by its share of the step."""
-        config = self.config
-        if self.corpus.given.equal_micro_batches is None and config.rules_version != 1 and config.task == "dpo":
-            self.config = replace(config, equal_micro_batches=False)
-            self.planner = replace(self.planner, equal_micro_batches=False)
-            self.validation_planner = replace(self.validation_planner, equal_micro_batches=False)
-
     def under_rules_of(self, state: DataState) -> "Run":
         """This run if the state has its rules, and otherwise the same config, opened again under the state's."""
         corpus = self.corpus
         if not self._values_unlike(resolve(corpus.given, corpus.facts, Timeline(state).settings_in_force)):
             return self
         reopened = Run(corpus.given, self.topology, self.collate_fn, state=state)
-        if self.config.equal_micro_batches != corpus.config.equal_micro_batches:
-            reopened.use_unequal_micro_batches()
         for epochs, steps in self._steps_read.items():
             if (now := reopened.total_steps(epochs)) != steps:
                 keys = [f"rules_version={state.rules_version}", *reopened.values_unlike(state.rules_version)]

@@ -40,11 +40,6 @@ def token_budget(config: DataConfig, layout: Layout, ranks: int) -> TokenBudget 
             f"data.global_batch_tokens={config.global_batch_tokens} makes {packs} packs, which cannot be shared "
             f"equally among {ranks} ranks{groups}. Use {' or '.join(map(str, choices))}, or another data.pack_to."
         )
-    if config.weight_schedule and config.last_batch == "drop":
-        raise ConfigError(
-            "With data.global_batch_tokens and last_batch=drop, only reading the whole run would tell where a "
-            "phase of data.weight_schedule starts. Set data.last_batch=pad or carry."
-        )
     return TokenBudget(packs, layout.capacity, layout.shift, layout.sequence_multiple)
 
 

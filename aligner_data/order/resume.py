@@ -93,8 +93,8 @@ def _turn(state: DataState, sizing: Sizing, *, restart: bool = False) -> Turn:
     if sizing.passes is not None:  # a source that is being removed is no longer in the config
         saved = {name: Fraction(str(entry.get("passes", 1))) for name, entry in record.entries.items()}
         sizing = sizing._replace(passes=saved | {name: passes for name, passes in sizing.passes.items() if passes})
-    shuffle = record.settings["shuffle"]
-    return Turn(record.course, state._progress, sizing, seed=state.seed, shuffle=shuffle, restart=restart)
+    order = {"seed": state.seed, "shuffle": record.settings["shuffle"], "epoch_starts": record.epoch_starts}
+    return Turn(record.course, state._progress, sizing, restart=restart, **order)
 
 
 def _carry_sources(

@@ -11,6 +11,7 @@ import numpy as np
 
 from aligner_data.order.blend import MOST_DRAWS, Blend
 from aligner_data.order.course import Course, Detour, Mix, Shares
+from aligner_data.order.schedule import Progress
 from aligner_data.order.source import SourceOrder, samples_of_each
 
 
@@ -115,12 +116,14 @@ class Stream:
 
 
 @functools.lru_cache(maxsize=4)
-def stream_of(course: Course, seed: int, shuffle: bool) -> Stream:
+def stream_of(course: Course, seed: int, shuffle: bool, epoch_starts: tuple[Progress, ...]) -> Stream:
     """The stream of a course, with its phases. Draws are numbered as `Course.draw_at` numbers them."""
+
+    def first_draw(start: int) -> int:
+        # Under a token budget, only the recorded `epoch_starts` tell how many draws `drop` has passed over.
+        known = [course.at, *(at for at in epoch_starts if at.step > course.at.step and at.consumed_samples <= start)]
+        return course.draw_at(course.schedule.reaching(known[-1], start))
+
     # Of several phases that are reached within one step, only the last gets a draw.
-    later = {
-        course.draw_at(course.schedule.reaching(course.at, phase.start)): phase.shares
-        for phase in course.phases
-        if phase.start > course.at.consumed_samples
-    }
+    later = {first_draw(start): shares for start, shares in course.phases if start > course.at.consumed_samples}
     return Stream(course.mix, seed=seed, shuffle=shuffle, later=later, indexed=list(course.drawn_sources))

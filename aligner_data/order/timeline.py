@@ -168,4 +168,4 @@ class Timeline:
         return self._in_samples.start_of_epoch(self._course.at, epoch).step
 
     def _stream(self) -> Stream:
-        return stream_of(self._course, self._state.seed, self.settings["shuffle"])
+        return stream_of(self._course, self._state.seed, self.settings["shuffle"], self._state._record.epoch_starts)

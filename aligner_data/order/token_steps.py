@@ -53,7 +53,7 @@ class TokenTimeline(Timeline):
 
     def steps(self) -> Iterator[Step]:
         state, rotation_key = self._state, stream_key("ranks", self._state.seed)
-        for indices, passed_over in self._cut(self._at):
+        for indices, passed_over in self._cut(state):
             span = (*state._span_at(state._progress)[:-1], len(indices), passed_over)
             rotation = hash_at(rotation_key, state.step)
             yield Step(indices, len(indices), state.consumed_samples, rotation, span, self._budget.packs)
@@ -87,7 +87,7 @@ class TokenTimeline(Timeline):
             start, ends = epoch = self._epoch(state)
             first, stop = self._course.draw_at(start), min(last_step, epoch.last_step)
             draws = first + int(ends[state.step - start.step]), first + int(ends[stop - start.step])
-            own = [draw - first for draw in self._stream().draws_of(name, index, *draws)]
+            own = [draw - first for draw in Timeline(state)._stream().draws_of(name, index, *draws)]
             found += (start.step + ends.searchsorted(own, "right")).tolist()
             state = self._moved(state, epoch, stop)
         return found
@@ -110,23 +110,23 @@ class TokenTimeline(Timeline):
     def _epoch(self, state: DataState) -> _Epoch:
         """The index that holds the state's next step. All states of an epoch share the one from its start."""
         start = max([self._course.at, *state._record.epoch_starts[-1:]], key=lambda at: at.step)
-        ends, done = self._ends_from(start), state.step - start.step
+        ends, done = self._ends_from(state._at(start)), state.step - start.step
         if done < len(ends) - 1 and start.offset + ends[done] == state._offset:
             return _Epoch(start, ends)
-        return _Epoch(state._progress, self._ends_from(state._progress))  # an upgrade has changed some lengths
+        return _Epoch(state._progress, self._ends_from(state))  # an upgrade has changed some lengths
 
-    def _ends_from(self, start: Progress) -> np.ndarray:
-        order = [ORDER_VERSION, self._state.seed, self.settings["shuffle"], start.epoch, start.offset]
+    def _ends_from(self, start: DataState) -> np.ndarray:
+        order = [ORDER_VERSION, start.seed, self.settings["shuffle"], *start._progress]
         return self._lengths.step_ends(
             (self._course, *order),
             lambda: [*order, Record({}, {}, self._course).text],
             lambda: [len(indices) for indices, _ in self._cut(start)],
         )
 
-    def _cut(self, at: Progress) -> Iterator[tuple[np.ndarray, int]]:
+    def _cut(self, state: DataState) -> Iterator[tuple[np.ndarray, int]]:
         """Each step to the end of the epoch, with the draws that `drop` passes over after it."""
-        budget, stream, first = self._budget, self._stream(), self._course.draw_at(at)
-        left, last_batch = self.schedule.samples_per_epoch - at.offset, self.schedule.last_batch
+        budget, stream, first = self._budget, Timeline(state)._stream(), self._course.draw_at(state._progress)
+        left, last_batch = self.schedule.samples_per_epoch - state._offset, self.schedule.last_batch
         steps = budget.cut(
             lambda start, count: stream.indices(first + start, count),
             self._lengths.of,

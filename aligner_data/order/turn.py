@@ -48,11 +48,19 @@ class Turn:
     """
 
     def __init__(
-        self, before: Course, at: Progress, sizing: Sizing, *, seed: int, shuffle: bool, restart: bool = False
+        self,
+        before: Course,
+        at: Progress,
+        sizing: Sizing,
+        *,
+        seed: int,
+        shuffle: bool,
+        restart: bool = False,
+        epoch_starts: tuple[Progress, ...] = (),
     ) -> None:
         self._before, self._at, self._sizing = before, at, sizing
         self._seed, self._shuffle, self._restart = seed, shuffle, restart
-        self.mix = stream_of(before, seed, shuffle).mix_at(before.draw_at(at))
+        self.mix = stream_of(before, seed, shuffle, epoch_starts).mix_at(before.draw_at(at))
         self._stream = Stream(self.mix, seed=seed, shuffle=shuffle)
         self.counts_passes = not restart and sizing.counts_passes(before)
 

@@ -19,6 +19,7 @@ RUNS = {
     "steps longer than an epoch": {"last_batch": "carry", "rows": 3},
     "a blend": {"blend": blend(a=(19, 1), b=(12, 2)), "validation": 0.3, "limit_val_batches": 1},
     "phases": PHASES,
+    "phases and drop": {**PHASES, "weight_schedule": [[0, {"a": 3, "b": 1}], [45, {"b": 1}]], "last_batch": "drop"},
     "pairs": {"task": "dpo", "pack_fixed_shape": True, "validation": 9},
     "scores": {"task": "regression", "rows": 150},
     "megatron": {"layout": "megatron", "cp_size": 2},
@@ -83,6 +84,17 @@ def test_only_an_epochs_last_step_has_filler_and_drop_passes_over_a_step_with_an
     for count, sizes in [(18, [8, 8, 8]), (23, [8, 8, 7]), (2, [2, 2, 2])]:
         data = in_tokens([chat(f"{row:02}", 30) for row in range(count)], last_batch="drop")
         assert [len(step) for step in train(data, 3)[0]] == sizes
+
+
+@pytest.mark.parametrize("start", [16, 17, 20, 32, 35])
+def test_under_drop_a_phase_starts_at_its_sample_also_after_a_change(start):
+    sources = {name: {"records": [chat(f"{name}{row}", 30) for row in range(9)]} for name in "ab"}  # two fit a pack
+    keys = {"blend": sources, "weight_schedule": [[0, {"a": 1}], [start, {"b": 1}]], "last_batch": "drop"}
+    for stop in range(7):
+        before, state = train(in_tokens(**keys), stop)
+        data = in_tokens(global_batch_tokens=384, **keys)
+        stream = flat(before + train(data, 7, data.restore(saved(state)))[0])
+        assert [each.source for each in stream] == ["a"] * start + ["b"] * (len(stream) - start)
 
 
 @pytest.mark.parametrize("last_batch", ["pad", "carry"])
@@ -178,7 +190,6 @@ def test_workers_give_the_same_batches():
         ({"ranks": 2, "micro_batches_multiple_of": 4}, "Use 1024"),
         ({"task": "ppo", "pack_to": None}, "needs packing"),
         ({"batch_size_schedule": [[0, 2]]}, "batch_size_schedule counts samples"),
-        ({**PHASES, "last_batch": "drop"}, "last_batch=pad or carry"),
         ({"pack_to": 32}, "below the longest sample"),
     ],
 )
