@@ -9,11 +9,7 @@ import numpy as np
 class Grid:
     """Says which cells the tokens take. The cells run row after row and micro-batch after micro-batch.
 
-    Args:
-        lengths: The tokens of each sequence.
-        slots: The cells of each sequence, its padding included.
-        shapes: The rows and the width of each micro-batch.
-        pad_left: Whether a sequence's padding comes before its tokens.
+    A sequence has `lengths` tokens in `slots` cells, and `shapes` has the rows and the width of each micro-batch.
     """
 
     def __init__(

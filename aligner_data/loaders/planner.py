@@ -17,21 +17,13 @@ _LOOK_AHEAD_SAMPLES = 4096
 
 
 class Plan(list[int]):
-    """A rank's indices for one step, as any batch sampler yields them, and the rest that its `Batch` needs.
+    """A rank's indices for one step, with -1 for filler, as any batch sampler yields them, and what a `Batch` needs."""
 
-    Attributes:
-        samples: The real samples of the whole step. A place counts through them, and one past them is filler.
-        places: This rank's, micro-batch after micro-batch. The list holds their indices, with -1 for filler.
-        counts: How many places each micro-batch has.
-        group_ids: That of each of this rank's real samples.
-        span: The step's place in the stream.
-    """
-
-    samples: Samples
-    places: np.ndarray
-    counts: list[int]
-    group_ids: list[int]
-    span: tuple[int, ...] | None
+    samples: Samples  # the real ones of the whole step; a place counts through them, and one past them is filler
+    places: np.ndarray  # this rank's, micro-batch after micro-batch
+    counts: list[int]  # how many places each micro-batch has
+    group_ids: list[int]  # of this rank's real samples
+    span: tuple[int, ...] | None  # the step's place in the stream
 
 
 @dataclass(frozen=True, kw_only=True)

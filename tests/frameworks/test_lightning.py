@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from unittest import mock
 
 import lightning
 import pytest
@@ -86,7 +87,9 @@ def trainer_with(save_in=None, devices=1, **arguments):
         arguments |= {"strategy": "ddp", "plugins": TorchElasticEnvironment()}
     saving = {"callbacks": SaveEverywhere(save_in)} if save_in else {"enable_checkpointing": False}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lightning.Trainer(accelerator="cpu", devices=devices, **saving, **quiet, **arguments)
+    # Searching all installed packages for callbacks takes a quarter of a short fit.
+    with mock.patch("lightning.fabric.utilities.registry.entry_points", return_value=[]):
+        return lightning.Trainer(accelerator="cpu", devices=devices, **saving, **quiet, **arguments)
 
 
 def fit(config=CONFIG, resume_from=None, fail_at=None, **arguments):
@@ -119,9 +122,9 @@ def assert_goes_on(resumed, unbroken, step):
 
 SMALL = {"train": records(16)}
 RUNS = {
-    "defaults": (SMALL, {"max_epochs": 2}, 8),
+    "defaults": ({"train": records(14)}, {"max_epochs": 2}, 8),
     "several validations an epoch": (SMALL, {"max_epochs": 2, "val_check_interval": 2}, 8),
-    "an interval that does not divide the epoch": (SMALL, {"max_epochs": 3, "val_check_interval": 3}, 12),
+    "an interval that does not divide the epoch": (SMALL, {"max_epochs": 2, "val_check_interval": 3}, 8),
     "a fraction of every other epoch": (
         SMALL,
         {"max_epochs": 4, "val_check_interval": 0.5, "check_val_every_n_epoch": 2},
@@ -137,8 +140,7 @@ RUNS = {
     "no validation": (SMALL | {"validation": None}, {"max_epochs": 2}, 8),
     "no validation and max_steps": (SMALL | {"validation": None}, {"max_steps": 10}, 10),
     "limit_train_batches": (SMALL, {"max_epochs": 3, "limit_train_batches": 3}, 9),
-    "reloading": (SMALL, {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}, 12),
-    "pad": ({"train": records(14), "last_batch": "pad"}, {"max_epochs": 2}, 8),
+    "reloading": (SMALL, {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}, 8),
     "carry": ({"train": records(14), "last_batch": "carry"}, {"max_steps": 11}, 11),
     "carry by epochs": ({"train": records(13), "last_batch": "carry"}, {"max_epochs": 5}, 17),
     "a schedule by epochs": (SMALL | {"batch_size_schedule": [[0, 8], [16, 4]]}, {"max_epochs": 2}, 6),

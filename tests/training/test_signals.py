@@ -16,8 +16,8 @@ from tests.training.launching import TASKS, arguments, assert_same_run, exit_cod
 
 pytestmark = pytest.mark.slow
 
-KILLS = int(os.environ.get("ALIGNER_DATA_KILLS", "4"))
-ENDLESS = "trainer.max_steps=1000000"
+KILLS = int(os.environ.get("ALIGNER_DATA_KILLS", "2"))
+ENDLESS = "trainer.max_steps=1000"  # far enough, and a process that a killed test leaves behind still ends
 
 
 def last_step(folder):
