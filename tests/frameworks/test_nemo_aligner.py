@@ -265,7 +265,8 @@ def test_the_samplers_that_the_first_release_pickled_give_the_same_batches():
 
 IN_ALIGNERS_CONTAINER = """
 import json, sys
-for name in "cloudpickle fastokens filelock fsspec jinja2 platformdirs pyarrow rich tokenizers transformers".split():
+absent = "aiohttp blake3 cloudpickle fastokens filelock fsspec jinja2 openpyxl orjson platformdirs pyarrow rich xxhash"
+for name in [*absent.split(), "tokenizers", "transformers"]:
     sys.modules[name] = None
 from aligner_data import build_dataloader
 cfg = {"model": {"seed": 1, "data": {"num_workers": 0}}}

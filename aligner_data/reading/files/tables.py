@@ -42,7 +42,8 @@ def find_header(top: Iterable[list[str]], known_columns: Collection[str]) -> Hea
     One known name is not enough below a row as wide, which may be the header of unknown columns. A line with one, such
     as "Prompt", is still a title if a wider row has more.
     """
-    found, widest = None, 0
+    found: Header | None = None
+    widest = 0
     for rows_above, cells in enumerate(top):
         names = {place: name for place, cell in enumerate(cells, 1) if cell and (name := _folded(cell))}
         if not names:
