@@ -9,7 +9,7 @@ import pytest
 
 from aligner_data.errors import BadRow, DataError
 from aligner_data.reading.files.read_csv import MERGED_ROWS
-from aligner_data.reading.files.tables import OTHER_HEADER
+from aligner_data.reading.files.tables import LONG_TITLE, OTHER_HEADER
 from aligner_data.reading.records.example import Chat, Plain
 from tests.records.reading import assistant, examples, saved, user, values
 
@@ -173,6 +173,13 @@ def test_a_comma_on_each_line_of_a_quoted_cell_is_text(tmp_path):
 
 def noted(source):
     return [(record.value, record.warnings) for record in source.read()]
+
+
+@pytest.mark.parametrize(("title", "warnings"), [("a,b\n", ()), ("a\nb,\n", ()), ("q,a\nb,c\n", ((3, LONG_TITLE),))])
+def test_a_title_that_may_be_a_table_is_warned_of(tmp_path, title, warnings):
+    assert noted(saved(tmp_path / "a.csv", title + "input,output\nd,e\n")) == [
+        ({"input": "d", "output": "e"}, warnings)
+    ]
 
 
 def test_a_later_header_may_add_and_leave_out_columns_and_is_warned_of(tmp_path):

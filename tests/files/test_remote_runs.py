@@ -38,6 +38,7 @@ def test_a_run_that_began_on_a_disk_resumes_from_a_bucket_with_no_change(tmp_pat
     local = module(train=str(shards), validation=4, cache_dir=str(tmp_path / "first"))
     state = train(local, 3)[1]
     source, cache = {"path": s3.upload(shards), "storage_options": s3.options}, tmp_path / "second"
+    caplog.clear()  # of the upload, which does not go through our code
     with warnings.catch_warnings(), caplog.at_level(logging.DEBUG):
         warnings.simplefilter("error", UserWarning)
         remote = module(train=source, validation=4, cache_dir=str(cache))

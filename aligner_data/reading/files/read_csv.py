@@ -48,29 +48,30 @@ def read_csv(given: FileInput) -> Iterator[Record]:
             f"A cell that holds {separator!r} or a line break must be in quotes, "
             "and only a title may stand above the header."
         )
-        yield from table_records(rows, given, advice, pads=False)
+        yield from table_records(csv.reader(top[:above], delimiter=separator), rows, given, advice, pads=False)
 
 
 def _layout(top: list[str], separators: str, known_columns: Collection[str]) -> tuple[str, int] | None:
     """The separator that gives the earliest header with known columns, and the number of lines above that header."""
-    layouts = {}
-    for separator in separators:
-        reader = csv.reader(top, delimiter=separator)
-        rows = [(reader.line_num, cells) for cells in reader]  # each after the line on which it ends
-        header = find_header((cells for _, cells in rows), known_columns)
-        if header is None:
-            continue
-        above = rows[header.rows_above - 1][0] if header.rows_above else 0
-        is_one_column = len(rows[header.rows_above][1]) == 1
-        if is_one_column and separator != separators[0]:
-            continue
-        # A separator that gives every row as many cells is the file's, whatever another finds inside a cell.
-        whole_rows = rows if len(top) < LINES_TO_FIND_THE_HEADER_IN else rows[:-1]
-        widths = {len(cells) for _, cells in whole_rows if cells}
-        is_unsure = (is_one_column or len(widths) > 1) and not header.known_names
-        separator = _NO_SEPARATOR if is_one_column and header.known_names else separator
-        layouts[separator, above] = (is_unsure, above, -header.known_names, -header.width)
-    return min(layouts, key=layouts.__getitem__, default=None)
+    readings = [found for each in separators if (found := _reading(top, each, known_columns, each == separators[0]))]
+    return min(readings, key=lambda reading: reading[0])[1:] if readings else None
+
+
+def _reading(
+    top: list[str], separator: str, known_columns: Collection[str], is_usual: bool
+) -> tuple[tuple[int, ...], str, int] | None:
+    """If the separator gives a header: its rank, the separator to read with, and the lines above it."""
+    reader = csv.reader(top, delimiter=separator)
+    rows = [(reader.line_num, cells) for cells in reader]  # each after the line on which it ends
+    header = find_header((cells for _, cells in rows), known_columns)
+    if header is None or ((is_one_column := len(rows[header.rows_above][1]) == 1) and not is_usual):
+        return None
+    above = rows[header.rows_above - 1][0] if header.rows_above else 0
+    # A separator that gives every row as many cells is the file's, whatever another finds inside a cell.
+    whole_rows = rows if len(top) < LINES_TO_FIND_THE_HEADER_IN else rows[:-1]
+    is_unsure = (is_one_column or len({len(cells) for _, cells in whole_rows if cells}) > 1) and not header.known_names
+    rank = (is_unsure, above, -header.known_names, -header.width)
+    return rank, _NO_SEPARATOR if is_one_column and header.known_names else separator, above
 
 
 def _rows(header: str, below: Iterator[str], lines_above: int, separator: str, file: DataFile) -> Iterator[TableRow]:

@@ -18,7 +18,7 @@ from zlib import error as ZlibError
 from aligner_data.compat.tables import old_header
 from aligner_data.errors import DataError
 from aligner_data.reading.files.record import FileInput, Record
-from aligner_data.reading.files.tables import LINES_TO_FIND_THE_HEADER_IN, TableRow, find_header, table_records
+from aligner_data.reading.files.tables import LINES_TO_FIND_THE_HEADER_IN, Header, TableRow, find_header, table_records
 
 # Such as 0, 000, 0.00, #,##0 and 0.0%, which look the same in every spreadsheet that is set to English.
 _SIMPLE_NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<fraction>0+))?(?P<percent>%?)")
@@ -29,8 +29,10 @@ def read_xlsx(given: FileInput) -> Iterator[Record]:
     try:
         with given.file.open() as stream, closing(_load(stream, given)) as workbook:
             if table := _choose_table(workbook, given):
-                rows = dropwhile(lambda row: row.line < table[1], _rows(workbook[table[0]], given))
-                yield from table_records(rows, given, "Give each column that holds a value a name.", pads=True)
+                sheet, top, header = table
+                title, header_line = list(top.values())[: header.rows_above], list(top)[header.rows_above]
+                rows = dropwhile(lambda row: row.line < header_line, _rows(sheet, given))
+                yield from table_records(title, rows, given, "Give each column that holds a value a name.", pads=True)
     except DataError:
         raise
     except (BadZipFile, ZlibError, ParseError, SyntaxError, LookupError, ValueError, TypeError, EOFError) as error:
@@ -83,20 +85,20 @@ def _rows(sheet: Any, given: FileInput) -> Iterator[TableRow]:
         yield from (_row(line, filled, given) for line, cells in parser.parse() if (filled := [*filter(None, cells)]))
 
 
-def _choose_table(workbook: Any, given: FileInput) -> tuple[str, int] | None:
-    """The only visible sheet with content, or else the only one with a known column, and the line of its header."""
+def _choose_table(workbook: Any, given: FileInput) -> tuple[Any, dict[int, list[str]], Header] | None:
+    """The only visible sheet with content, or else the only one with a known column, with its top and its header."""
     tables = []
     for sheet in (each for each in workbook.worksheets if each.sheet_state == "visible"):
         top = _top(_rows(sheet, given))
         if header := (find_header if given.rules_version > 1 else old_header)(top.values(), given.known_columns):
-            tables.append((sheet.title, list(top)[header.rows_above], header.known_names))
-    likely = [table for table in tables if table[2]] or tables
+            tables.append((sheet, top, header))
+    likely = [table for table in tables if table[2].known_names] or tables
     if len(likely) > 1:
         raise DataError(
-            f"{given.file} has a table in each of the sheets {', '.join(repr(table[0]) for table in likely)}. "
+            f"{given.file} has a table in each of the sheets {', '.join(repr(table[0].title) for table in likely)}. "
             "Hide all but the one to read, or save each as a file of its own."
         )
-    return likely[0][:2] if likely else None
+    return likely[0] if likely else None
 
 
 def _top(rows: Iterator[TableRow]) -> dict[int, list[str]]:

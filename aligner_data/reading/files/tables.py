@@ -13,6 +13,10 @@ OTHER_HEADER = (
     "this line was taken for the header of a second table, so the rows below it are read with other columns than "
     "those above. That is right for joined exports. If the line is data, save the table as JSON Lines."
 )
+LONG_TITLE = (
+    "this line was taken for the header, so the lines above it were left out, although they look like rows. If they "
+    "are data, give them a header with the same names. If they are a title, remove them."
+)
 _ONLY_NAMES = (
     "the row holds only column names, and not those of the header, so the rows below it may be misread. If it starts a "
     f"second table, give that table a file of its own. If it is data, save the table as JSON Lines. {FOR_SAVED_RUNS}"
@@ -59,8 +63,10 @@ def find_header(top: Iterable[list[str]], known_columns: Collection[str]) -> Hea
     return found
 
 
-def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str, *, pads: bool) -> Iterator[Record]:
-    """Name each row's cells after the nearest header above it. `rows` start at the first one.
+def table_records(
+    title: Iterable[list[str]], rows: Iterator[TableRow], given: FileInput, ragged_advice: str, *, pads: bool
+) -> Iterator[Record]:
+    """Name each row's cells after the nearest header above it. `rows` start at the first one, below the `title`.
 
     `pads` is for a sheet, which stores no empty cells at the end of a row.
     """
@@ -69,7 +75,8 @@ def table_records(rows: Iterator[TableRow], given: FileInput, ragged_advice: str
     spelling = dict(zip(map(_folded, header.cells), names, strict=False))
     # One record is held back, to carry the warning about a header on the table's last line.
     held: Record | None = None
-    waiting: tuple[tuple[int, str], ...] = ()
+    full_rows_above = sum(sum(map(bool, cells)) >= max(2, len(names)) for cells in title)
+    waiting = ((header.line, LONG_TITLE),) * (full_rows_above > 1)
     for line, cells, problem, warnings in rows:
         if pads:
             cells += [""] * (max(len(names), len(header.cells)) - len(cells))
