@@ -23,10 +23,11 @@ test-quick: .venv/has-test
 		--ignore tests/test_docstrings.py --ignore tests/test_public_interface.py
 
 # The trainers' tests on the oldest transformers and TRL that pyproject.toml admits, which get a folder of their own.
+# The older huggingface_hub there lacks the pytest plugin that the newer one declares.
 test-oldest: .venv/has-test
 	$(INSTALL) --target .venv/oldest 'transformers==5.15.*'
 	$(INSTALL) --target .venv/oldest --no-deps 'trl==1.10.*'
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest tests/huggingface
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -p no:huggingface_hub tests/huggingface
 
 # Without DeepSpeed these tests skip. It is kept out of .venv's own packages, since accelerate imports it if it can.
 test-deepspeed: .venv/has-test

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from tests.huggingface.trainers import StopAfter, tiny_model, trainer
+from tests.huggingface.trainers import WITH_LOGITS, StopAfter, tiny_model, trainer
 
 # With Adam's usual epsilon, a gradient that is only rounding noise would move its weight by a whole step.
 FIELDS = {"optim": "adamw_torch", "adam_epsilon": 0.1, "max_steps": 4, "ddp_backend": "gloo"}
@@ -70,8 +70,9 @@ def with_tensor_parallelism(folder):
         AcceleratorState._reset_state()
         model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
         others = {"ref_model": tiny_model(vocabulary=260)} if kind == "dpo" else {}
+        fields = {"max_steps": 3, **(WITH_LOGITS if kind == "sft" else {})}
         with mock.patch.object(Accelerator, "multi_device", True):
-            run = trainer(kind, folder, model=model, fields={"max_steps": 3}, **options, **others)
+            run = trainer(kind, folder, model=model, fields=fields, **options, **others)
             run.train()
             results[kind] = _weights(run), run.evaluate()
     AcceleratorState._reset_state()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.huggingface.trainers import ported, table
+from tests.huggingface.trainers import WITH_LOGITS, ported, table
 from tests.huggingface.two_ranks import fingerprint_of_rows
 from tests.modules import rows_for
 
@@ -11,18 +11,19 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 CHATS, HELD = rows_for("sft", 9), rows_for("sft", 11, "held")
 FIELDS = {"per_device_eval_batch_size": 4}
+SFT = FIELDS | WITH_LOGITS
 METRICS = {"compute_metrics": fingerprint_of_rows, "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
 
 
 @pytest.mark.parametrize("fields", [{}, {"padding_free": True, "max_length": 64}])
 def test_compute_metrics_gets_trls_rows_in_trls_order(fields, tmp_path):
-    plain = ported("sft", tmp_path, CHATS, FIELDS, adapt=False, eval_dataset=table(HELD), **METRICS).evaluate()
-    port = ported("sft", tmp_path, CHATS, FIELDS | fields, eval_dataset=table(HELD), **METRICS).evaluate()
+    plain = ported("sft", tmp_path, CHATS, SFT, adapt=False, eval_dataset=table(HELD), **METRICS).evaluate()
+    port = ported("sft", tmp_path, CHATS, SFT | fields, eval_dataset=table(HELD), **METRICS).evaluate()
     assert (port["eval_rows"], port["eval_fingerprint"]) == (11, plain["eval_fingerprint"])
 
 
 def test_two_processes_give_compute_metrics_each_row_once(two_ranks, tmp_path):
-    plain = ported("sft", tmp_path, CHATS, FIELDS, adapt=False, eval_dataset=table(HELD), **METRICS).evaluate()
+    plain = ported("sft", tmp_path, CHATS, SFT, adapt=False, eval_dataset=table(HELD), **METRICS).evaluate()
     for results in two_ranks.results:
         assert (results["metrics"]["eval_rows"], results["metrics"]["eval_fingerprint"]) == (
             11,
@@ -37,7 +38,7 @@ def test_metrics_by_batch_end_with_one_call_for_the_result(tmp_path):
         calls.append((len(prediction.predictions), len(prediction.inputs), len(prediction.losses), compute_result))
         return {"calls": len(calls)}
 
-    fields = {**FIELDS, "batch_eval_metrics": True, "include_for_metrics": ["inputs", "loss"]}
+    fields = {**SFT, "batch_eval_metrics": True, "include_for_metrics": ["inputs", "loss"]}
     metrics = ported("sft", tmp_path, CHATS, fields, eval_dataset=table(HELD), compute_metrics=by_batch).evaluate()
     assert calls == [(4, 4, 4, False), (4, 4, 4, False), (3, 3, 3, True)]
     assert metrics["eval_calls"] == 3

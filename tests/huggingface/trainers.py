@@ -31,6 +31,7 @@ CHECKPOINTING = next(
     for name in ("activation_checkpointing", "gradient_checkpointing")
     if hasattr(transformers.TrainingArguments, name)
 )
+WITH_LOGITS = {"loss_type": "nll"}  # SFTTrainer's default in TRL 1.10 gives none
 datasets.disable_progress_bars()
 
 

@@ -16,6 +16,7 @@ from aligner_data import ConfigError, Cursor, DataModule, build_dataloader, dist
 from tests.huggingface.sharded import with_fsdp, with_tensor_parallelism
 from tests.huggingface.trainers import (
     CHECKPOINTING,
+    WITH_LOGITS,
     Reseed,
     Reward,
     StopAfter,
@@ -81,7 +82,7 @@ def fingerprint_of_rows(prediction):
 
 def metrics_of_a_port(folder):
     options = {"compute_metrics": fingerprint_of_rows, "preprocess_logits_for_metrics": lambda x, _: x.argmax(-1)}
-    held, fields = table(rows_for("sft", 11, "held")), {"per_device_eval_batch_size": 5}  # the last step has one row
+    held, fields = table(rows_for("sft", 11, "held")), {"per_device_eval_batch_size": 5, **WITH_LOGITS}  # 10 and 1
     return ported("sft", folder / "port", rows_for("sft", 9), fields, eval_dataset=held, **options).evaluate()
 
 
@@ -182,6 +183,8 @@ def refusal(action):
 
 def main(folder):
     rank = int(os.environ["RANK"])
+    # transformers 5.15 loads an optimizer to "cpu:0", which torch does not know.
+    torch.serialization.register_package(11, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
     results = {name: stopped_run(name, folder) for name in RUNS}
     results |= {loss_type: grpo_run(loss_type, folder) for loss_type in GRPO_LOSSES}
     results["adam"] = adam_resumed_at_an_epochs_end(folder)
