@@ -82,7 +82,7 @@ class Adapter(Training):
             with replaced(self.args, include_for_metrics=[]):
                 super().evaluation_loop(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
             means, (arrays, users) = self._means.over_ranks(), self._predictions.finish()
-            pooled.update(means)
+            pooled = Means(pooled, means)
             prefix = f"{metric_key_prefix}_{name}_" if dataloader.are_named else f"{metric_key_prefix}_"
             found = means.result() | denumpify_detensorize(users)
             metrics |= {prefix + key.removeprefix(prefix): value for key, value in found.items()}

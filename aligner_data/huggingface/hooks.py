@@ -26,6 +26,12 @@ def overrides(cls: type, name: str) -> bool:
     return any(_package(each) not in ("transformers", "trl", "aligner_data") for each in owners)
 
 
+def is_default_collator(collator: Any) -> bool:
+    """Whether a trainer might have picked this collator by itself."""
+    kind = collator if inspect.isfunction(collator) else type(collator)
+    return _package(kind) == "trl" or kind.__name__ in ("default_data_collator", "DataCollatorWithPadding")
+
+
 def require(owner: Any, names: Iterable[str]) -> None:
     """Refuse a version of a library that lacks one of `names`. An override of a renamed method would just not run."""
     if missing := [name for name in names if not hasattr(owner, name)]:
@@ -60,5 +66,5 @@ def replaced(owner: Any, **values: Any) -> Iterator[None]:
             setattr(owner, name, value)
 
 
-def _package(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
+def _package(defined: Any) -> str:
+    return defined.__module__.partition(".")[0]

@@ -40,11 +40,14 @@ def real_tokens(inputs: Any) -> int:
 
 
 class Means:
-    """Weighted means by name."""
+    """Weighted means by name, which begin with all that `parts` hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, *parts: "Means") -> None:
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, float] = defaultdict(float)
+        for part in parts:
+            for name, mean in part.result().items():
+                self.add(name, mean, part._counts[name])
 
     def add(self, name: str, mean: float, count: float) -> None:
         """Take in a mean over `count` things. A mean over nothing is left out, whatever its value."""
@@ -52,17 +55,9 @@ class Means:
             self._sums[name] += mean * count
             self._counts[name] += count
 
-    def update(self, other: "Means") -> None:
-        """Take in all that `other` has."""
-        for name, mean in other.result().items():
-            self.add(name, mean, other._counts[name])
-
     def over_ranks(self) -> "Means":
         """The means of all processes together. Every process must call it."""
-        merged = Means()
-        for means in gather_object([self]):
-            merged.update(means)
-        return merged
+        return Means(*gather_object([self]))
 
     def result(self) -> dict[str, float]:
         """Each name's mean."""

@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from aligner_data import ConfigError, DataConfig, DataModule, Topology
 from aligner_data.huggingface import arguments, tokenizer
-from aligner_data.huggingface.hooks import library_module, overrides, replaced, require
+from aligner_data.huggingface.hooks import is_default_collator, library_module, overrides, replaced, require
 from aligner_data.huggingface.rows import PreparedRows, Reader, chat_columns, without_our_columns
 from aligner_data.huggingface.settings import NO_LIMIT, Keys, Settings
 
@@ -69,6 +69,7 @@ class Opening(Trainer):
         arguments.refuse(self._refusals(keywords))
         self._size = len(self.train_dataset) if self._is_port else 0  # before the trainer drops any row
         self._datasets: list[Any] = []
+        self.data_collator = self._library_collator = None
         self._opened: Keys = {}
         if "tokenizer" in self._given and hasattr(keywords.get("processing_class"), "get_vocab"):
             tokenizer.check_equal(keywords["processing_class"], self._given)
@@ -80,7 +81,6 @@ class Opening(Trainer):
         if "tokenizer" in self._given and keywords.get("processing_class") is None:
             keywords["processing_class"] = tokenizer.loaded(self._given)
         self._build(keywords, self._given)
-        self._library_collator = None if keywords.get("data_collator") else self.data_collator
         self._open(self._given)
         if "chat_template" in self._given:
             self.processing_class = copy.deepcopy(self.processing_class)
@@ -101,9 +101,13 @@ class Opening(Trainer):
         # The trainer would ask for an eval_dataset, though `data` may hold the validation rows.
         with replaced(self.args, eval_strategy="no", **self._arguments_to_build(keys)):
             super().__init__(**keywords)
+        if keywords.get("data_collator") is None and is_default_collator(self.data_collator):  # a subclass may set one
+            self._library_collator = self.data_collator
 
     def _open(self, given: Keys) -> None:
         """Open the data, unless that was done with the same keys and datasets. A script may have replaced either."""
+        if not self._trl_tokenizes and self.data_collator is not self._library_collator:
+            arguments.refuse(arguments.refusals_on_our_rows(self.args, {"data_collator": self.data_collator}))
         datasets = [self.train_dataset, self.eval_dataset, self._is_port and self.data_collator]
         if not self._datasets or any(map(operator.is_not, datasets, self._datasets)):
             self._rows, self._sources = self._read_datasets()
@@ -177,7 +181,7 @@ class Opening(Trainer):
 
     def _module(self, keys: Keys, rows: Mapping[str, Rows]) -> DataModule:
         if any(each.collate for each in rows.values()) and keys.get("pack_to"):
-            raise ConfigError("data.pack_to cannot go with a collator of the trainer's, which makes the batches here.")
+            raise ConfigError("Neither packing nor data.pack_to can go with the collator that makes these batches.")
         collate_fn = None
         if any("dataset" in each.source for each in rows.values()):  # items that the data module does not look into
             keys = {**keys, "pad_to_multiple_of": None}

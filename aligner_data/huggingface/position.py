@@ -113,10 +113,6 @@ class Position(Opening):
         self._first_step, self._to_exclude, self._batch, self._batches = state.step, [], None, None
         self.data.check_ranks(self.data_state)
 
-    def _next_batch(self, epoch_iterator: Iterator[Batch]) -> Batch:
-        self._batch = next(self._batches or epoch_iterator)
-        return self._batch
-
     def _advance(self) -> None:
         assert self._batch is not None
         before, self.data_state, self._batch = self.data_state, self.data_state.advance(self._batch), None

@@ -88,16 +88,14 @@ def column_names(dataset: Any) -> list[str]:
 
 def is_only_tokens(dataset: Any, names: Collection[str]) -> bool:
     """Whether `labels` only masks the ids, and `attention_mask` hides none, as far as they are among `names`."""
-    if not hasattr(dataset, "column_names"):
-        return all(_is_only_tokens({name: np.ravel(row[name]) for name in names}) for row in dataset)
-    batches = dataset.data.to_batches(1024)
-    return all(_is_only_tokens({name: np.asarray(rows[name].flatten()) for name in names}) for rows in batches)
-
-
-def _is_only_tokens(columns: Mapping[str, np.ndarray]) -> bool:
-    ids, labels = columns["input_ids"], columns.get("labels", columns["input_ids"])
-    only_masks = len(labels) == len(ids) and np.all((labels == ids) | (labels == IGNORED))
-    return bool(only_masks and np.all(columns.get("attention_mask", 1)))
+    is_table = hasattr(dataset, "column_names")
+    for rows in dataset.data.to_batches(_ROWS_AT_A_TIME) if is_table else dataset:
+        found = {name: np.hstack(rows[name].to_numpy(False) if is_table else [rows[name]]) for name in names}
+        ids, labels = found["input_ids"], found.get("labels", found["input_ids"])
+        only_masks = len(labels) == len(ids) and np.all((labels == ids) | (labels == IGNORED))
+        if not (only_masks and np.all(found.get("attention_mask", 1))):
+            return False
+    return True
 
 
 def chat_columns(dataset: Any, *, has_labels: bool) -> Any:

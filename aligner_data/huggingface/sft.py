@@ -86,16 +86,10 @@ class TrainerAdapter(Adapter):
             # Every rank must make each pass. Its weight is 0, but a mean over no target would be NaN even so.
             if not micro_batch.count and is_shifted and not (samples and self._keeps_micro_batches):
                 inputs["labels"] = inputs["input_ids"].clone()
+        micro_batch.items = torch.tensor(max(micro_batch.count, 1), device=self.args.device)
         if self.data.config.pack_to:
             micro_batch.tokens = int(inputs["cu_seq_lens_q"][len(samples)])  # a pack's padding comes after its samples
         return micro_batch
-
-    def _total_count(self, batch: Batch) -> int:
-        assert batch.global_loss_tokens is not None
-        return batch.global_loss_tokens
-
-    def _items_in(self, micro_batch: MicroBatch) -> torch.Tensor:
-        return torch.tensor(max(micro_batch.count, 1), device=self.args.device)
 
     def _validation_passes(self, batch: Batch, *, by_row: bool) -> list[MicroBatch]:
         micro_batches = super()._validation_passes(batch, by_row=by_row)
@@ -134,8 +128,8 @@ class SftAdapter(SupervisedAdapter, TrainerAdapter):
         args = copy.copy(self.args)
         if self._is_port and args.completion_only_loss is None:
             args.completion_only_loss = self.completion_only_loss
-        if self._collates or self._trl_packs:
-            args.packing = args.padding_free = False
+        args.packing &= not self._trl_packs
+        args.padding_free &= not (self._collates or self._trl_packs)
         if self._trl_tokenizes and self._prepare_again is None:  # TRL then neither cuts nor packs
             args.packing, args.max_length = False, None
         return args

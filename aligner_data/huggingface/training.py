@@ -21,8 +21,8 @@ class Training(Position):
         """As many items as the trainer's loop counts to a step. The last holds all of the step's micro-batches."""
         if self.control.should_training_stop:
             return [], None
-        batch = self._next_batch(epoch_iterator)
-        return [*[[]] * (num_batches - 1), self._step_of(batch)], None
+        self._batch = next(self._batches or epoch_iterator)
+        return [*[[]] * (num_batches - 1), self._step_of(self._batch)], None
 
     def training_step(self, model: Any, inputs: list[MicroBatch], num_items_in_batch: None = None) -> torch.Tensor:
         """Run the trainer's own step on each micro-batch, and return a loss whose mean over the ranks is the step's."""
@@ -67,9 +67,9 @@ class Training(Position):
         micro_batches = self._passes(batch, self._rows)
         if self._keeps_micro_batches:
             return self._weighted_as_in_trl(micro_batches)
-        each = self._place.dp_size / max(self._total_count(batch), 1)
-        for micro_batch in micro_batches:
-            micro_batch.weight, micro_batch.items = micro_batch.count * each, self._items_in(micro_batch)
+        total = batch.global_loss_tokens if self.task == "sft" else len(batch.global_sample_ids)
+        for each in micro_batches:
+            each.weight = each.count * self._place.dp_size / (total or 1)
         return micro_batches
 
     def _weighted_as_in_trl(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
@@ -125,14 +125,6 @@ class Training(Position):
         """A pass over these real samples, with its counts."""
         tokens = real_tokens(inputs) if samples else 0
         return MicroBatch(inputs=inputs, count=len(samples), samples=samples, tokens=tokens)
-
-    def _total_count(self, batch: Batch) -> int:
-        """The sum of the counts of a step's passes on all ranks."""
-        return len(batch.global_sample_ids)
-
-    def _items_in(self, micro_batch: MicroBatch) -> torch.Tensor | None:
-        """The `num_items_in_batch` with which `compute_loss` gives this micro-batch's mean."""
-        return None
 
     def _running(self, micro_batch: MicroBatch) -> AbstractContextManager[None]:
         """The context of one pass. If it has a share as its weight, `compute_loss` must not count the ranks again."""

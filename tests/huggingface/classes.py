@@ -15,12 +15,13 @@ IN_CODE = _names("""
     optim optimizers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
     dataloader_multiprocessing_context remove_unused_columns include_for_metrics batch_eval_metrics
     eval_do_concat_batches prediction_loss_only include_num_input_tokens_seen model_init_kwargs trust_remote_code
+    parallelism_config
 """)
 # These bear on the data, and need nothing from the adapter: the trainer's own code acts on them, or every value gives
 # the same result, or they only serve an argument that is refused.
 LEFT_TO_THE_TRAINER = _names("""
     precompute_ref_batch_size eval_packing length_column_name eval_accumulation_steps eval_use_gather_object
-    parallelism_config router_aux_loss_coef max_tool_calling_iterations mask_truncated_completions
+    router_aux_loss_coef max_tool_calling_iterations mask_truncated_completions
 """)
 # These concern the model, the optimizer, the loss of a sample, generation, logs or checkpoints.
 NOT_ON_DATA = _names("""

@@ -95,6 +95,13 @@ def test_every_step_of_a_blend_has_the_columns_of_all_its_sources(tmp_path):
     assert sorted(seen) == [("c", None, [1])] * 3 + [("m", 2, None)] * 3
 
 
+def test_prompt_is_the_prompt_beside_a_question(tmp_path):
+    rows, reward = [{"prompt": "Solve: q", "question": "q", "answer": "1"}], Reward()
+    keys = {"train": rows, "validation": None, "global_batch_size": 1, "micro_batch_size": 1}
+    trainer("grpo", tmp_path, keys=keys, fields={"max_steps": 1}, reward_funcs=reward).train()
+    assert [prompt for _, prompt, *_ in reward.seen] == [[{"role": "user", "content": "Solve: q"}]] * 3
+
+
 def test_conversations_and_plain_texts_in_one_step_are_refused(tmp_path):
     blend = {"chat": [{"prompt": [{"role": "user", "content": "a"}]}], "text": [{"prompt": "b"}]}
     keys = {"train": None, "blend": {name: {"records": rows} for name, rows in blend.items()}}

@@ -26,6 +26,7 @@ from tests.huggingface.trainers import (
     tokenizer,
 )
 from tests.modules import chat, rows_for
+from tests.real_data import real_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -80,6 +81,11 @@ class MeanOfRows(trl.SFTTrainer):
         return super().compute_loss(model, inputs, return_outputs) / self.current_gradient_accumulation_steps
 
 
+class OwnCollator(trl.SFTTrainer):
+    def __init__(self, **keywords):
+        super().__init__(**keywords, data_collator=without_the_first_target)
+
+
 # By name: the trainer, its rows, the fields of its arguments, and its other arguments.
 PORTS = {
     "messages": ("sft", CHATS, {}, {}),
@@ -100,6 +106,7 @@ PORTS = {
     "other labels, packed": ("sft", OTHER_LABELS, {"packing": True, "max_length": 16, **ACCUMULATED}, {}),
     "padding that TRL attends to": ("sft", LEFT_PADDED, {}, {}),
     "collator": ("sft", CHATS, ACCUMULATED, {"data_collator": without_the_first_target}),
+    "collator of a subclass": ("sft", CHATS, ACCUMULATED, {"base": OwnCollator}),
     "own loss": ("sft", CHATS, ACCUMULATED, {"base": MeanOfRows}),
     "pairs": ("dpo", PAIRS, {}, {}),
     "chat pairs, accumulated": ("dpo", CHAT_PAIRS, {**ACCUMULATED, "beta": 0.5}, {}),
@@ -240,6 +247,32 @@ def test_a_dataset_or_a_batch_size_that_a_script_sets_later_holds(tmp_path):
     run.train_dataset, run.args.per_device_train_batch_size = run.train_dataset.select(range(3, 9)), 2
     run.train()
     assert (run.state.global_step, run.data_state.consumed_samples) == (3, 6)
+
+
+@pytest.mark.parametrize("fields", [{"packing": True}, {"assistant_only_loss": True}])
+def test_a_collator_that_a_script_sets_later_is_refused_where_it_cannot_act(fields, tmp_path):
+    run = ported("sft", tmp_path, CHATS, fields)
+    run.data_collator = without_the_first_target
+    with pytest.raises(ConfigError, match="collator"):
+        run.train()
+
+
+REAL_FILES = (
+    *("aligner_dummy-sft.jsonl", "azure_stock_function_call.jsonl", "fastchat_dummy_conversation.json"),
+    *("gsm8k_test.jsonl", "lf_alpaca_en_demo.json", "lf_glaive_toolcall_en_demo.json"),
+    *("lf_kto_en_demo.json", "lf_reason_tool_use_demo_50.jsonl"),
+)
+
+
+@pytest.mark.parametrize("name", REAL_FILES)
+def test_the_readmes_port_trains_and_resumes_on_a_real_file(name, tmp_path):
+    rows = datasets.Dataset.from_json(str(real_file(name)), cache_dir=str(tmp_path)).select(range(30))
+    fields = {"assistant_only_loss": True, "max_length": 4096, "per_device_train_batch_size": 1}
+    for steps in (1, 2):
+        run = ported("sft", tmp_path, rows, fields | {"max_steps": steps, "save_strategy": "steps"})
+        run.train(resume_from_checkpoint=steps > 1)
+    assert run.data_state.consumed_samples == 2
+    assert min(logged(run.state.log_history, "loss")) > 0
 
 
 def test_an_eval_dataset_that_a_script_sets_later_holds(tmp_path):

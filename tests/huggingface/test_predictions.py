@@ -15,7 +15,7 @@ SFT = FIELDS | WITH_LOGITS
 METRICS = {"compute_metrics": fingerprint_of_rows, "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
 
 
-@pytest.mark.parametrize("fields", [{}, {"padding_free": True, "max_length": 64}])
+@pytest.mark.parametrize("fields", [{}, {"packing": True, "max_length": 64}])
 def test_compute_metrics_gets_trls_rows_in_trls_order(fields, tmp_path):
     plain = ported("sft", tmp_path, CHATS, SFT, adapt=False, eval_dataset=table(HELD), **METRICS).evaluate()
     port = ported("sft", tmp_path, CHATS, SFT | fields, eval_dataset=table(HELD), **METRICS).evaluate()
