@@ -39,37 +39,25 @@ class RolloutMaker:
         self._reward_function = _reward_function(reward_name)
         model_stops = model.generation_config.eos_token_id
         stops = [self._tokenizer.eos_token_id, *(model_stops if isinstance(model_stops, list) else [model_stops])]
-        self._stop_ids = {stop for stop in stops if stop is not None}
+        self._stops = {stop for stop in stops if stop is not None}
 
     def __call__(self, batch: Batch, *, training: bool) -> list[Rollout]:
         """Sample and score this rank's generations."""
-        rollouts: list[Rollout] = []
-        places: Counter[int] = Counter()
-        columns = zip(batch.group_ids, batch.sample_parts, batch.extras, strict=True)
-        for micro_batch, sample_ids in zip(batch.micro_batches, batch.micro_batch_ids, strict=True):
-            real = {row: sample_id for row, sample_id in enumerate(sample_ids) if sample_id is not None}
-            if not real:
-                continue
-            prompts = {name: micro_batch[name][list(real)] for name in ("input_ids", "attention_mask")}
-            keys, extras, generators = [], [], []
-            for sample_id in real.values():
-                group_id, part, row_extras = next(columns)
-                keys.append((group_id, places[group_id]))
-                extras.append(row_extras)
-                # Part 0 goes unnamed, so that a run of the first release keeps its validation draws.
-                sample = (*sample_id, part) if part else tuple(sample_id)
-                draw = group_id if training else sample
-                generators.append(random.Random(f"{self._config.seed} {draw} {places[group_id]}"))
-                places[group_id] += 1
-            completions = sample_completions(
-                self._model, prompts, generators, self._config.max_new_tokens, self._stop_ids
-            )
-            for row, (sample_id, completion) in enumerate(zip(real.values(), completions, strict=True)):
-                prompt = prompts["input_ids"][row][prompts["attention_mask"][row].bool()].tolist()
-                rollouts.append(
-                    Rollout(keys[row], prompt, completion, self._reward(completion, extras[row], sample_id))
-                )
-        return rollouts
+        keys, generators, places = [], [], Counter[int]()
+        for sample_id, part, group in zip(batch.sample_ids, batch.sample_parts, batch.group_ids, strict=True):
+            keys.append((group, places[group]))
+            # Part 0 goes unnamed, so that a stored run keeps its validation draws.
+            draw = group if training else (*sample_id, part) if part else tuple(sample_id)
+            generators.append(random.Random(f"{self._config.seed} {draw} {places[group]}"))
+            places[group] += 1
+        completions: list[list[int]] = []
+        for micro_batch, ids in zip(batch.micro_batches, batch.micro_batch_ids, strict=True):
+            if real := [row for row, sample_id in enumerate(ids) if sample_id is not None]:
+                prompts = {name: tensor[real] for name, tensor in micro_batch.items()}
+                own = generators[len(completions) :][: len(real)]
+                completions += sample_completions(self._model, prompts, own, self._config.max_new_tokens, self._stops)
+        scores = map(self._reward, completions, batch.extras, batch.sample_ids)
+        return [*map(Rollout, keys, [prompt["input_ids"] for prompt in batch.prompts or ()], completions, scores)]
 
     def _reward(self, completion: list[int], extras: dict[str, Any], sample_id: SampleId) -> float:
         text = self._tokenizer.decode(completion, skip_special_tokens=True)

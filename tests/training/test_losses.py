@@ -234,14 +234,9 @@ def test_a_run_in_tokens_resumes_bitwise_and_its_first_step_has_the_loss_of_thos
         assert column(padded, "loss", name)[0] == pytest.approx(column(unbroken, "loss", name)[0], rel=1e-5)
 
 
-def held_out(folder, task, steps):
-    command = [
-        "data.global_batch_size=16",
-        "data.micro_batch_size=16",
-        "data.validation=32",
-        f"trainer.max_steps={steps}",
-    ]
-    train(folder, *command, f"trainer.val_check_interval={steps}", "trainer.save_interval=0", task=task)
+def held_out(folder, task, steps, *options):
+    sizes = ["data.global_batch_size=16", "data.micro_batch_size=16", "data.validation=32", "trainer.save_interval=0"]
+    train(folder, *sizes, *options, f"trainer.max_steps={steps}", f"trainer.val_check_interval={steps}", task=task)
     return lines(folder, "validation.jsonl")
 
 
@@ -260,5 +255,6 @@ def test_dpo_starts_at_ln_2_and_learns_to_rank_held_out_pairs(tmp_path):
 
 @pytest.mark.slow
 def test_ppo_raises_the_held_out_reward(tmp_path):
-    before, after = held_out(tmp_path, "ppo", 30)
-    assert after["reward"] > before["reward"] + 0.05
+    # A random model almost never writes an answer's digits, so under that reward it is luck when learning starts.
+    before, after = held_out(tmp_path, "ppo", 20, "ppo.reward=plain_text")
+    assert after["reward"] > before["reward"] + 0.5
