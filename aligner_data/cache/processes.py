@@ -42,22 +42,17 @@ def _first_number(*variables: str) -> int:
 
 
 @contextmanager
-def old_objects_frozen() -> Iterator[None]:
+def collecting_rarely() -> Iterator[None]:
     """Keep the garbage collector from scanning torch and transformers again and again: a fifth of a preparation.
 
-    It also runs less often, since the many objects of a unit's rows are all freed together without it.
+    The many objects of a unit's rows are all freed together without it.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000))  # 0 means that the user has turned it off
-    frozen_before = gc.get_freeze_count() > 10_000  # by the user; Python 3.12 starts with a few hundred of its own
-    if not frozen_before:
-        gc.freeze()
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
-        if not frozen_before:
-            gc.unfreeze()
 
 
 @contextmanager

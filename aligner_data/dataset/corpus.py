@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from aligner_data.cache.building import Recipe
 from aligner_data.cache.lookup import open_source
-from aligner_data.cache.processes import old_objects_frozen, usable_cores
+from aligner_data.cache.processes import collecting_rarely, usable_cores
 from aligner_data.cache.remember import Arrays, remembered
 from aligner_data.cache.source import CachedSource
 from aligner_data.cache.tokenizer import LazyTokenizer, TokenizerSummary
@@ -139,7 +139,7 @@ class Corpus:
 
     def _open_sources(self, specs: list[SourceSpec], digests: Mapping[int, WatchedTransform]) -> None:
         encoders: dict[tuple[str, bool], Encoder] = {}
-        with old_objects_frozen():
+        with collecting_rarely():
             for spec in specs:
                 if spec.dataset is None:
                     opened = self._tokenize(spec, digests[id(spec.transform)], encoders)

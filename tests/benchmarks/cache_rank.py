@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from aligner_data.cache.building import Recipe
 from aligner_data.cache.lookup import open_source
-from aligner_data.cache.processes import old_objects_frozen
+from aligner_data.cache.processes import collecting_rarely
 from aligner_data.cache.transform_inputs import WatchedTransform
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.reading.records.source import Source
@@ -28,7 +28,7 @@ def warm_preparer(sample):
     def prepare(path, cache, processes=1):
         own = {"source": Source(name="train", path=str(path)), "cache_dir": Path(cache), "processes": processes}
         own["transform"] = WatchedTransform(None, Path(cache))
-        with old_objects_frozen():
+        with collecting_rarely():
             return open_source(Recipe(encoder=lambda _: encoder, labels={}, **own, **options))
 
     with tempfile.TemporaryDirectory() as cache:
