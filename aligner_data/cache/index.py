@@ -24,17 +24,12 @@ OPENED_AT_START = 8
 
 
 class Index:
-    """An index file, opened. Its pickle holds only its name.
-
-    Attributes:
-        first_samples: Each unit's first sample in the source, and then the number of samples.
-        first_rows: The same for rows, dropped ones included.
-        units: A line for each unit.
-    """
+    """An index file, opened. Its pickle holds only its name."""
 
     def __init__(self, path: Path, stored: ArrayFile) -> None:
         self.path, self.metadata = path, stored.metadata
         self._keys, self.units = stored.arrays["keys"], stored.arrays["units"]
+        # Each unit's first sample and row in the source, and then their numbers. Dropped rows count too.
         self.first_samples, self.first_rows = stored.arrays["first_samples"], stored.arrays["first_rows"]
 
     def __len__(self) -> int:

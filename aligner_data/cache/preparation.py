@@ -57,11 +57,7 @@ class _Runs:
 
 
 class Preparation:
-    """The work on one source's pieces. `encode` takes a piece, a run of its records, and whether that is the last.
-
-    Attributes:
-        missing_bytes: The size of the pieces that were unfinished when `run` began.
-    """
+    """The work on one source's pieces. `encode` takes a piece, a run of its records, and whether that is the last."""
 
     def __init__(
         self,
@@ -73,7 +69,7 @@ class Preparation:
     ) -> None:
         self.pieces, self._units, self._encode, self._unit_rows = pieces, units, encode, unit_rows
         self._working_on = (0, 0)  # a piece and a row
-        self.missing_bytes = 0
+        self.missing_bytes = 0  # of the pieces that were unfinished when `run` began
 
     def run(self, *, processes: int, title: str) -> None:
         """Return once all units are there, whoever made them. A `DataError` names the source's first bad row."""

@@ -9,10 +9,9 @@ from typing import Any
 
 from omegaconf import DictConfig
 from rich.filesize import decimal
-from rich.table import Table
 
 from aligner_data.cache import cleaning
-from aligner_data.cli.terminal import new_console, printable
+from aligner_data.cli.terminal import new_console, print_table, printable
 from aligner_data.config.paths import cache_folder
 from aligner_data.errors import ConfigError, DataError
 
@@ -45,7 +44,7 @@ def run(config: DictConfig) -> None:
         return
     console = new_console()
     if entries:
-        console.print(_table(entries))
+        print_table(console, ["source", "tokenizer"], ["size", "last used"], map(_cells, entries))
     console.print(printable(f"The cache in {folder} holds {decimal(size)}."))
 
 
@@ -60,12 +59,7 @@ def _described(entry: cleaning.Entry) -> dict[str, Any]:
     }
 
 
-def _table(entries: list[dict[str, Any]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for title in ("Source", "Tokenizer", "Size", "Last used"):
-        table.add_column(title, overflow="fold", justify="right" if title == "Size" else "left")
-    for entry in entries:
-        used = "in use" if entry["in_use"] else entry["last_used"][:16].replace("T", " ")
-        source = entry["source"] + ("" if entry["finished"] else " (unfinished)")
-        table.add_row(printable(source), printable(entry["tokenizer"]), decimal(entry["bytes"]), used)
-    return table
+def _cells(entry: dict[str, Any]) -> list[str]:
+    source = entry["source"] + ("" if entry["finished"] else " (unfinished)")
+    used = "in use" if entry["in_use"] else entry["last_used"][:16].replace("T", " ")
+    return [source, entry["tokenizer"], decimal(entry["bytes"]), used]

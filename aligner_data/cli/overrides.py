@@ -27,6 +27,7 @@ _SECRET_VARIABLE = "ALIGNER_DATA_SECRET_"
 _REFERENCE = re.compile(rf"(\$\{{oc\.decode:)?\$\{{oc\.env:{_SECRET_VARIABLE}\d+\}}(?(1)\}})")
 # In YAML: a login's key with its value, and all lines below that are indented further or are items of its list.
 _LOGIN_BLOCK = re.compile(rf"^( *)({'|'.join(LOGIN_KEYS)}):(?! null$).*(?:\n+\1(?: |- ).*)*", re.MULTILINE)
+_LOGIN_PACKAGE = re.compile(rf"(-.*)?data\.[^=]*\b({'|'.join(LOGIN_KEYS)})\b[^=]*")
 _PRINTING_FLAG = re.compile(r"--cf|--i|-[mr]*(i|c(?![dnp]))")  # but not -cd, -cn and -cp, which name a config
 _MULTIRUN_WORDS = {"--multirun", "-m", "hydra.mode=MULTIRUN"}
 _FOLDERS_TO_WRITE = ("trainer.output_dir", "data.cache_dir", "to")
@@ -81,6 +82,8 @@ def printing_without_secrets(words: list[str]) -> Iterator[None]:
             yield
     finally:
         text = _LOGIN_BLOCK.sub(rf"\1\2: '{HIDDEN}'", printed.getvalue())
+        if any(map(_LOGIN_PACKAGE.fullmatch, words)):
+            text = f"{HIDDEN}\n"  # --package names a login, which is then printed without its key
         for secret in (value for name, value in os.environ.items() if name.startswith(_SECRET_VARIABLE)):
             text = text.replace(f"'{secret}'", f"'{HIDDEN}'")  # --resolve puts it back into Hydra's list of overrides
         print(hide_secrets(without_references(text)), end="")

@@ -40,6 +40,9 @@ def write_sample_files(run: Run, folder: Path) -> dict[Path, int]:
         raise ConfigError(f"Source {name} is a torch Dataset, whose items to= cannot write. Pass it as records.")
     if corpus.has_images:
         raise ConfigError("to= writes only tokens, and these rows have images, which a trainer would lack. Remove it.")
+    for spec in (*corpus.training, *corpus.validation.values()):
+        if any(folder.is_relative_to(path) for path in spec.path or ()):
+            raise ConfigError(f"to={folder} is where source {spec.name} is read from. Name a folder outside of it.")
     selections = {_TRAIN: split.training}
     for name, selection in split.validation.items():
         file_name = f"{quote(name, safe='')}.parquet"

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
 from aligner_data.cache.cleaning import size_in_bytes
-from aligner_data.cli.terminal import legend, print_sample, printable
+from aligner_data.cli.terminal import legend, print_sample, print_table, printable
 from aligner_data.dataset.opened import described_in_blocks
 from aligner_data.inspection import describe_sample
 from aligner_data.loaders.run import Run
@@ -27,15 +26,16 @@ _COUNTED = {
 def print_summary(console: Console, run: Run, steps: int) -> None:
     """The fate of each source's rows, the mix in a run of `steps` steps, the lengths, and one sample."""
     report = run.report()
-    console.print(_rows(report), soft_wrap=False)
+    numbers = ["rows", "kept", "cut", "held out", "dropped", "samples", "tokens", "with loss"]
+    print_table(console, ["source"], numbers, _rows(report))
     for line in (*_details(report), *describe_preparation(run)):
         console.print(printable(line))
-    for heading, table in _planned_mix(run, steps):
+    for heading, rows in _planned_mix(run, steps):
         console.print(f"\n{heading}")
-        console.print(table, soft_wrap=False)
+        print_table(console, ["source"], ["samples", "tokens", "loss tokens", "passes", "an epoch"], rows)
     if run.corpus.tokenized:
         console.print()
-        console.print(_histogram(run), soft_wrap=False)
+        print_table(console, [], ["tokens up to", "samples"], _histogram(run))
     console.print()
     console.print("One training sample.", legend(console))
     print_sample(console, describe_sample(run, run.split_of(None).training.describe(np.array([0])), 0))
@@ -70,22 +70,13 @@ def describe_preparation(run: Run) -> Iterator[str]:
         yield f"Reused {reused:,} of {units:,} units.{verified}"
 
 
-def _table(first: str, *numeric: str) -> Table:
-    table = Table(first, box=None, pad_edge=False)
-    for heading in numeric:
-        table.add_column(heading, justify="right")
-    return table
-
-
-def _rows(report: Mapping[str, Any]) -> Table:
-    table = _table("source", "rows", "kept", "cut", "held out", "dropped", "samples", "tokens", "with loss")
+def _rows(report: Mapping[str, Any]) -> Iterator[list[str]]:
     for name, counts in report.items():
         numbers = [counts[key] for key in ("rows", "kept", "cut", "held_out")]
         cells = [f"{number:,}" for number in (*numbers, sum(counts["dropped"].values()), counts["samples"])]
         if counts["tokens"]:
             cells += [f"{counts['tokens']:,}", f"{counts['loss_tokens'] / counts['tokens']:.1%}"]
-        table.add_row(printable(name), *cells)
-    return table
+        yield [name, *cells]
 
 
 def _details(report: Mapping[str, Any]) -> Iterator[str]:
@@ -111,7 +102,7 @@ def _details(report: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}: unused columns, which are only passed on in extras: {', '.join(unused)}."
 
 
-def _planned_mix(run: Run, steps: int) -> Iterator[tuple[str, Table]]:
+def _planned_mix(run: Run, steps: int) -> Iterator[tuple[str, list[list[str]]]]:
     """For each phase, a heading and what each source gives. Tokens are expected values, from its mean lengths."""
     timeline, totals = run.timeline(run.start), {name: rows.totals for name, rows in run.split_of(None).trained.items()}
     end, epoch = timeline.skip(steps).consumed_samples, timeline.schedule.samples_per_epoch
@@ -126,23 +117,22 @@ def _planned_mix(run: Run, steps: int) -> Iterator[tuple[str, Table]]:
             key: {name: passes[name] * (totals[name][key] or 0) for name in shares}
             for key in ("samples", "tokens", "loss_tokens")
         }
-        table = _table("source", "samples", "tokens", "loss tokens", "passes", "an epoch")
+        rows = []
         for name in shares:
             amounts = (
                 f"{round(own[name] * draws):,} ({float(own[name] / total):.1%})" if (total := sum(own.values())) else ""
                 for own in per_draw.values()
             )
-            table.add_row(printable(name), *amounts, *(f"{float(passes[name] * each):,.2f}" for each in (draws, epoch)))
-        yield f"{heading}:", table
+            rows.append([name, *amounts, *(f"{float(passes[name] * each):,.2f}" for each in (draws, epoch))])
+        yield f"{heading}:", rows
 
 
-def _histogram(run: Run) -> Table:
+def _histogram(run: Run) -> Iterator[list[str]]:
     """Samples by their longest sequence, in bins that double."""
     counts = np.zeros(64, np.int64)
     for source in run.corpus.tokenized.values():
         for described in described_in_blocks(source, range(len(source))):
             counts += np.bincount(np.ceil(np.log2(described.lengths.max(axis=1))).astype(int), minlength=len(counts))
-    table, used = _table("tokens up to", "samples"), np.flatnonzero(counts)
+    used = np.flatnonzero(counts)
     for bit in range(used[0], used[-1] + 1):
-        table.add_row(f"{2**bit:,}", f"{counts[bit]:,}", "█" * -(-_BAR_WIDTH * counts[bit] // counts.max()))
-    return table
+        yield [f"{2**bit:,}", f"{counts[bit]:,}", "█" * -(-_BAR_WIDTH * counts[bit] // counts.max())]

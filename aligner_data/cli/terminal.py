@@ -1,11 +1,13 @@
-"""Printing a sample with its loss mask. A user's text stays text: it is never markup, and drives no terminal."""
+"""Printing tables and masked samples. A user's text stays text: it is never markup, and drives no terminal."""
 
 import json
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 _LOSS, _NO_LOSS = "bold green", "dim"
@@ -22,6 +24,16 @@ def new_console() -> Console:
     """Standard output, with none of rich's markup, emoji codes or highlighting. Only a terminal has a width."""
     width = None if sys.stdout.isatty() else 10_000
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
+
+
+def print_table(console: Console, texts: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A table with the columns `texts` and then `numbers`. Whole cells are shown, however narrow the terminal is."""
+    table = Table(box=None, pad_edge=False)
+    for heading in (*texts, *numbers):
+        table.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(table, soft_wrap=False)
 
 
 def print_sample(console: Console, sample: dict[str, Any]) -> None:

@@ -92,6 +92,11 @@ def test_what_a_killed_call_left_is_reclaimed_and_a_running_one_is_left_alone(tm
     assert names(tmp_path / "out") == ["train.parquet", "validation.parquet"]
 
 
+def test_no_file_is_written_where_the_next_start_would_take_it_for_rows(tmp_path, refusal):
+    assert "Name a folder outside" in refusal(*WORDS, "data.train=.")
+    assert names(tmp_path) == ["a.jsonl"]
+
+
 def test_another_task_and_a_runs_folder_are_refused(refusal):
     assert "Remove run=" in refusal("prepare", "run=run", "to=out")
     assert "data.task=dpo" in refusal("prepare", "--config-name=dpo", "to=out")

@@ -4,6 +4,7 @@ import base64
 import functools
 import http.server
 import json
+import logging
 import os
 import threading
 from unittest import mock
@@ -122,7 +123,10 @@ def test_a_stored_config_loses_its_logins_and_keeps_all_that_decides_the_samples
 
 
 @pytest.mark.parametrize("flags", [["--cfg", "job"], ["--cfg", "all", "--resolve"], ["--info", "config"]])
-def test_a_printed_config_hides_the_secrets_of_a_file_and_of_an_override(tmp_path, capsys, flags):
+def test_a_printed_config_hides_the_secrets_of_a_file_and_of_an_override(tmp_path, capsys, caplog, monkeypatch, flags):
+    # Under --info, Hydra sets the root logger up anew. Both fixtures put back what they found.
+    caplog.set_level(logging.root.level)
+    monkeypatch.setattr(logging.root, "handlers", [])
     words = [
         *config_file(tmp_path, f"me:{PASSWORD}@example.invalid/a.jsonl"),
         f"+data.tokenizer_kwargs.token={PASSWORD}",
@@ -132,6 +136,11 @@ def test_a_printed_config_hides_the_secrets_of_a_file_and_of_an_override(tmp_pat
     assert "hunter2" not in printed
     assert "example.invalid/a.jsonl" in printed
     assert "global_batch_size: 16" in printed
+
+
+def test_a_login_is_hidden_also_where_it_is_all_that_is_printed(tmp_path, capsys):
+    command("prepare", *config_file(tmp_path, "example.invalid/a"), "--cfg=job", "-p", "data.train.storage_options")
+    assert capsys.readouterr().out == "***\n"
 
 
 def test_a_configs_repr_hides_its_secrets():
