@@ -78,9 +78,8 @@ def entries(cache_dir: Path) -> list[Entry]:
         for path, status in _own_files(cache_dir, "sources").items():
             if path.suffix != suffix or not ((stored := read_array_file(path)) or path.exists()):
                 continue
-            keys, metadata = (stored.arrays["keys"], stored.metadata) if stored else ((), {})
-            files = {path: status.st_size}
-            for key in {each.tobytes().hex() for each in keys}:
+            files, metadata = {path: status.st_size}, stored.metadata if stored else {}
+            for key in {each.tobytes().hex() for each in stored.arrays["keys"]} if stored else ():
                 files |= units.get(key, {})
             source, tokenizer = (metadata.get(name, "unknown") for name in ("source", "tokenizer"))
             found.append(Entry(path, source, tokenizer, status.st_mtime, files, is_finished=suffix == ".index"))
