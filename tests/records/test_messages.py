@@ -150,3 +150,15 @@ def test_a_chat_in_the_usual_form_is_read_as_if_it_took_every_step(version, repl
         example_of({"messages": each, "tools": tools, "id": 1}, rules_version=version) for each in (messages, unusual)
     )
     assert (usual.sides, usual.notes, usual.extras) == (other.sides, other.notes, other.extras)
+
+
+def test_an_ignored_key_is_left_out_of_a_message_in_the_usual_form():
+    row = {"messages": [user("hi"), assistant("yo", reasoning_content="hm")]}
+    assert side_of(row, ignore=["reasoning_content"]) == Chat(CHAT)
+
+
+def test_a_tools_column_of_names_is_pointed_to_ignore():
+    row = {"messages": CHAT, "tools": ["saw"]}
+    with pytest.raises(BadRow, match=r'tool 1 is "saw".*data\.ignore'):
+        side_of(row)
+    assert side_of(row, ignore=["tools"]) == Chat(CHAT)

@@ -6,7 +6,7 @@ from typing import Any
 from aligner_data.errors import BadRow, show
 from aligner_data.reading.records.chat.flags import flagged_turn, refuse_lone_flag, refuse_unknown_flag
 from aligner_data.reading.records.chat.keys import flags_of
-from aligner_data.reading.records.chat.messages import Turn, roles_under
+from aligner_data.reading.records.chat.messages import Turn
 from aligner_data.reading.records.chat.tools import usual_call
 from aligner_data.reading.records.example import Chat
 from aligner_data.reading.records.rules import Findings, Rules
@@ -21,7 +21,7 @@ _RESULT_KEYS = {"role", "content", "name", "tool_call_id"}
 _NEVER_IGNORED = {"role", "from", "content", "value", "type", "name", "input", "output", "reasoning", "parts"}
 
 
-def usual_message(entry: Any, roles: dict[str, str]) -> dict[str, Any] | None:
+def usual_message(entry: Any, rules: Rules) -> dict[str, Any] | None:
     """The message if it has nothing to translate, to follow or to count, as nearly all have. Otherwise None."""
     if type(entry) is not dict:
         return None
@@ -29,9 +29,9 @@ def usual_message(entry: Any, roles: dict[str, str]) -> dict[str, Any] | None:
     if len(entry) == 2:
         if speaker is None:
             speaker, content = entry.get("from"), entry.get("value")
-        if type(content) is type(speaker) is str and speaker in roles:
-            return {"role": roles[speaker], "content": content}
-    if type(speaker) is not str:
+        if type(content) is type(speaker) is str and (role := rules.roles.get(speaker)):
+            return {"role": role, "content": content}
+    if type(speaker) is not str or not rules.ignore.isdisjoint(entry):
         return None
     message = {"role": speaker, "content": content}
     if speaker == "tool" and entry.keys() <= _RESULT_KEYS and {*map(type, entry.values())} == {str} and content:
@@ -62,9 +62,9 @@ def read_conversation(value: Any, what: str, found: Findings, turns_of: TurnsOf 
     """A list of messages or a single one, perhaps as JSON in a string. Those of weight 0 are `untrained`."""
     messages: list[dict[str, Any]] = []
     turns: dict[int, Turn] = {}  # by index, the messages that were not usual
-    roles, follows_reasoning = roles_under(found.rules), False
+    follows_reasoning = False
     for number, entry in enumerate(value if type(value) is list else as_list(value, what), 1):
-        if not follows_reasoning and (message := usual_message(entry, roles)):
+        if not follows_reasoning and (message := usual_message(entry, found.rules)):
             messages.append(message)
             continue
         where = f"message {number}" if what == "the conversation" else f"message {number} of {what}"

@@ -11,7 +11,6 @@ from aligner_data.reading.records.building.builder import build_sides
 from aligner_data.reading.records.building.prompts import leave_out_context
 from aligner_data.reading.records.chat.joining import with_system
 from aligner_data.reading.records.chat.keys import SYSTEM_ROLES
-from aligner_data.reading.records.chat.messages import roles_under
 from aligner_data.reading.records.chat.tools import is_usual_tool, plain_json
 from aligner_data.reading.records.conversations import usual_message
 from aligner_data.reading.records.example import Chat, Example, Plain, Side
@@ -49,7 +48,6 @@ class RowReader:
         self.defaults = defaults if any(defaults) else None
         self._imitated = None if self.needs.label or self.needs.takes == "prompt" else "all"
         self._adds_nothing = self.needs.imitates and not (self.defaults or group_column)
-        self._roles = roles_under(rules)
 
     def examples(self, row: Row) -> list[Example | Dropped]:
         """The record's example, or several if it ranks more than two replies. Unread columns are its extras.
@@ -68,11 +66,11 @@ class RowReader:
         return [self.example(fields, row, binding)]
 
     def _usual_chat(self, row: Row, binding: Binding) -> Example | None:
-        """Most rows are in the usual form already, and take half the time without the steps that have nothing to do."""
+        """Most rows are in the usual form already, and are spared the steps that have nothing to do."""
         entries, tools = row[binding.only_chat], row[binding.optional[0][1]] if binding.optional else []
         if type(entries) is not list or type(tools) is not list or not all(map(is_usual_tool, tools)):
             return None
-        messages = [*map(usual_message, entries, repeat(self._roles))]
+        messages = [*map(usual_message, entries, repeat(self.rules))]
         if not (messages and all(messages) and messages[-1]["role"] == "assistant"):
             return None
         found = Findings(self.rules)

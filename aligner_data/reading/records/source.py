@@ -66,8 +66,6 @@ class Source(RecordReader):
     ) -> None:
         if schema is not None and schema not in (names := (*SCHEMAS, *VENDOR_SCHEMAS)) and schema != PREPARED:
             raise ConfigError(f"data.schema={schema} is not known. {suggest(schema, names)}")
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"The transform of the source {name} is {show(transform)}, but must be a function.")
         self.schema, self.transform, self.string_prompts = schema, transform, string_prompts
         self.ignore, self.model = frozenset(map(folded, ignore)), ModelFormat()
         self.columns = _checked_columns(columns)

@@ -10,12 +10,11 @@ from aligner_data.reading.records.chat import keys
 from aligner_data.reading.records.chat.tools import as_json_text, read_tool_calls, read_tools
 from aligner_data.reading.records.images import IMAGE_PARTS, listed_images, place_of_part
 from aligner_data.reading.records.lookup import folded
-from aligner_data.reading.records.rules import Findings, Rules, how_to_ignore
+from aligner_data.reading.records.rules import Findings, how_to_ignore
 from aligner_data.reading.records.values import Fields, as_flag, as_list, as_text, by_lower_case_keys, is_empty
 
 _MEDIA_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 _SELDOM_KEYS = frozenset({*keys.MEDIA_KEYS, *keys.WEIGHT_KEYS, "tools", "functions"})
-_WITH_DEVELOPER = keys.ROLES | {"developer": "developer"}
 _RESHAPE = "If the rows have a shape of their own, turn them into messages with data.transform."
 
 
@@ -65,7 +64,7 @@ def read_turn(fields: Fields, where: str, found: Findings) -> Turn:
         content = "".join(place_of_part(each, f'the "{key}" of {where}', found) for each in images) + content
     if role != "assistant" and (calls or reasoning):
         raise BadRow(f"{where} has the role {role}, but only an assistant has tool calls or reasoning.")
-    message: dict[str, Any] = {"role": roles_under(found.rules).get(name, role), "content": content}
+    message: dict[str, Any] = {"role": found.rules.roles.get(name, role), "content": content}
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:
@@ -78,11 +77,6 @@ def read_turn(fields: Fields, where: str, found: Findings) -> Turn:
             if other in fields and isinstance(fields[other], str) and fields[other]:
                 message.setdefault(key, fields[other])
     return Turn(message, trained, only_calls=is_call_turn and not reasoning)
-
-
-def roles_under(rules: Rules) -> dict[str, str]:
-    """The role of each speaker's name. A developer stays one, since some templates tell that role from `system`."""
-    return _WITH_DEVELOPER if rules.act else keys.ROLES
 
 
 def role_named(speaker: Any, what: str) -> str:

@@ -55,6 +55,8 @@ def as_json_text(value: Any, what: str) -> str:
 
 
 def _tool(value: Any, what: str) -> dict[str, Any]:
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        raise BadRow(f"{what} is {show(value)}, but must be an object. List a column of metadata in data.ignore.")
     tool = dict(as_object(value, what))
     kind = tool.get("type")
     if kind not in (None, "function") and "name" not in tool:
