@@ -79,6 +79,6 @@ def test_batch_of_takes_the_parts_back_and_will_not_guess_one():
 
 def test_a_dropped_part_keeps_its_number():
     keys = {"transform": lambda row: [{"text": text} for text in row["texts"]], "max_length": 4, "global_batch_size": 2}
-    data = module([{"texts": ["a", "too long", "c"]}], **keys)
+    data = module([{"texts": ["a", "too long", "c"]}], overlong="drop", **keys)
     (batch,) = data.train_dataloader(data.initial_state())
     assert (sorted(batch.sample_parts), data.report()["train"]["dropped_parts"]) == ([0, 2], {"too_long": 1})
