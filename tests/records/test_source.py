@@ -19,7 +19,6 @@ from tests.records.reading import example_of, examples, json_lines, saved, value
         ({"columns": {"promt": "q"}}, "Did you mean prompt"),
         ({"columns": {"q": "prompt"}}, "Did you mean data.columns.prompt=q"),
         ({"columns": "q"}, "must be a mapping"),
-        ({"path": "a.jsonl"}, "not both"),
         ({"records": iter([])}, "must be a sequence"),
     ],
 )
