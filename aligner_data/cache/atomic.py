@@ -44,7 +44,9 @@ def publishing(path: Path, is_whole: Callable[[Path], bool], *, sync: bool = Tru
             os.link(partial, path)
         except OSError:  # Either the name is taken, or the file system has no hard links.
             if not is_whole(path):
-                partial.replace(path)
+                # Ours passes for abandoned while another's is there, and that may be gone again, as a plan soon is.
+                with suppress(FileNotFoundError):
+                    partial.replace(path)
 
     with _staged(partial, publish, sync=sync) as file:
         yield file

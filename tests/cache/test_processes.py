@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 
-from aligner_data.cache.atomic import remove_abandoned, replacing
+from aligner_data.cache.atomic import publishing, remove_abandoned, replacing
 from aligner_data.cache.lock import Lock, locking
 from aligner_data.cache.processes import usable_cores
 from tests.cache.sources import exit_codes, forked
@@ -101,3 +101,13 @@ def test_what_a_killed_writer_left_is_removed_but_not_what_another_is_writing(tm
     os.utime(tmp_path / "staging/old.unit.2.partial", (0, 0))
     remove_abandoned(tmp_path)
     assert [each.name for each in (tmp_path / "staging").iterdir()] == ["new.unit.3.partial"]
+
+
+def test_a_writer_is_not_stopped_by_a_faster_one_that_publishes_tidies_up_and_withdraws_the_file(tmp_path):
+    plan = tmp_path / "a.plan"
+    with publishing(plan, lambda path: path.exists()) as file:
+        file.write(b"slow")
+        plan.write_bytes(b"fast")
+        remove_abandoned(tmp_path)
+        plan.unlink()
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
