@@ -26,7 +26,7 @@ from aligner_data.config.stored import (
     with_value,
     without_secrets,
 )
-from aligner_data.config.training import end_of_skip
+from aligner_data.config.training import end_of_skip, last_step_of
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.snapshot import open_snapshot
 from aligner_data.errors import ConfigError, DataError
@@ -38,7 +38,6 @@ from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
 from aligner_data.topology import Topology
 from aligner_data.training import journal
-from aligner_data.training.last_step import last_step_of
 
 _MOVABLE = ("tokenizer", "chat_template", "processor", "image_folder", "cache_dir")
 
@@ -121,7 +120,7 @@ def stretches_of(config: DictConfig) -> list[Stretch]:
     if config.run is not None:
         return recorded_stretches(config)
     run = open_data(data_config(config), lambda data: Run(data, Topology()))
-    skipped, end = [list(span) for span in config.trainer.skip_steps], last_step_of(run, run.start, config.trainer)
+    skipped, end = [list(span) for span in config.trainer.skip_steps], last_step_of(config.trainer, run.total_steps)
     return [Stretch(state=run.start, last_step=end, skip_steps=skipped, opened=run)]
 
 

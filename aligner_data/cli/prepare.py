@@ -11,11 +11,11 @@ from aligner_data.cli import app
 from aligner_data.cli.defaults import data_config, describe_settings, open_data
 from aligner_data.cli.summary import describe_preparation, print_summary
 from aligner_data.cli.terminal import new_console
+from aligner_data.config.training import last_step_of
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.errors import ConfigError
 from aligner_data.loaders.run import Run
 from aligner_data.topology import Topology
-from aligner_data.training.last_step import last_step_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,4 +45,4 @@ def run(config: DictConfig) -> None:
     else:
         console = new_console()
         console.print(describe_settings(data.config))
-        print_summary(console, data, last_step_of(data, data.start, config.trainer))
+        print_summary(console, data, last_step_of(config.trainer, data.total_steps))

@@ -1,6 +1,7 @@
 """The typed schema of the `model`, `trainer`, `dpo` and `ppo` nodes. docs/training.md explains each key."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -71,6 +72,13 @@ class TrainingConfig:
                     f"trainer.skip_steps holds {span}, which is not a range [first,last] with 1 <= first <= last. "
                     "To skip steps 41 to 43 and step 50, write 'trainer.skip_steps=[[41,43],[50,50]]'."
                 )
+
+
+def last_step_of(trainer: TrainerConfig, steps_in: Callable[[int], int]) -> int:
+    """The nearer of `max_steps` and `max_epochs`, or else one epoch. `steps_in` counts the steps of so many epochs."""
+    if trainer.max_epochs is None:
+        return trainer.max_steps or steps_in(1)
+    return min(end := steps_in(trainer.max_epochs), trainer.max_steps or end)
 
 
 def end_of_skip(skip_steps: list[list[int]], step: int) -> int | None:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from aligner_data.cache.atomic import replacing
 from aligner_data.config.training import TrainerConfig
 from aligner_data.errors import ConfigError, ResumeError
-from aligner_data.training.writing import writing
 
 _FORMAT = 1
 _FOLDER = "checkpoints"
@@ -38,7 +38,7 @@ def run_of(checkpoint: Path) -> Path:
 def save_checkpoint(output_dir: Path, step: int, contents: dict[str, Any], keep: int) -> None:
     """Write a checkpoint, and only then delete all but the newest `keep`."""
     path = _path_of(output_dir, step)
-    with writing(path) as file:
+    with replacing(path) as file:
         torch.save({"format": _FORMAT, **contents}, file)
         file.seek(-2, os.SEEK_END)  # an archive ends with the length of its comment
         file.write(_SEAL_BYTES.to_bytes(2, "little"))

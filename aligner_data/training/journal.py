@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aligner_data.errors import DataError
-from aligner_data.training.writing import writing
+from aligner_data.cache.atomic import replacing
 
 STEPS = "steps.jsonl"
 VALIDATION = "validation.jsonl"
@@ -40,19 +39,16 @@ def last_step(path: Path) -> int:
 
 def rewind_journal(source: Path, path: Path, last_step: int) -> None:
     """Replace `path` with the lines of `source`, which may be the same file, up to `last_step`."""
-    with writing(path) as file:
+    with replacing(path) as file:
         file.writelines(_line(entry) for entry in read_journal(source, last_step))
 
 
 def append_to_journal(path: Path, entry: dict[str, Any]) -> None:
     """Add a line. It is on disk before any checkpoint that follows it."""
-    try:
-        with path.open("ab") as file:
-            file.write(_line(entry))
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise DataError(f"{path} cannot be written: {error.strerror}. Free some space, and start again.") from error
+    with path.open("ab") as file:
+        file.write(_line(entry))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _line(entry: dict[str, Any]) -> bytes:

@@ -12,10 +12,9 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from aligner_data import Batch, DataModule, DataState
-from aligner_data.config.training import TrainingConfig, end_of_skip
+from aligner_data.config.training import TrainingConfig, end_of_skip, last_step_of
 from aligner_data.errors import ConfigError
 from aligner_data.training import journal, ranks
-from aligner_data.training.last_step import last_step_of
 from aligner_data.training.model import build_model
 from aligner_data.training.optimizer import Optimizer
 from aligner_data.training.ppo import Ppo
@@ -46,7 +45,7 @@ class Loop:
         with self._folder.locked():
             state = self._folder.restore()
             self._data.check_ranks(state)  # each rank has read the checkpoint through its own mount
-            last_step = last_step_of(self._data, state, self._config)
+            last_step = last_step_of(self._config, lambda epochs: self._data.total_steps(epochs, state))
             if state.step >= last_step:
                 logger.info("The run is complete. To go on, raise trainer.max_steps or trainer.max_epochs.")
                 return True

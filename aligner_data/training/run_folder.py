@@ -12,7 +12,7 @@ import torch
 from aligner_data import DataModule, DataState
 from aligner_data.cache.lock import Lock, locking
 from aligner_data.config.training import TrainingConfig, end_of_skip
-from aligner_data.errors import ConfigError, ResumeError
+from aligner_data.errors import ConfigError, DataError, ResumeError
 from aligner_data.history import HISTORY, record_launch
 from aligner_data.training import checkpoints, journal, ranks
 from aligner_data.training.optimizer import Optimizer
@@ -84,12 +84,14 @@ class RunFolder:
             self._path, self._data, state, last_step=last_step, skip_steps=skipped, name=HISTORY, continues=source
         )
         for name in (journal.STEPS, journal.VALIDATION):
-            journal.rewind_journal(source / name, self._path / name, state.step if self._checkpoint else -1)
+            with self._writing():
+                journal.rewind_journal(source / name, self._path / name, state.step if self._checkpoint else -1)
 
     @ranks.on_first
     def record(self, file_name: str, entry: dict[str, Any]) -> None:
         """Add a line to one of the journals."""
-        journal.append_to_journal(self._path / file_name, entry)
+        with self._writing():
+            journal.append_to_journal(self._path / file_name, entry)
 
     @ranks.on_first
     def save(self, state: DataState) -> None:
@@ -102,7 +104,15 @@ class RunFolder:
             "loss_settings": self._loss_settings,
             "data": state.to_dict(),
         }
-        checkpoints.save_checkpoint(self._path, state.step, contents, self._trainer.keep_checkpoints)
+        with self._writing():
+            checkpoints.save_checkpoint(self._path, state.step, contents, self._trainer.keep_checkpoints)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
+            raise DataError(f"{self._path} cannot be written: {error}. Free some space, and start again.") from error
 
     @ranks.on_first
     def _lock(self, stack: ExitStack) -> None:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -160,6 +161,14 @@ def test_without_file_locks_what_a_killed_job_left_keeps_no_job_out(run, capsys,
     (run / ".lock").write_text("4321\nanother-host\n")
     assert column(train(run, "trainer.max_steps=9"), "step")[-1] == 9
     assert "has no file locks" in capsys.readouterr().err
+
+
+def test_a_full_disk_is_reported_and_costs_no_checkpoint(run, unbroken, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "save", mock.Mock(side_effect=RuntimeError("file write failed")))
+    with pytest.raises(SystemExit):
+        train(run, "trainer.max_steps=9")
+    assert "Free some space" in capsys.readouterr().err
+    assert [path.read_bytes() for path in checkpoints(run)] == [path.read_bytes() for path in checkpoints(unbroken)]
 
 
 def test_a_launch_that_is_trained_again_leaves_the_history(run):
