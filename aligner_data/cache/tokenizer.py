@@ -31,27 +31,18 @@ _LAYOUT_VERSION = 4
 
 
 class TokenizerSummary(NamedTuple):
-    """What a start needs to know of a tokenizer and a chat template when all rows are in the cache.
-
-    Attributes:
-        is_chat_model: Whether there is a template, other than the one that lets anything be tried on `builtin`.
-        takes_parts: Whether the template loops over a message's content.
-        max_length: The model's own limit, or None if it states none.
-        stop_ids: The tokens at which the model's generation config stops.
-        control_tokens: The added tokens that show a text to have been through the template.
-        processor_digest: How images become tokens, if the run has a processor.
-    """
+    """What a start needs to know of a tokenizer and a chat template when all rows are in the cache."""
 
     tokenizer_digest: str
     template_digest: str
     has_template: bool
-    is_chat_model: bool
-    takes_parts: bool
+    is_chat_model: bool  # whether there is a template, other than the one that lets anything be tried on `builtin`
+    takes_parts: bool  # whether the template loops over a message's content
     pad_id: int
-    max_length: int | None
-    stop_ids: tuple[int, ...]
-    control_tokens: tuple[str, ...]
-    processor_digest: str | None = None
+    max_length: int | None  # the model's own limit, if it states one
+    stop_ids: tuple[int, ...]  # of the model's generation config
+    control_tokens: tuple[str, ...]  # the added tokens that show a text to have been through the template
+    processor_digest: str | None = None  # of how images become tokens
 
 
 @dataclass(frozen=True)

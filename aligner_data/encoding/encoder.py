@@ -34,24 +34,14 @@ VERSION = 11
 
 @dataclass(slots=True)
 class Encoded:
-    """One sample's sequences: one for most tasks, and chosen then rejected for a pair.
+    """One sample's sequences: one for most tasks, and chosen then rejected for a pair."""
 
-    Attributes:
-        sides: The ids and the mask of each sequence. `mask[i]` says that token i is a target, unshifted. It can be
-            set on token 0, which nothing predicts.
-        cut: Whether `overlong=truncate` shortened it.
-        notes: What the report counts. A row counts once for a note, however many of its parts have it.
-        added_tokens: How many of its tokens are there only because the example was split into parts.
-        prompt: Under a task that generates, what a server needs to render the same chat.
-        documents: What else the cache is to keep with the sample, as JSON values by name.
-    """
-
-    sides: tuple[MaskedIds, ...]
-    cut: bool = False
-    notes: tuple[str, ...] = ()
-    added_tokens: int = 0
-    prompt: dict[str, Any] | None = None
-    documents: dict[str, Any] | None = None
+    sides: tuple[MaskedIds, ...]  # A mask is unshifted, and can be set on token 0, which nothing predicts.
+    cut: bool = False  # by `overlong=truncate`
+    notes: tuple[str, ...] = ()  # what the report counts, once for each row
+    added_tokens: int = 0  # those that are there only because the example was split into parts
+    prompt: dict[str, Any] | None = None  # under a task that generates, what a server needs to render the same chat
+    documents: dict[str, Any] | None = None  # what else the cache keeps with the sample, as JSON values by name
 
     @property
     def prompt_length(self) -> int:
@@ -62,18 +52,8 @@ class Encoded:
 class Encoder:
     """Encodes on the calling thread, and is safe to use on both sides of a fork.
 
-    The arguments that are not listed here are the config's keys of the same names.
-
-    Args:
-        rules: What the task asks for.
-        tokenizer: A transformers tokenizer. Beside `vocabulary`, only its template and its special tokens are read.
-        fast: Whether frames and the fast backends may be used. Without them, the encoder is their oracle.
-        vocabulary: The tokenizer's definition, if it has been read already.
-        model: What the model's other files say.
-        reserved_tokens: Added tokens that stay text inside a message, whatever the template writes.
-
-    Raises:
-        ConfigError: The tokenizer, the template or the limits cannot be used.
+    Most arguments are the config's keys of the same names. Without `fast` it takes no shortcut, and is their oracle.
+    Given its `vocabulary`, only the tokenizer's template and special tokens are read.
     """
 
     _keeps_chats_as_tokenized = True
@@ -128,9 +108,7 @@ class Encoder:
     def encode_parts(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
         """For each example its parts, among which a dropped one keeps its place, or else why it has none.
 
-        Raises:
-            ConfigError: The tokenizer or the template cannot serve such rows at all.
-            FastMismatch: A shortcut disagrees with the slow path, so the whole source has to be redone.
+        Raises `ConfigError` if no such row can be served, and `FastMismatch` if a shortcut fails a check.
         """
         drafts = [self._draft(example) for example in examples]
         passages = [passage for draft in drafts if type(draft) is list for passage in draft]

@@ -57,6 +57,17 @@ def test_a_conversation_takes_a_few_renders_whatever_its_length_and_shape(name, 
     )
 
 
+@pytest.mark.parametrize("opening", [[], [system("Be brief.")]])
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3"])
+def test_a_conversation_that_a_reply_opens_takes_a_few_renders_too(name, opening):
+    side = Chat([*opening, assistant("Hello."), *chat(*map(str, range(100))).messages])
+    encoder = encoder_for(name, fast=True)
+    with mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
+        fast = encoder.encode_parts([Example((side,))])
+    assert sum(len(call.args[1]) for call in render.call_args_list) < 12 * len(side.messages)
+    assert comparable(fast) == comparable(encoder_for(name).encode_parts([Example((side,))]))
+
+
 @pytest.mark.parametrize(
     "text",
     [

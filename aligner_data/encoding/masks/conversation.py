@@ -25,27 +25,17 @@ class MaskSettings:
 
 @dataclass(slots=True)
 class Conversation:
-    """A chat after the rules for its messages. All that is left to decide depends on how the template writes it.
-
-    Attributes:
-        variables: The row's own arguments for the template.
-        trained: The indices of the replies that carry loss, in order.
-        weightless: The messages that carry no loss even under `train_on=all`.
-        ranges: By message, its content as it was written, and the ranges in that which carry no loss.
-        ends_open: Whether the last message is the beginning of a reply, from which the model is to go on.
-        notes: What the report counts, whatever the template does.
-        has_quotes: Whether it holds a control token, which must be spelled as text.
-    """
+    """A chat after the rules for its messages. All that is left to decide depends on how the template writes it."""
 
     messages: list[Message]
     tools: Tools = None
-    variables: dict[str, Any] | None = None
-    trained: tuple[int, ...] = ()
-    weightless: frozenset[int] = frozenset()
-    ranges: dict[int, tuple[str, list[Span]]] | None = None
-    ends_open: bool = False
-    notes: tuple[str, ...] = ()
-    has_quotes: bool = False
+    variables: dict[str, Any] | None = None  # the row's own arguments for the template
+    trained: tuple[int, ...] = ()  # the indices of the replies that carry loss, in order
+    weightless: frozenset[int] = frozenset()  # the messages that carry no loss even under `train_on=all`
+    ranges: dict[int, tuple[str, list[Span]]] | None = None  # by message, its content and what has no loss in that
+    ends_open: bool = False  # whether the last message is the beginning of a reply, from which the model goes on
+    notes: tuple[str, ...] = ()  # what the report counts, whatever the template does
+    has_quotes: bool = False  # whether it holds a control token, which must be spelled as text
 
 
 Render = Callable[[Conversation], list[Passage]]

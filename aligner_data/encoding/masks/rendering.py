@@ -23,7 +23,6 @@ from aligner_data.errors import BadRow, ConfigError, Dropped
 
 # Each reply's prompt may have to be rendered whole, so the work grows with the square of a conversation's length.
 MAX_PROMPT_MESSAGES = 250_000
-UNPROMPTED_REPLY = "a reply that opens the conversation has no prompt, and carries no loss"
 
 Sample = tuple[str, list[MatchedReply]]
 
@@ -156,10 +155,7 @@ class ChatRenderer:
         return Passage(text, spans, notes=_joined(notes))
 
     def _as_at_inference(self, conversation: Conversation) -> list[Passage]:
-        trained, on_all = conversation.trained, set()
-        if trained[:1] == (0,) and self._settings.acts and not self._can_open(conversation):
-            trained, on_all = trained[1:], {UNPROMPTED_REPLY}
-        if not trained:
+        if not (trained := conversation.trained):
             raise Dropped("nothing_to_learn")
         if sum(trained) > MAX_PROMPT_MESSAGES:
             raise BadRow(
@@ -167,7 +163,7 @@ class ChatRenderer:
                 f"{sum(trained):,} messages in all, over the limit of {MAX_PROMPT_MESSAGES:,}. Divide the "
                 "conversation into shorter ones, or set data.train_on=last_assistant or data.match_inference=false."
             )
-        samples, rules = self._samples(conversation, trained), self._settings.rules
+        samples, rules = self._samples(conversation), self._settings.rules
         if len(samples) > 1 and not rules.can_split:
             raise BadRow(
                 f"The chat template rewrites message {samples[0][1][-1].index + 1} when more messages follow, so the "
@@ -179,18 +175,12 @@ class ChatRenderer:
             spans = [span for reply in replies for span in reply.spans]
             for reply in replies:
                 spans = _less_ranges(spans, conversation, reply.index, text, reply.spans, reply.content_end)
-            passages.append(Passage(text, spans, notes=_joined([on_all, *(reply.notes for reply in replies)])))
+            passages.append(Passage(text, spans, notes=_joined(reply.notes for reply in replies)))
         return passages
 
-    def _can_open(self, conversation: Conversation) -> bool:
-        """Whether the template can prompt for a reply that no message precedes."""
-        with suppress(BadRow):
-            return bool(self.reader.template.render([], conversation.tools, generation_prompt=True))
-        return False
-
-    def _samples(self, conversation: Conversation, trained: tuple[int, ...]) -> list[Sample]:
+    def _samples(self, conversation: Conversation) -> list[Sample]:
         """The fewest texts that hold the trained replies, each with those that carry loss in it, all in order."""
-        messages, tools = conversation.messages, conversation.tools
+        messages, tools, trained = conversation.messages, conversation.tools, conversation.trained
         samples: list[Sample] = []
         for index in reversed(trained):
             reply = self.matcher_for(messages[index]).reply(messages[: index + 1], tools)

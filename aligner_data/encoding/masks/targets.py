@@ -19,6 +19,7 @@ from aligner_data.errors import FOR_SAVED_RUNS, BadRow, ConfigError, Dropped
 from aligner_data.reading.records.example import Chat, Plain
 
 BLANK_REPLY = "a blank reply carries no loss"
+UNPROMPTED_REPLY = "a reply that opens the conversation has no prompt, and carries no loss"
 _MIXED_PAIR = (
     "One side of the pair has reasoning and the other has none, and the chat template cannot write both after one "
     "prompt. Set data.chat_template to one that can, such as chatml."
@@ -88,7 +89,7 @@ class Targets:
         for index, message in enumerate(messages):
             if (role := message["role"]) == "assistant":
                 replies.append(index)
-            elif role == "developer" and not self._renderers.of(bool(tools), variables).habits.names_developer:
+            elif role == "developer" and not self._habits(side).names_developer:
                 side.messages = [*side.messages[:index], message | {"role": "system"}, *messages[index + 1 :]]
         if self._has_markup((messages, tools, variables)):
             self._read_markup(side)
@@ -112,8 +113,7 @@ class Targets:
     def _read_markup(self, side: Conversation) -> None:
         """Rewrite what the messages spell with tags and tokens, and note the control tokens that are left."""
         if self._settings.acts:
-            habits = self._renderers.of(bool(side.tools), side.variables).habits
-            closed = len(side.messages) - side.ends_open
+            habits, closed = self._habits(side), len(side.messages) - side.ends_open
             side.messages = [self._rewritten(each, habits) for each in side.messages[:closed]] + side.messages[closed:]
         row = [side.messages, side.tools, side.variables]
         if self._settings.acts and (forged := self.tokens.bare.found_in(row)):
@@ -147,7 +147,7 @@ class Targets:
         return content
 
     def _train(self, side: Conversation, replies: list[int], untrained: frozenset[int]) -> None:
-        """Put loss on these replies, less those that are untrained or blank."""
+        """Put loss on these replies, less those that are untrained, blank or without a prompt."""
         if untrained:
             replies = [index for index in replies if index not in untrained]
         messages = side.messages
@@ -157,7 +157,13 @@ class Targets:
             if self._settings.acts:
                 side.weightless, side.notes = side.weightless.union(blanks), (*side.notes, BLANK_REPLY)
                 replies = [index for index in replies if index not in side.weightless]
+        is_first = replies and not replies[0] and self._settings.acts and self._settings.match_inference
+        if is_first and not self._habits(side).can_open(side.tools):
+            replies, side.notes = replies[1:], (*side.notes, UNPROMPTED_REPLY)
         side.trained = tuple(replies)
+
+    def _habits(self, side: Conversation) -> Habits:
+        return self._renderers.of(bool(side.tools), side.variables).habits
 
     def _share_switch(self, sides: list[Conversation]) -> bool:
         """The sides of a pair answer one prompt, so thinking is on for both if it is for one. True if they differed."""

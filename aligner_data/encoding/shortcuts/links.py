@@ -15,7 +15,7 @@ the slow path.
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from random import Random
 
 from aligner_data.encoding.masks.chats import ChatReader
@@ -180,14 +180,12 @@ class Links:
 
 
 def _contexts(messages: list[Message], first: int, last: int) -> dict[int, list[Message]]:
-    """For each reply from `first` to `last`, the messages before the first question, and the latest question."""
-    contexts: dict[int, list[Message]] = {}
-    context: list[Message] = []
+    """For each reply from `first` to `last`, the opening system messages and the latest question."""
+    opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    contexts, context = {}, opening
     for index, message in enumerate(messages[: last + 1]):
         if message["role"] == "user":
-            context = [*(context[:-1] if context else messages[:index]), message]
-        elif message["role"] == "assistant" and not context:
-            raise _Unconfirmed
+            context = [*opening, message]
         elif message["role"] == "assistant" and index >= first:
             contexts[index] = context
     return contexts

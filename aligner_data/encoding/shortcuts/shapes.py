@@ -34,22 +34,14 @@ _FIXED_SHAPES = {id(each): ("constant", marshal.dumps(each, 2)) for each in (PRO
 
 
 class Cutter:
-    """Cuts one conversation. Each value's part of the shape starts with a word that says how it was cut.
-
-    Args:
-        opened: The kinds of object, "tools" and "arguments", that the template looks into. Others are one slot each.
-
-    Attributes:
-        slots: The text of each slot. It is never empty, and has no white space at its ends.
-        objects: The object that a slot spells as JSON, by the slot's number.
-    """
+    """Cuts one conversation. Each value's part of the shape starts with a word that says how it was cut."""
 
     __slots__ = ("_identifiers", "_opened", "objects", "slots")
 
     def __init__(self, opened: set[str]) -> None:
-        self._opened = opened
-        self.slots: list[str] = []
-        self.objects: dict[int, Any] = {}
+        self._opened = opened  # "tools" and "arguments", if the template looks into them. Otherwise each is one slot.
+        self.slots: list[str] = []  # None is empty, or has white space at its ends.
+        self.objects: dict[int, Any] = {}  # by slot, the object that it spells as JSON
         self._identifiers: dict[str, tuple[str, int]] = {}
 
     def shape(self, chat: Conversation) -> Shape:

@@ -107,12 +107,7 @@ def _plain(value: Any) -> Any:
 
 
 class ChatTemplate:
-    """One compiled template with its variables.
-
-    Attributes:
-        names: The names of the variables that it reads.
-        strings: The strings in its source, and in those variables.
-    """
+    """One compiled template. `names` are the variables that it reads, and `strings` the texts in it and in those."""
 
     sandbox_class: type[Sandbox] = Sandbox
 

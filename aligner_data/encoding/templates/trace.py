@@ -78,28 +78,17 @@ for _name in ("get", "keys", "values", "items", "copy", *(f"__{name}__" for name
 
 
 class Trace:
-    """What was asked of one probe's slots.
-
-    Attributes:
-        slot_texts: For each slot, the text that stands for it in the probe.
-        identifiers: The slots that hold names and ids, which no escaping changes.
-        literals: The text between slots, numbered -1, -2 and so on, so that it can follow the slots in one list.
-        derived: How to fill the slots that the template added, by printing an object with options of its own.
-        guards: Each gives true if a real conversation answers one question as the probe did.
-        absent: Text that no slot may hold, which answers many questions with one search.
-        opened: The kinds of `Opaque` that the template looked into.
-        is_sound: False once something was done with a slot that no guard covers.
-    """
+    """What was asked of one probe's slots."""
 
     def __init__(self) -> None:
-        self.slot_texts: list[str] = []
-        self.identifiers: set[int] = set()
-        self.literals: dict[str, int] = {}
-        self.derived: list[Filler] = []
-        self.guards: dict[str, Filler] = {}
-        self.absent: set[str] = set()
-        self.opened: set[str] = set()
-        self.is_sound = True
+        self.slot_texts: list[str] = []  # for each slot, the text that stands for it in the probe
+        self.identifiers: set[int] = set()  # the slots that hold names and ids, which no escaping changes
+        self.literals: dict[str, int] = {}  # the text between slots, numbered from -1 down, to follow them in one list
+        self.derived: list[Filler] = []  # for the slots that the template added, by printing an object in its own way
+        self.guards: dict[str, Filler] = {}  # Each is true if a real conversation answers a question as the probe did.
+        self.absent: set[str] = set()  # text that no slot may hold, which answers many questions with one search
+        self.opened: set[str] = set()  # the kinds of `Opaque` that the template looked into
+        self.is_sound = True  # until something is done with a slot that no guard covers
         self.is_in_template = False
 
     @contextmanager

@@ -13,17 +13,11 @@ _NO_LIMIT = 10**9  # A tokenizer with no limit states 1e30, and some state the l
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """What a tokenizer does not load.
+    """What a tokenizer does not load."""
 
-    Attributes:
-        max_length: The smaller of `model_max_length` and `max_position_embeddings`, of those that are stated.
-        stop_ids: The `eos_token_id` of the generation config.
-        processor_template: The template in `chat_template.json`, with which a multimodal model is served.
-    """
-
-    max_length: int | None = None
-    stop_ids: Sequence[int] = ()
-    processor_template: str | None = None
+    max_length: int | None = None  # the smaller of `model_max_length` and `max_position_embeddings`, if stated
+    stop_ids: Sequence[int] = ()  # the `eos_token_id` of the generation config
+    processor_template: str | None = None  # that of `chat_template.json`, with which a multimodal model is served
 
 
 def read_model_facts(tokenizer: Any, name: str | None, tokenizer_kwargs: Mapping[str, Any]) -> ModelFacts:
