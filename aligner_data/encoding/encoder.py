@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from aligner_data.encoding.masks.rendering import Renderers
 from aligner_data.encoding.masks.targets import Targets
 from aligner_data.encoding.passage import MaskedIds, Passage
 from aligner_data.encoding.rules import EncodingRules
+from aligner_data.encoding.shortcuts.bare import BareChats
 from aligner_data.encoding.shortcuts.frames import Frames
 from aligner_data.encoding.shortcuts.links import Links
 from aligner_data.encoding.shortcuts.tracing import TracedTemplate
@@ -79,7 +80,7 @@ class Encoder:
         reserved_tokens: Collection[str] = (),
     ) -> None:
         model, train_on = model or ModelFacts(), rules.train_on.get(train_on, train_on)
-        self._rules, self._wants_fast = rules, fast
+        self._rules = rules
         self.match_inference = match_inference and train_on != "all"
         self._settings = MaskSettings(
             rules=rules,
@@ -104,6 +105,12 @@ class Encoder:
         self._targets = Targets(self._renderers, self._vocabulary, self._settings)
         self._backends = Backends(self._vocabulary, self._targets.tokens.control, fast=fast)
         self.stop_token = self._targets.tokens.stop
+        traced = Renderers(self._templates, self._vocabulary, self._settings, TracedTemplate)
+        frames = Frames(self._renderers.passages, traced.passages)
+        self._bare = BareChats(self._targets, frames) if fast else None
+        self._render: Render = frames.passages if fast else self._renderers.passages
+        if fast and self.match_inference and rules.can_split:
+            self._render = partial(frames.passages, otherwise=Links(self._renderers, frames).passages)
 
     def encode_parts(self, examples: Sequence[Example]) -> list[list[Encoded | Dropped] | Dropped | BadRow]:
         """For each example its parts, among which a dropped one keeps its place, or else why it has none.
@@ -166,20 +173,11 @@ class Encoder:
         sides: Any = example.sides  # They are all of one kind.
         try:
             if type(sides[0]) is Chat:
-                return self._targets.of_chats(sides, self._render)
+                filled = self._bare.passages(sides[0]) if self._bare and len(sides) == 1 else None
+                return filled or self._targets.of_chats(sides, self._render)
             return [self._targets.of_plain(side) for side in sides if type(side) is Plain]
         except (Dropped, BadRow) as verdict:
             return verdict.with_traceback(None)
-
-    @cached_property
-    def _render(self) -> Render:
-        if not self._wants_fast:
-            return self._renderers.passages
-        traced = Renderers(self._templates, self._vocabulary, self._settings, TracedTemplate)
-        frames = Frames(self._renderers.passages, traced.passages)
-        if not (self.match_inference and self._rules.can_split):
-            return frames.passages
-        return partial(frames.passages, otherwise=Links(self._renderers, frames).passages)
 
     def _parts(
         self, example: Example, passages: list[Passage], tokenized: list[MaskedIds | BadRow]

@@ -20,7 +20,7 @@ from aligner_data.encoding.templates.template import ChatTemplate, TemplateChoic
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import BadRow, Dropped
 from aligner_data.reading.records.example import Chat, Example
-from tests.encoding.helpers import assistant, chat, shared_tokenizer, system, user
+from tests.encoding.helpers import assistant, chat, comparable, shared_tokenizer, system, user
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted({path.read_text(encoding="utf-8"): path.stem for path in FOLDER.glob("*.jinja")}.values())
@@ -282,3 +282,14 @@ def test_a_frame_that_fails_its_first_check_is_never_used(monkeypatch):
     results = Encoder(rules=SFT, tokenizer=tokenizer).encode_parts([Example((chat("ask", "say"),))] * 20)
     expected = "<|im_start|>user\nask<|im_end|>\n<|im_start|>assistant\nsay<|im_end|>\n"
     assert {tokenizer.decode(parts[0].sides[0][0]) for parts in results} == {expected}
+
+
+@pytest.mark.parametrize("text", [None, (FOLDER / "qwen3.jinja").read_text(encoding="utf-8")], ids=["chatml", "qwen3"])
+def test_a_chat_goes_straight_to_its_frame_only_if_no_rule_finds_anything_in_it(text):
+    replies = ["Yes.", "Yes.<|im_end|>", " ", "a <|im_start|>", "<think>Hm.</think>Yes.", "<think>Hm.", "Yes.\n"]
+    sides = [chat("a", "b", "c", "d")] * 8 + [chat("a", reply, "c", "d") for reply in replies]
+    sides += [chat(*"abcd", **{key: frozenset({1})}) for key in ("untrained", "weightless")]
+    sides += [chat(*"abcd", asks_loss_on_prompt=True), chat(*"abcd", untrained_ranges={1: [(0, 1)]})]
+    settings = {"rules": SFT, "tokenizer": shared_tokenizer("builtin"), "chat_template": text}
+    fast, slow = (Encoder(fast=fast, **settings).encode_parts([Example((s,)) for s in sides]) for fast in (True, False))
+    assert comparable(fast) == comparable(slow)

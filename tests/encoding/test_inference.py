@@ -181,6 +181,10 @@ def test_what_the_template_leaves_out_of_a_reply_must_be_ignored_by_name(side, n
 def test_a_reply_that_nothing_can_prompt_for_carries_no_loss():
     side = chat(assistant("Hi"), user("a"), assistant("B"))
     assert targets_of(encode(side, **public("qwen2_5"))) == ["B<|im_end|>"]
+    assert targets_of(encode(side, **public("llama3"))) == ["B<|eot_id|>"]
+    after_system = chat(system("s"), *side.messages)
+    assert targets_of(encode(after_system, **public("qwen3_8"))) == ["B<|im_end|>"]
+    assert targets_of(encode(after_system, **public("qwen2_5"))) == ["Hi<|im_end|>", "B<|im_end|>"]
     assert targets_of(encode(side)) == ["Hi<|im_end|>", "B<|im_end|>"]
 
 

@@ -80,6 +80,7 @@ class ChatRenderer:
             for switch, each in templates.items()
         }
         self.reader = self._matchers[None].reader
+        self.can_open = cache(self._can_open)
 
     def switch_for(self, reply: Message) -> bool | None:
         """The value that `enable_thinking` gets for a reply, or None if it is not ours to choose."""
@@ -94,6 +95,16 @@ class ChatRenderer:
     def matcher_for(self, reply: Message) -> InferenceMatcher:
         """The matcher whose template has the switch set for this reply."""
         return self._matchers[self.switch_for(reply)]
+
+    def _can_open(self, system_messages: int, has_reasoning: bool) -> bool:
+        """Whether the template can prompt for a reply that follows only so many system messages."""
+        reply = {"role": "assistant", "content": "Hi."} | ({"reasoning_content": "Hm."} if has_reasoning else {})
+        matcher = self.matcher_for(reply)
+        with suppress(BadRow):
+            matched = matcher.reply([{"role": "system", "content": "Be brief."}] * system_messages + [reply], None)
+            prompt = matched.text[: matched.spans[0][0] if matched.spans else 0]
+            return bool(prompt) and matcher.reader.style.header in prompt
+        return False
 
     def passages(self, conversation: Conversation) -> list[Passage]:
         """The text of each sample that the conversation gives."""

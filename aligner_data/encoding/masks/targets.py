@@ -9,10 +9,18 @@ import orjson
 
 from aligner_data.encoding.masks.conversation import Conversation, MaskSettings, Render
 from aligner_data.encoding.masks.inference import NoMatchError
-from aligner_data.encoding.masks.rendering import Renderers
+from aligner_data.encoding.masks.rendering import ChatRenderer, Renderers
 from aligner_data.encoding.masks.tokens import TurnTokens
 from aligner_data.encoding.passage import Passage
-from aligner_data.encoding.templates.habits import RESULT_END, RESULT_START, SWITCH, THINK_END, Habits, split_inline
+from aligner_data.encoding.templates.habits import (
+    RESULT_END,
+    RESULT_START,
+    SWITCH,
+    THINK_END,
+    THINK_START,
+    Habits,
+    split_inline,
+)
 from aligner_data.encoding.templates.template import OWN_VARIABLES, Message
 from aligner_data.encoding.tokenizers.vocabulary import Vocabulary
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, ConfigError, Dropped
@@ -32,7 +40,8 @@ class Targets:
     def __init__(self, renderers: Renderers, vocabulary: Vocabulary, settings: MaskSettings) -> None:
         self._renderers, self._vocabulary, self._settings = renderers, vocabulary, settings
         self.tokens = tokens = TurnTokens(renderers, vocabulary, settings)
-        needles = [THINK_END, RESULT_START, *tokens.stops, *tokens.bare.disguises, *tokens.control.disguises]
+        needles = [THINK_START, THINK_END, RESULT_START, *tokens.stops]
+        needles += [*tokens.bare.disguises, *tokens.control.disguises]
         spellings = sorted({orjson.dumps(needle)[1:-1] for needle in needles})
         self._search = re.compile(b"|".join(map(re.escape, spellings))).search
         self._initials = bytes({spelling[0] for spelling in spellings})
@@ -89,9 +98,9 @@ class Targets:
         for index, message in enumerate(messages):
             if (role := message["role"]) == "assistant":
                 replies.append(index)
-            elif role == "developer" and not self._habits(side).names_developer:
+            elif role == "developer" and not self._renderer(side).habits.names_developer:
                 side.messages = [*side.messages[:index], message | {"role": "system"}, *messages[index + 1 :]]
-        if self._has_markup((messages, tools, variables)):
+        if self.has_markup((messages, tools, variables)):
             self._read_markup(side)
         if variables:
             side.notes += tuple(f"a row's chat_template_kwargs cannot set {n}" for n in OWN_VARIABLES if n in variables)
@@ -102,7 +111,7 @@ class Targets:
         side.notes += self.tokens.notes
         return side
 
-    def _has_markup(self, row: Any) -> bool:
+    def has_markup(self, row: Any) -> bool:
         """False for nearly every row. Searching its JSON is many times quicker than walking through it."""
         try:
             text = orjson.dumps(row)
@@ -113,7 +122,7 @@ class Targets:
     def _read_markup(self, side: Conversation) -> None:
         """Rewrite what the messages spell with tags and tokens, and note the control tokens that are left."""
         if self._settings.acts:
-            habits, closed = self._habits(side), len(side.messages) - side.ends_open
+            habits, closed = self._renderer(side).habits, len(side.messages) - side.ends_open
             side.messages = [self._rewritten(each, habits) for each in side.messages[:closed]] + side.messages[closed:]
         row = [side.messages, side.tools, side.variables]
         if self._settings.acts and (forged := self.tokens.bare.found_in(row)):
@@ -157,17 +166,23 @@ class Targets:
             if self._settings.acts:
                 side.weightless, side.notes = side.weightless.union(blanks), (*side.notes, BLANK_REPLY)
                 replies = [index for index in replies if index not in side.weightless]
-        is_first = replies and not replies[0] and self._settings.acts and self._settings.match_inference
-        if is_first and not self._habits(side).can_open(side.tools):
+        if replies and self._settings.match_inference and self._settings.acts and self._is_unprompted(side, replies[0]):
             replies, side.notes = replies[1:], (*side.notes, UNPROMPTED_REPLY)
         side.trained = tuple(replies)
 
-    def _habits(self, side: Conversation) -> Habits:
-        return self._renderers.of(bool(side.tools), side.variables).habits
+    def _is_unprompted(self, side: Conversation, index: int) -> bool:
+        """Whether a reply greets the user, under a template that cannot prompt for that."""
+        messages = side.messages
+        if index > 1 or 0 < index == len(messages) - 1 or messages[0]["role"] == "user":
+            return False
+        return not self._renderer(side).can_open(index, "reasoning_content" in messages[index])
+
+    def _renderer(self, side: Conversation) -> ChatRenderer:
+        return self._renderers.of(bool(side.tools), side.variables)
 
     def _share_switch(self, sides: list[Conversation]) -> bool:
         """The sides of a pair answer one prompt, so thinking is on for both if it is for one. True if they differed."""
-        renderer = self._renderers.of(bool(sides[0].tools), sides[0].variables)
+        renderer = self._renderer(sides[0])
         if len({renderer.switch_for(side.messages[index]) for side in sides for index in side.trained}) < 2:
             return False
         for side in sides:

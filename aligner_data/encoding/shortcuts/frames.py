@@ -44,16 +44,25 @@ class Frames:
 
         Raises `FastMismatch` if a frame that was in use fails a check against the slow path.
         """
-        return self._from_frame(conversation) or (otherwise or self._render)(conversation)
+        # Learning renders a shape for each reply, as the slow path does. Beside a quicker way, it repays later.
+        needed = _SIGHTINGS_TO_LEARN * (max(1, len(conversation.trained) - 1) if otherwise else 1)
+        return self._from_frame(conversation, needed) or (otherwise or self._render)(conversation)
 
-    def _from_frame(self, conversation: Conversation) -> list[Passage] | None:
+    def filled(self, shape: Shape, slots: list[str]) -> list[Passage] | None:
+        """The passages from a frame that is in use, unless there is none or a check is due."""
+        frame = self._frames.get(shape)
+        if frame is None or not frame.is_checked or not (self._filled + 1) % _CHECKED_EVERY:
+            return None
+        self._filled += 1
+        return frame.fill(slots, {})
+
+    def _from_frame(self, conversation: Conversation, sightings_needed: int) -> list[Passage] | None:
         # A reply that comes first is found by searching the text, contents and all, for the header of a reply.
         messages = conversation.messages
         if conversation.ranges or conversation.ends_open or not messages or messages[0]["role"] == "assistant":
             return None
-        replies = len(conversation.trained)
         # Cutting a long conversation takes time, and its roles are enough to tell that its shape is rare.
-        if replies > 2 and not self._recurs(tuple([message["role"] for message in messages]), replies):
+        if len(messages) > 8 and self._count(tuple([message["role"] for message in messages])) < sightings_needed:
             return None
         cutter = Cutter(self.opened)
         try:
@@ -61,10 +70,10 @@ class Frames:
         except (TypeError, ValueError, AttributeError):
             return None
         if (frame := self._frames.get(shape)) is None:
-            if shape in self._frames or not self._recurs(shape, replies) or len(cutter.slots) > MOST_SLOTS:
+            if shape in self._frames or self._count(shape) < sightings_needed or len(cutter.slots) > MOST_SLOTS:
                 return None
             self._frames[shape] = self._learn(shape)
-            return self._from_frame(conversation)
+            return self._from_frame(conversation, sightings_needed)
         passages = frame.fill(cutter.slots, cutter.objects)
         if passages is None:
             return None
@@ -80,13 +89,12 @@ class Frames:
         self._frames[shape] = None
         return None
 
-    def _recurs(self, shape: Shape, replies: int) -> bool:
-        """Count a shape. Learning renders it again for each reply, so a long one must come up more often."""
+    def _count(self, shape: Shape) -> int:
         if len(self._sightings) >= _MOST_COUNTED_SHAPES or len(self._frames) >= _MOST_FRAMES:
             self._frames.clear()
             self._sightings.clear()
         self._sightings[key := hash(shape)] += 1
-        return self._sightings[key] >= _SIGHTINGS_TO_LEARN * max(1, replies - 1)
+        return self._sightings[key]
 
     def _learn(self, shape: Shape) -> "_Frame | None":
         if MARKER_START in repr(shape):

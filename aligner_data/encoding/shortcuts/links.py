@@ -19,7 +19,7 @@ from itertools import pairwise, takewhile
 from random import Random
 
 from aligner_data.encoding.masks.chats import ChatReader
-from aligner_data.encoding.masks.conversation import Conversation
+from aligner_data.encoding.masks.conversation import Conversation, Render
 from aligner_data.encoding.masks.rendering import MAX_PROMPT_MESSAGES, Renderers
 from aligner_data.encoding.passage import Passage
 from aligner_data.encoding.shortcuts.frames import Frames
@@ -124,7 +124,7 @@ class Links:
 
     def _joined_run(self, conversation: Conversation, run: _Run) -> Passage:
         first, last, trained = run.replies[0], run.replies[-1], set(conversation.trained)
-        opening = self._alone(conversation, first)
+        opening = self._alone(conversation, first, self._frames.passages)
         if first == last:
             return opening
         offset = opening.spans[0][0]
@@ -142,17 +142,16 @@ class Links:
         if not _holds(opening, joined, 0):
             raise _Unconfirmed
         if not self._template_gives(conversation, last, joined):
-            alone = self._alone(conversation, last)
+            alone = self._alone(conversation, last, self._frames.passages)
             if not _holds(alone, joined, -1):
                 raise _Unconfirmed
             joined.text = alone.text
         self._check_now_and_then(conversation, [index for index in run.replies if index in trained], joined)
         return joined
 
-    def _alone(self, conversation: Conversation, index: int) -> Passage:
+    def _alone(self, conversation: Conversation, index: int, render: Render) -> Passage:
         """The sample in which only this reply carries loss."""
         messages = conversation.messages if index == conversation.trained[-1] else conversation.messages[: index + 1]
-        render = self._frames.passages if index == conversation.trained[0] else self._renderers.passages
         (passage,) = render(replace(conversation, messages=messages, trained=(index,), weightless=frozenset()))
         if len(passage.spans) != 1:
             raise _Unconfirmed
@@ -174,7 +173,7 @@ class Links:
         if len(trained) > 2 and (self._joined <= _CHECKED_FIRST or not self._joined % _CHECKED_EVERY):
             number = self._draw.randrange(1, len(trained) - 1)
             with suppress(_Unconfirmed, BadRow):
-                if _holds(self._alone(conversation, trained[number]), joined, number):
+                if _holds(self._alone(conversation, trained[number], self._renderers.passages), joined, number):
                     return
             raise FastMismatch(f"The steps of a conversation do not add up, in the text {joined.text[:200]!r}.")
 

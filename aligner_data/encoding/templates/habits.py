@@ -60,12 +60,6 @@ class Habits:
         """Whether the template, with thinking on, prints the reasoning of such a reply when it comes last."""
         return self._prints_reasoning_of_calls if "tool_calls" in reply else self._prints_reasoning
 
-    def can_open(self, tools: Tools) -> bool:
-        """Whether the template can prompt for a reply that no message precedes."""
-        with suppress(BadRow):
-            return bool(self._template.render([], tools, generation_prompt=True))
-        return False
-
     @cached_property
     def _prints_reasoning(self) -> bool:
         return "zqxwhy" in probe(self._thinking, _REPLY | _THOUGHT)
