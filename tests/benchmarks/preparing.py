@@ -124,8 +124,10 @@ def traces(bench):
         _about_as_many(our.output, hand.output)
         label = f"{rows:,} tool chats of {length} messages, against the loop by hand with transformers' renderer"
         bench.result(label, hand.cpu / our.cpu, at_least=0.5)
-        costs.append(our.cpu / our.output)
-    bench.result("The time for each token at 200 messages, over that at 23", costs[1] / costs[0], at_most=1)
+        costs.append(np.array([our.cpu, hand.cpu]) / our.output)
+    our_growth, hand_growth = (costs[1] / costs[0]).tolist()
+    bench.result("The time for each token at 200 messages, over that at 23", our_growth, at_most=1)
+    bench.result("The same for the loop by hand, as short chats spend more tokens on their tools", hand_growth)
 
 
 def inference(bench):

@@ -65,8 +65,8 @@ class _Turn:
         # The first and the last offset that are known to belong to the message.
         self.first, self.last = min([own[0], *(start for start, _ in found.content_span(index))]), own[-1]
         earlier = [anchor for anchor, at in found.offsets.items() if 0 <= anchor.message < index and at <= self.first]
-        # The last anchor of an earlier message, and its offset.
-        self.previous, self.start = (earlier[-1], found.offsets[earlier[-1]]) if earlier else (None, 0)
+        self.previous: Anchor | None = earlier[-1] if earlier else None  # the last anchor of an earlier message
+        self.start = found.offsets[earlier[-1]] if earlier else 0
         self.content: str = found.chat.messages[index]["content"]
         self.content_end = found.offsets.get(Anchor(CONTENT, index))
         self.has_reasoning = Anchor(REASONING, index) in found.offsets

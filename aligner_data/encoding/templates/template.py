@@ -109,7 +109,7 @@ def _plain(value: Any) -> Any:
 class ChatTemplate:
     """One compiled template. `names` are the variables that it reads, and `strings` the texts in it and in those."""
 
-    sandbox_class: type[Sandbox] = Sandbox
+    sandbox_class: Any = Sandbox
 
     def __init__(self, text: str, variables: dict[str, Any]) -> None:
         self._template, self.names, written = _compile(self.sandbox_class, text)
@@ -185,7 +185,8 @@ def _compile(sandbox_class: type[Sandbox], text: str) -> tuple[jinja2.Template, 
         constants = [node.value for node in tree.find_all(nodes.Const)]
         constants += [node.data for node in tree.find_all(nodes.TemplateData)]
         budget.add_budget(tree)
-        return sandbox.from_string(tree.set_environment(sandbox)), names, constants
+        tree.set_environment(sandbox)
+        return sandbox.from_string(tree), names, constants
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(
             f"The chat template cannot be parsed at its line {error.lineno}: {str(error.message).rstrip('.')}. "
