@@ -35,6 +35,7 @@ class GrpoAdapter(TrlAdapter):
         *TrlAdapter.required_methods,
         *("_calculate_rewards", "_generate", "_generate_and_score_completions", "_tokenize_prompts", "_tool_call_loop"),
     )
+    max_completion_length: int | None
     _columns: frozenset[str] = frozenset()
     _generating: PromptRows | None = None
 

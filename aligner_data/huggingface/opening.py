@@ -44,6 +44,10 @@ class Opening(Trainer):
     same in every version, and the data module takes its tokens and decides which samples make each step.
     """
 
+    data_collator: Any = None
+    processing_class: Any
+    train_dataset: Any
+    _library_collator: Any = None  # the data_collator, if the trainer has picked it
     task: ClassVar[str]
     arguments_class: ClassVar[str]
     overlong: ClassVar[str] = "truncate"  # what the trainer does with a row over its max_length
@@ -63,13 +67,12 @@ class Opening(Trainer):
             keywords["args"] = self.args
         self.train_dataset, self.eval_dataset = keywords.get("train_dataset"), keywords.get("eval_dataset")
         self._given, self._is_port = _set_keys(data), self.train_dataset is not None
-        self._formatting = keywords.get("formatting_func")
+        self._formatting: Any = keywords.get("formatting_func")
         self._place = arguments.place_among_ranks(self.args, keywords.get("model"))
         self._trl_tokenizes = self._is_port and self._leaves_rows_to_the_trainer(keywords)
         arguments.refuse(self._refusals(keywords))
         self._size = len(self.train_dataset) if self._is_port else 0  # before the trainer drops any row
         self._datasets: list[Any] = []
-        self.data_collator = self._library_collator = None
         self._opened: Keys = {}
         if "tokenizer" in self._given and hasattr(keywords.get("processing_class"), "get_vocab"):
             tokenizer.check_equal(keywords["processing_class"], self._given)

@@ -87,7 +87,8 @@ class KtoAdapter(SupervisedAdapter):
         return _judged_reply if "completion_ids" in column_names(dataset) else None
 
     def _inputs_of(self, tensors: dict[str, Any], real: list[int], size: int, extras: list[dict[str, Any]]) -> Any:
-        places, inputs = real or [0], {}
+        places = real or [0]
+        inputs: dict[str, Any] = {}
         for prefix, first in (("KL_", size), ("", 0)):
             rows = _trls_rows(tensors, [first + place for place in places])
             inputs |= {prefix + name: value for name, value in rows.items() if name != "desirable"}

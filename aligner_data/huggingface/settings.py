@@ -106,7 +106,7 @@ class Settings:
         if not self.is_port:
             micro = args.per_device_train_batch_size / self._generations[0]
             passes = args.gradient_accumulation_steps * self.ranks
-            step = {"global_batch_size": _whole(given.get("micro_batch_size", micro) * passes)}
+            step: Keys = {"global_batch_size": _whole(given.get("micro_batch_size", micro) * passes)}
             if "global_batch_tokens" in given and not getattr(args, "packing", False):
                 step = {"global_batch_tokens": given.get("pack_to", 0) * passes or None}
             held = _whole(args.per_device_eval_batch_size / self._generations[1])

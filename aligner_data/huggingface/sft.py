@@ -180,7 +180,7 @@ class SftAdapter(SupervisedAdapter, TrainerAdapter):
         if self.args.packing and config.pack_to and not self.padding_free:
             attention = self.model.config.get_text_config()._attn_implementation
             for each in micro_batches if attention in ("sdpa", "eager") else ():
-                each.inputs = folded(each.inputs, max(len(each.samples), 1), config.max_length)
+                each.inputs = folded(each.inputs, max(len(each.samples), 1), config.max_length or config.pack_to)
         return micro_batches
 
 
