@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import aligner_data.compat.pickles
-import aligner_data.config.command  # noqa: F401 (this and the next register the schemas that conf/ builds on)
+import aligner_data.config.training  # noqa: F401 (this and the next register the schemas that conf/ builds on)
 from aligner_data.config import DataConfig
 from aligner_data.errors import AlignerDataError, ConfigError, DataError, ResumeError
 

@@ -11,9 +11,8 @@ from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.filters import filter_rows
 from aligner_data.dataset.holdout import hold_outs_of
 from aligner_data.dataset.identities import Identities
-from aligner_data.dataset.lengths import SampleLengths
 from aligner_data.dataset.opened import Indices
-from aligner_data.dataset.selection import Samples, Selection
+from aligner_data.dataset.selection import SampleLengths, Samples, Selection
 from aligner_data.errors import ConfigError, ResumeError
 from aligner_data.loaders.run import Run
 from aligner_data.order.state import DataState

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 import aligner_data
 from aligner_data import DataConfig
-from aligner_data.config.command import CommandConfig
 from aligner_data.config.sources import SourceSpec
+from aligner_data.config.training import CommandConfig
 from aligner_data.lightning import LightningData
 from tests.modules import module
 

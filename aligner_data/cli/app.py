@@ -30,9 +30,16 @@ from aligner_data.cli.overrides import (
 from aligner_data.cli.sweeps import hydra_sweep_folder
 from aligner_data.cli.terminal import printable
 from aligner_data.config import DataConfig
-from aligner_data.config.command import CommandConfig
 from aligner_data.config.paths import absolute
-from aligner_data.config.training import TINY_MODEL, DpoConfig, ModelConfig, PpoConfig, TrainerConfig, TrainingConfig
+from aligner_data.config.training import (
+    TINY_MODEL,
+    CommandConfig,
+    DpoConfig,
+    ModelConfig,
+    PpoConfig,
+    TrainerConfig,
+    TrainingConfig,
+)
 from aligner_data.errors import AlignerDataError, ConfigError, hide_secrets, setting, suggest
 from aligner_data.reading.files.urls import is_url
 from aligner_data.training.trainable import TASKS_WITHOUT_LOOP, no_loop_message

@@ -10,8 +10,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from aligner_data.compat.sweeps import version_1_digest
 from aligner_data.config import DataConfig
-from aligner_data.config.command import CommandConfig
 from aligner_data.config.stored import without_secrets
+from aligner_data.config.training import CommandConfig
 
 _NOT_IN_THE_LABEL = ("trainer.output_dir=", "data.rules_version=")
 

@@ -51,7 +51,7 @@ def state_of(stored: Mapping[str, Any], *, recompute: bool) -> DataState:
         raise ValueError("its first change must have 0 for its position, its draw and each source's drawn")
     for change in later:
         course = _course(change, mix := change.get("mix", mix), seed)
-        if recompute and not _follows(record.course, course, seed):
+        if recompute and not _follows(record, course, seed):
             raise ValueError(
                 f"the position, draw or drawn of its change at step {course.at.step} does not follow from the steps "
                 "before it"
@@ -74,9 +74,9 @@ def _check_what_opens_the_data(record: Record) -> None:
             raise ValueError(f"its {key} is {value!r}")
 
 
-def _follows(before: Course, course: Course, seed: int) -> bool:
-    at = before.schedule.after(before.at, course.at.step - before.at.step)
-    turn = Turn(before, at, Sizing(), seed=seed, shuffle=False, restart=True)
+def _follows(record: Record, course: Course, seed: int) -> bool:
+    at = record.course.schedule.after(record.course.at, course.at.step - record.course.at.step)
+    turn = Turn(DataState(seed=seed, _record=record)._at(at), Sizing(), restart=True)
     known = {name: source[:2] for name, source in turn.mix.sources.items()}
     restarted = {name: SourceState(*new[:2]) for name, new in course.mix.sources.items() if known.get(name) != new[:2]}
     return turn.course(course, restarted) == course

@@ -1,9 +1,13 @@
-"""The typed schema of the `model`, `trainer`, `dpo` and `ppo` nodes. docs/training.md explains each key."""
+"""The schema of the commands, which conf/common.yaml builds on. docs/training.md explains each key."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING
 
 from aligner_data.errors import ConfigError
 
@@ -72,6 +76,25 @@ class TrainingConfig:
                     f"trainer.skip_steps holds {span}, which is not a range [first,last] with 1 <= first <= last. "
                     "To skip steps 41 to 43 and step 50, write 'trainer.skip_steps=[[41,43],[50,50]]'."
                 )
+
+
+@dataclass(kw_only=True)
+class CommandConfig(TrainingConfig):
+    """What `train` needs, and what the other commands are asked."""
+
+    data: Any = MISSING
+    format: str = "text"
+    run: str | None = None
+    step: int | None = None
+    source: str | None = None
+    row: int | None = None
+    verify: bool = False
+    to: str | None = None
+    keep_days: float | None = None
+    keep_gb: float | None = None
+
+
+ConfigStore.instance().store(name="aligner_data_command", node=CommandConfig, provider="aligner_data")
 
 
 def last_step_of(trainer: TrainerConfig, steps_in: Callable[[int], int]) -> int:

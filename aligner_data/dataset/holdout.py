@@ -99,10 +99,10 @@ def _cutoff_by_group(hashes: np.ndarray, amount: int | float) -> list[int]:
     small = groups[~is_large]
     if isinstance(amount, float):
         cutoff = max(_share_of_hashes(amount), int(small[0]) + 1)
-        if not is_large.any():
-            cutoff = min(cutoff, int(groups[-1]))  # one group is left to train on
     else:
         cutoff = int(small.take(sizes[~is_large].cumsum().searchsorted(amount), mode="clip")) + 1
+    if amount < len(hashes) and not is_large.any():
+        cutoff = min(cutoff, int(groups[-1]))  # one group is left to train on
     return [cutoff, *groups[is_large & (groups < cutoff)].tolist()]
 
 

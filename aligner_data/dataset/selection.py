@@ -1,7 +1,7 @@
 """Some samples of some sources, counted one after another: what a training mix or a validation set draws from."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
 from itertools import repeat
 from typing import NamedTuple
@@ -10,7 +10,10 @@ import numpy as np
 
 from aligner_data.batching.batch import SampleId
 from aligner_data.batching.grouping import inverse, places_by_value
-from aligner_data.dataset.opened import Indices, OpenedSource
+from aligner_data.cache.remember import Arrays
+from aligner_data.dataset.opened import Indices, OpenedSource, Remember
+
+_KEPT_INDEXES = 64
 
 
 class Samples(NamedTuple):
@@ -73,3 +76,26 @@ class Selection:
         number_among_all, source, chosen = self._sources[number]
         own = indices if isinstance(chosen, range) else chosen[indices]
         return Samples(np.full(len(own), number_among_all, np.int32), own, *source.describe(own))
+
+
+class SampleLengths:
+    """`order.token_steps.Lengths` over the cache. An index takes one or two bytes a step there."""
+
+    def __init__(self, selection: Selection, remember: Remember) -> None:
+        self._selection, self._remember = selection, remember
+        self._ends: dict[Hashable, np.ndarray] = {}
+
+    def of(self, indices: np.ndarray) -> np.ndarray:
+        return self._selection.describe(indices).lengths
+
+    def step_ends(self, name: Hashable, key: Callable[[], object], sizes: Callable[[], list[int]]) -> np.ndarray:
+        def compute() -> Arrays:
+            found = sizes()
+            return Arrays({"sizes": np.array([0, *found], np.min_scalar_type(max(found)))}, {})
+
+        if name not in self._ends:
+            if len(self._ends) == _KEPT_INDEXES:
+                self._ends.popitem()
+            stored = self._remember(["steps", self._selection.key, key()], compute)
+            self._ends[name] = stored.arrays["sizes"].cumsum(dtype=np.int64)
+        return self._ends[name]

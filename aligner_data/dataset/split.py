@@ -15,9 +15,8 @@ from aligner_data.dataset.filters import filter_rows
 from aligner_data.dataset.holdout import HoldOut, hold_outs_of
 from aligner_data.dataset.identities import Identities
 from aligner_data.dataset.leaks import shared_with_training, validated_samples
-from aligner_data.dataset.lengths import SampleLengths
 from aligner_data.dataset.opened import Indices, first_sample
-from aligner_data.dataset.selection import Selection
+from aligner_data.dataset.selection import SampleLengths, Selection
 from aligner_data.dataset.settings import run_settings, source_settings
 from aligner_data.dataset.weights import drawn_sources, draws_of, sample_weights, sizing_of
 from aligner_data.errors import DataError, NothingHeldOutError

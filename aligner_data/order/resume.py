@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -44,7 +43,7 @@ def resume(saved: DataState, data: Data, on_change: str) -> DataState:
     if fixed := [each for each in found if each.key in _FIXED]:
         raise _refusal(fixed, "These never change within a run. Put them back, or start a new run.")
     before, now, restart = saved._record, data.start._record, on_change == "restart"
-    turn = _turn(saved, data.sizing, restart=restart)
+    turn = Turn(saved, data.sizing, restart=restart)
     sources, revised = _carry_sources(turn, before, data, restart=restart)
     counts = {name: f": {each.counts}" for name, each in revised.items() if each.counts}
     found = [
@@ -72,7 +71,7 @@ def resume(saved: DataState, data: Data, on_change: str) -> DataState:
 
 def exclude(state: DataState, data: Data, rows: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> DataState:
     """`state`, without some rows. For each source, `rows` has their samples and their identities."""
-    turn, course, changed = _turn(state, data.sizing), state._record.course, {}
+    turn, course, changed = Turn(state, data.sizing), state._record.course, {}
     for name, (samples, identities) in rows.items():
         old = turn.mix.sources.get(name) or data.start._record.course.mix.sources[name]
         new = old._replace(excluded_rows=_union(old.excluded_rows, identities))
@@ -86,15 +85,6 @@ def exclude(state: DataState, data: Data, rows: Mapping[str, tuple[np.ndarray, n
     course = turn.course(course, changed)
     entries = {**data.start._record.entries, **state._record.entries}
     return replace(state._at(course.at), _record=replace(state._record.turned_to(course), entries=entries))
-
-
-def _turn(state: DataState, sizing: Sizing, *, restart: bool = False) -> Turn:
-    record = state._record
-    if sizing.passes is not None:  # a source that is being removed is no longer in the config
-        saved = {name: Fraction(str(entry.get("passes", 1))) for name, entry in record.entries.items()}
-        sizing = sizing._replace(passes=saved | {name: passes for name, passes in sizing.passes.items() if passes})
-    order = {"seed": state.seed, "shuffle": record.settings["shuffle"], "epoch_starts": record.epoch_starts}
-    return Turn(record.course, state._progress, sizing, restart=restart, **order)
 
 
 def _carry_sources(

@@ -4,12 +4,15 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aligner_data.errors import ResumeError
 from aligner_data.order.permutation import ORDER_VERSION
 from aligner_data.order.record import Record
 from aligner_data.order.schedule import Progress
+
+if TYPE_CHECKING:
+    from aligner_data.batching.batch import Batch
 
 FORMAT_VERSION = 3
 _NUMBERS = ("format_version", "order_version", *Progress._fields, "validation_runs", "seed")
@@ -24,11 +27,6 @@ class StepSpan(NamedTuple):
     step: int  # steps before this one
     first_draw: int
     samples: int
-
-
-class _Batch(Protocol):
-    @property
-    def span(self) -> tuple[int, ...] | None: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +73,7 @@ class DataState:
             f"{rows} row{'s' * (rows > 1)} of source {name} excluded" for name, rows in excluded.items() if rows
         ]
 
-    def advance(self, batch: _Batch) -> "DataState":
+    def advance(self, batch: "Batch") -> "DataState":
         """Count one training step as done.
 
         Args:
@@ -134,16 +132,7 @@ class DataState:
         return Progress(self.step, self.consumed_samples, self.epoch, self._offset)
 
     def _at(self, at: Progress) -> "DataState":
-        # Spelled out, since this runs at every step and `replace` takes twice as long.
-        return DataState(
-            step=at.step,
-            consumed_samples=at.consumed_samples,
-            epoch=at.epoch,
-            seed=self.seed,
-            validation_runs=self.validation_runs,
-            _offset=at.offset,
-            _record=self._record,
-        )
+        return replace(self, step=at.step, consumed_samples=at.consumed_samples, epoch=at.epoch, _offset=at.offset)
 
     def _after_tokens(self, steps: int, samples: int, passed_over: int) -> "DataState":
         """The state after some steps of one epoch under a token budget, and the draws that `drop` then passes over."""

@@ -13,6 +13,7 @@ from aligner_data.order.blend import MOST_DRAWS, Blend
 from aligner_data.order.course import Course, Detour, Mix, Shares
 from aligner_data.order.schedule import Progress
 from aligner_data.order.source import SourceOrder, samples_of_each
+from aligner_data.order.state import DataState
 
 
 class _Leg(NamedTuple):
@@ -115,10 +116,13 @@ class Stream:
         return indices
 
 
-@functools.lru_cache(maxsize=4)
-def stream_of(course: Course, seed: int, shuffle: bool, epoch_starts: tuple[Progress, ...]) -> Stream:
-    """The stream of a course, with its phases. Draws are numbered as `Course.draw_at` numbers them."""
+def stream_of(state: DataState) -> Stream:
+    """The stream of the state's course, with its phases. Draws are numbered as `Course.draw_at` numbers them."""
+    return _stream_of(state._record.course, state.seed, state._record.settings["shuffle"], state._record.epoch_starts)
 
+
+@functools.lru_cache(maxsize=4)
+def _stream_of(course: Course, seed: int, shuffle: bool, epoch_starts: tuple[Progress, ...]) -> Stream:
     def first_draw(start: int) -> int:
         # Under a token budget, only the recorded `epoch_starts` tell how many draws `drop` has passed over.
         known = [course.at, *(at for at in epoch_starts if at.step > course.at.step and at.consumed_samples <= start)]

@@ -13,7 +13,7 @@ from aligner_data.order.schedule import Progress, StepSchedule
 from aligner_data.order.source import SourceState
 from aligner_data.order.state import DataState
 from aligner_data.order.steps import Step, training_steps
-from aligner_data.order.stream import Stream, stream_of
+from aligner_data.order.stream import stream_of
 
 
 class TrainingSource(NamedTuple):
@@ -92,7 +92,7 @@ class Timeline:
 
     def steps(self) -> Iterator[Step]:
         """The steps from the state to the end of its epoch."""
-        return training_steps(self._state, self._in_samples, self._stream())
+        return training_steps(self._state, self._in_samples, stream_of(self._state))
 
     def skip(self, steps: int) -> DataState:
         """The state `steps` steps later. Raises a `ConfigError` beyond the end of the order."""
@@ -132,7 +132,7 @@ class Timeline:
         def draws_before(steps: int) -> int:
             return course.draw_at(schedule.after(self._at, steps))
 
-        for draw in self._stream().draws_of(name, index, draws_before(0), draws_before(ahead[-1])):
+        for draw in stream_of(self._state).draws_of(name, index, draws_before(0), draws_before(ahead[-1])):
             at = schedule.after(self._at, bisect_right(ahead, draw, key=draws_before) - 1)
             if draw < course.draw_at(at) + schedule.real_samples(at):  # otherwise `drop` passed over it
                 found.append(at.step + 1)
@@ -166,6 +166,3 @@ class Timeline:
 
     def _start_of_epoch(self, epoch: int) -> int:
         return self._in_samples.start_of_epoch(self._course.at, epoch).step
-
-    def _stream(self) -> Stream:
-        return stream_of(self._course, self._state.seed, self.settings["shuffle"], self._state._record.epoch_starts)

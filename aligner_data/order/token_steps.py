@@ -16,6 +16,7 @@ from aligner_data.order.record import Record
 from aligner_data.order.schedule import Progress
 from aligner_data.order.state import DataState
 from aligner_data.order.steps import Step
+from aligner_data.order.stream import stream_of
 from aligner_data.order.timeline import Timeline
 
 
@@ -87,7 +88,7 @@ class TokenTimeline(Timeline):
             start, ends = epoch = self._epoch(state)
             first, stop = self._course.draw_at(start), min(last_step, epoch.last_step)
             draws = first + int(ends[state.step - start.step]), first + int(ends[stop - start.step])
-            own = [draw - first for draw in Timeline(state)._stream().draws_of(name, index, *draws)]
+            own = [draw - first for draw in stream_of(state).draws_of(name, index, *draws)]
             found += (start.step + ends.searchsorted(own, "right")).tolist()
             state = self._moved(state, epoch, stop)
         return found
@@ -125,7 +126,7 @@ class TokenTimeline(Timeline):
 
     def _cut(self, state: DataState) -> Iterator[tuple[np.ndarray, int]]:
         """Each step to the end of the epoch, with the draws that `drop` passes over after it."""
-        budget, stream, first = self._budget, Timeline(state)._stream(), self._course.draw_at(state._progress)
+        budget, stream, first = self._budget, stream_of(state), self._course.draw_at(state._progress)
         left, last_batch = self.schedule.samples_per_epoch - state._offset, self.schedule.last_batch
         steps = budget.cut(
             lambda start, count: stream.indices(first + start, count),

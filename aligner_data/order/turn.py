@@ -9,8 +9,8 @@ from typing import NamedTuple
 from aligner_data.errors import ConfigError, NoStepFitsError
 from aligner_data.order.course import Course, Detour, Mix, Phase, Plan, Shares, shares_at, shares_of
 from aligner_data.order.permutation import hash_at, stream_key
-from aligner_data.order.schedule import Progress
 from aligner_data.order.source import SourceOrder, SourceState
+from aligner_data.order.state import DataState
 from aligner_data.order.stream import Stream, stream_of
 
 
@@ -42,27 +42,21 @@ def draws_in_epoch(size: int, passes: Fraction) -> int:
 
 
 class Turn:
-    """The place `at`, where a run leaves the course `before`.
+    """The place of `state`, where a run leaves its course.
 
     With `restart`, a change of the blend starts the epoch's count again, also where an epoch is counted in passes.
     """
 
-    def __init__(
-        self,
-        before: Course,
-        at: Progress,
-        sizing: Sizing,
-        *,
-        seed: int,
-        shuffle: bool,
-        restart: bool = False,
-        epoch_starts: tuple[Progress, ...] = (),
-    ) -> None:
-        self._before, self._at, self._sizing = before, at, sizing
-        self._seed, self._shuffle, self._restart = seed, shuffle, restart
-        self.mix = stream_of(before, seed, shuffle, epoch_starts).mix_at(before.draw_at(at))
-        self._stream = Stream(self.mix, seed=seed, shuffle=shuffle)
-        self.counts_passes = not restart and sizing.counts_passes(before)
+    def __init__(self, state: DataState, sizing: Sizing, *, restart: bool = False) -> None:
+        record = state._record
+        if sizing.passes is not None:  # a source that is being removed is no longer in the config
+            saved = {name: Fraction(str(entry.get("passes", 1))) for name, entry in record.entries.items()}
+            sizing = sizing._replace(passes=saved | {name: passes for name, passes in sizing.passes.items() if passes})
+        self._before, self._at, self._sizing = record.course, state._progress, sizing
+        self._seed, self._shuffle, self._restart = state.seed, record.settings["shuffle"], restart
+        self.mix = stream_of(state).mix_at(record.course.draw_at(self._at))
+        self._stream = Stream(self.mix, seed=self._seed, shuffle=self._shuffle)
+        self.counts_passes = not restart and sizing.counts_passes(record.course)
 
     def order_of(self, name: str, state: SourceState | None = None) -> SourceOrder:
         """The source's order from here on, as it was or from another state."""

@@ -176,3 +176,9 @@ def test_a_column_decides_alone_and_copies_under_other_values_are_counted(others
     rows = [chat(f"q{n % 50}", user=n // 2) for n in range(200)]
     data = module(blend={"train": rows, **others}, validation=0.2, hold_out_by="user")
     assert sum(name == "train" for name, _ in sides_of(data)[1]) == data.report()["train"]["trained_prompts"] == 34
+
+
+@pytest.mark.parametrize("split_seed", range(4))
+def test_a_number_of_rows_leaves_a_group_to_train_on(split_seed):
+    rows = [{"prompt": f"q{row // 4}", "completion": f"a{row}"} for row in range(8)]
+    assert module(rows, validation=5, split_seed=split_seed).report()["train"]["held_out"] == 4

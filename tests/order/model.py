@@ -49,7 +49,7 @@ def resumed(state, current, on_change="restart"):
 def counts_of(state):
     """How often each source has been drawn, with the draws that `drop` passed over."""
     course = state._record.course
-    mix = stream_of(course, state.seed, True).mix_at(course.draw_at(state._progress))
+    mix = stream_of(state).mix_at(course.draw_at(state._progress))
     return {name: source.drawn for name, source in mix.sources.items()}
 
 
