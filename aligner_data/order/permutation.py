@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 ORDER_VERSION = 1
 LARGEST_BLOCK = 8192  # draws computed at once: enough to hide numpy's cost a call, and they fit the CPU's cache
@@ -85,8 +84,8 @@ def shuffle_ranges(sources: Sequence[Draws]) -> np.ndarray:
     for key, size, draws in sources:
         first, last = draws.start // size, (draws.stop - 1) // size
         if size <= _LARGEST_SORTED:
-            keys = hash_at(key, first) if first == last else hashes_at(key, np.arange(first, last + 1)[:, None])
-            indices[done : done + len(draws)] = _sorted_hashes(keys, size).ravel()[draws.start % size :][: len(draws)]
+            own = hash_at(key, first) if first == last else hashes_at(key, np.arange(first, last + 1)[:, None])
+            indices[done : done + len(draws)] = _sorted_hashes(own, size).ravel()[draws.start % size :][: len(draws)]
         else:
             for number in range(first, last + 1):
                 start, stop = max(0, draws.start - number * size), min(size, draws.stop - number * size)
@@ -104,10 +103,10 @@ def shuffle_ranges(sources: Sequence[Draws]) -> np.ndarray:
     return indices
 
 
-def ranges(starts: ArrayLike, lengths: ArrayLike) -> np.ndarray:
+def ranges(starts: Sequence[int] | np.ndarray, lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     """So many successive numbers from each start on, in one array."""
     ends = np.cumsum(lengths)
-    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1])
+    return np.repeat(np.add(starts, lengths) - ends, lengths) + np.arange(ends[-1])
 
 
 def _in_blocks(function: Callable[[np.ndarray], np.ndarray], slots: np.ndarray) -> np.ndarray:

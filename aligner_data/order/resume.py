@@ -52,7 +52,8 @@ def resume(saved: DataState, data: Data, on_change: str) -> DataState:
         if not (each.key in _FOLLOW_THE_SIZES and turn.counts_passes)
     ] or found
     risks = [*_hold_out_risks(found, before, now, revised)] if saved.step and before.settings.get("hold_out") else []
-    missing = [_missing_list(name, saved) for name, each in revised.items() if each.state is None]
+    unknown = [name for name, each in revised.items() if each.state is None]
+    missing = [_missing_list(unknown, saved)] if unknown else []
     if on_change == "error" and (unasked := [each for each in found if each.key != "batch_size"]):
         raise _refusal(unasked, *_advice(unasked, before, now), *missing, *risks)
     if missing:
@@ -122,12 +123,13 @@ def _refusal(found: list[Difference], *advice: str) -> ResumeError:
     return ResumeError(f"The saved state does not fit this data: {texts}. {' '.join(advice)}")
 
 
-def _missing_list(name: str, saved: DataState) -> str:
+def _missing_list(names: list[str], saved: DataState) -> str:
     rules = " and data.rules_version=1" if saved.rules_version == 1 else ""
     return (
-        f"To tell which rows were drawn, it takes the old list of row hashes of source {name}, which this cache lacks. "
-        f"Prepare the old data once with the same data.cache_dir{rules}, or restore this state on it. Or set "
-        "data.on_change=restart, which starts the changed sources from their beginning, so that rows come again."
+        f"To tell which rows were drawn, it takes the old list of row hashes of source {' and source '.join(names)}, "
+        f"which this cache lacks. Prepare the old data once with the same data.cache_dir{rules}, or restore this state "
+        "on it. Or set data.on_change=restart, which starts the changed sources from their beginning, so that rows "
+        "come again."
     )
 
 
@@ -183,10 +185,11 @@ def _hold_out_risks(
         # A length rule only drops rows. A transform may rewrite them though its own text is the same.
         has_transform = "kept" in keys and "transform" in now.entries[name]
         is_rewritten = has_lost and (has_transform or keys & {*_DECIDE_TEXT, "added"})
-        if is_rewritten:
-            yield (
-                f"The hold-out follows a row's text, so a row of source {name} whose text changed may have changed "
-                "sides. If you did more than add or remove rows, validation may now hold rows that were trained on."
-            )
+        causes = ["a row whose text changed may have changed sides"] if is_rewritten else []
         if sides_differ and ("removed" in keys or (is_rewritten and len(now.entries) > 1)):
-            yield f"Validation may now hold rows that source {name} trained on and has lost, if another has them."
+            causes.append("another source may hold out a row that it has lost")
+        if causes:
+            yield (
+                f"Validation may now hold rows that source {name} trained on, since {', and '.join(causes)}. To rule "
+                "that out, validate on a separate file."
+            )

@@ -49,12 +49,13 @@ def revise(turn: Turn, name: str, new: SourceState, samples: "Identities") -> Re
         state = state._replace(drawn=state.drawn + revised.first_slot + int(returned.sum()), revisions=revisions)
 
     trained, left = len(layer.gone if number else layer.drawn_and_gone), turn.order_of(name, state).left_in_pass(number)
+    new_ones, gone = len(layer.new), len(layer.gone)
     counts = (
-        f"{len(layer.new)} {samples.unit}{' is' if len(layer.new) == 1 else 's are'} new, {len(layer.gone)} "
-        f"{'is' if len(layer.gone) == 1 else 'are'} gone, and {trained} of those had been trained on, which leaves "
-        f"{state.live - left} drawn and {left} to come in this pass"
+        f"{new_ones} {samples.unit}{' is' if new_ones == 1 else 's are'} new, {gone} {'is' if gone == 1 else 'are'} "
+        f"gone, and {trained} of those had been trained on"
     )
-    return Revised(state, counts, trained > 0, forgot_rows)
+    outcome = f"which leaves {state.live - left} drawn and {left} to come in this pass"
+    return Revised(state, f"{counts if new_ones or gone else 'they only moved'}, {outcome}", trained > 0, forgot_rows)
 
 
 def with_exclusions(state: SourceState, excluded_rows: bytes, samples: "Identities") -> SourceState:

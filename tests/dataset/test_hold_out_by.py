@@ -113,7 +113,7 @@ def test_one_prompt_cannot_be_divided_except_by_row():
         module(respelt(1), validation=0.3)
     assert len(held_rows(module(respelt(1), validation=0.3, hold_out_by="row"))) == 1
     with pytest.raises(ConfigError, match="holds out all 6 rows"):
-        module(respelt(2), validation=4)
+        module(respelt(2), validation=6)
 
 
 QUESTIONS = [chat(f"Question {n}?") for n in range(40)]

@@ -178,7 +178,7 @@ def test_an_edit_of_a_source_of_weight_zero_is_a_change_as_its_hold_out_is_valid
     paused = module(blend=blend(a=(40, 0), b=(40, 1)), validation=0.25, on_change="continue")
     state = saved(paused.restore(saved(train(module(blend=blend(a=40, b=40), validation=0.25), 3)[1])))
     edited = {**blend(b=(40, 1)), "a": {"records": rows_for("sft", 40, "new"), "weight": 0}}
-    with pytest.raises(ResumeError, match=r"content of source a changed.*source a whose text changed"):
+    with pytest.raises(ResumeError, match=r"content of source a changed.*since a row whose text changed"):
         module(blend=edited, validation=0.25).restore(state)
     state = module(blend=edited, validation=0.25, on_change="continue").restore(state)
     assert module(blend=edited, validation=0.25).restore(saved(state)) == state
@@ -192,8 +192,8 @@ def with_system(row):
 @pytest.mark.parametrize(
     "change, risk",
     [
-        ({"transform": with_system}, "a row of source a whose text changed may have changed sides"),
-        ({"blend": {**blend(b=40), "a": {"records": rows_for("sft", 40, "new")}}}, "source a whose text changed"),
+        ({"transform": with_system}, "source a trained on, since a row whose text changed may have changed sides"),
+        ({"blend": {**blend(b=40), "a": {"records": rows_for("sft", 40, "new")}}}, "source a trained on, since a row"),
         ({"blend": blend(a=40)}, "Validation may now hold rows that source b trained on"),
         ({"blend": blend(a=40, b=20)}, "Validation may now hold rows that source b trained on"),
         ({"max_length": 40}, None),

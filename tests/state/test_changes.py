@@ -62,7 +62,9 @@ def test_moving_rows_changes_nothing_in_the_pass():
     data, (_, stored) = module(rows), halfway(rows)
     expected = [rows[each.row] for each in rest_of_epoch(data, data.restore(stored))]
     moved = random.Random(0).sample(rows, len(rows))
-    assert [moved[each.row] for each in rest_of_epoch(*going_on(moved, stored))] == expected
+    data, state = going_on(moved, stored)
+    assert [moved[each.row] for each in rest_of_epoch(data, state)] == expected
+    assert "they only moved, which leaves 20 drawn and 20 to come" in state.changes[-1]
 
 
 def test_new_rows_are_spread_over_the_rest_and_a_run_of_them_costs_as_one():
