@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -61,7 +61,8 @@ class FileContent:
         self._listing = [source.cut_key(file) for file in range(len(source.files))]
         # One look, however many files there are. No rank waits for another here, so that they divide the files.
         key = None if None in self._listing else ["digests", self._listing, PIECE_BYTES]
-        self.digest, self.key = self._remembered(key, self._digests, patience=0) or self._digests()
+        digests: Sequence[str] = self._remembered(key, self._digests, patience=0) or self._digests()
+        self.digest, self.key = digests
 
     def pieces(self, needs: Needs, options: object) -> list[SourcePiece]:
         """All pieces in order. `options` is all that decides what detection finds, beside a file's content."""
@@ -184,7 +185,7 @@ def _digest_or_text(value: Any) -> Any:
     """Bytes are slow to spell, and the text of a PIL image has only its address."""
     if isinstance(value, bytes):
         return blake3(value).hexdigest(16)
-    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+    if (pil := sys.modules.get("PIL.Image")) and isinstance(value, pil.Image):
         from aligner_data.images.image import digest_of_pixels
 
         return digest_of_pixels(value)
