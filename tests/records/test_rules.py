@@ -10,8 +10,6 @@ from aligner_data.errors import BadRow, ConfigError, Dropped
 from aligner_data.reading.records import notes
 from aligner_data.reading.records.example import Chat, Plain
 from aligner_data.reading.records.rules import ModelFormat
-from aligner_data.reading.records.source import Source
-from tests.real_data import real_file
 from tests.records.reading import (
     BASE_MODEL,
     CHAT_MODEL,
@@ -219,27 +217,3 @@ def test_a_result_that_answers_no_call_is_kept_after_the_others():
 )
 def test_text_parts_are_joined_as_a_server_would(keys, text):
     assert side_of({"messages": [user([{"text": "a"}, {"text": "b"}]), CHAT[1]]}, **keys).messages[0] == user(text)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "tasks"),
-    [
-        ("aligner_dummy-dpo.jsonl", "dpo ppo"),
-        ("aligner_dummy-sft.jsonl", "sft ppo"),
-        ("azure_stock_function_call.jsonl", "sft ppo"),
-        ("fastchat_dummy_conversation.json", "sft ppo"),
-        ("gsm8k_test.jsonl", "sft ppo"),
-        ("lf_alpaca_en_demo.json", "sft ppo"),
-        ("lf_dpo_en_demo.json", "dpo ppo"),
-        ("lf_glaive_toolcall_en_demo.json", "sft ppo"),
-        ("lf_kto_en_demo.json", "kto ppo"),
-        ("lf_reason_tool_use_demo_50.jsonl", "sft ppo"),
-        ("verl_arithmetic_train.parquet", "ppo"),
-    ],
-)
-def test_a_clean_real_file_gives_no_note_and_is_not_refused(name, tasks):
-    source = Source(name="train", path=str(real_file(name)))
-    for task in tasks.split():
-        assert {note for example in examples(source, task) for note in example.notes} == set()
-        assert refusal_of([record.value for record in source.read()], task) is None

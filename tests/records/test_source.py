@@ -1,12 +1,14 @@
 import pickle
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from aligner_data.errors import BadRow, ConfigError, DataError, Dropped
 from aligner_data.reading.records.example import Plain
 from aligner_data.reading.records.source import Source
+from aligner_data.reading.records.unread.verdicts import refusal
 from aligner_data.tasks import TASKS
 from tests.real_data import real_file
 from tests.records.reading import example_of, examples, json_lines, saved, values
@@ -81,28 +83,29 @@ def test_importing_the_records_layer_loads_no_reader_library():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "tasks", "rows"),
+    ("name", "task", "rows"),
     [
-        ("aligner_dummy-dpo.jsonl", "dpo ppo", 100),
-        ("aligner_dummy-sft.jsonl", "sft ppo", 30),
-        ("aligner_synthetic-123.jsonl", "sft ppo", 50),
-        ("azure_stock_function_call.jsonl", "sft ppo", 96),
-        ("fastchat_dummy_conversation.json", "sft ppo", 500),
-        ("gsm8k_test.jsonl", "sft ppo", 1319),
-        ("lf_alpaca_en_demo.json", "sft ppo", 999),
-        ("lf_dpo_en_demo.json", "dpo ppo", 300),
-        ("lf_glaive_toolcall_en_demo.json", "sft ppo", 300),
-        ("lf_kto_en_demo.json", "sft ppo", 300),
-        ("lf_reason_tool_use_demo_50.jsonl", "sft ppo", 50),
-        ("torchtune_hh_rlhf_tiny.json", "dpo ppo", 1),
+        ("aligner_dummy-dpo.jsonl", "dpo", 100),
+        ("aligner_dummy-sft.jsonl", "sft", 30),
+        ("aligner_synthetic-123.jsonl", "sft", 50),
+        ("azure_stock_function_call.jsonl", "sft", 96),
+        ("fastchat_dummy_conversation.json", "sft", 500),
+        ("gsm8k_test.jsonl", "sft", 1319),
+        ("lf_alpaca_en_demo.json", "sft", 999),
+        ("lf_dpo_en_demo.json", "dpo", 300),
+        ("lf_glaive_toolcall_en_demo.json", "sft", 300),
+        ("lf_kto_en_demo.json", "kto", 300),
+        ("lf_reason_tool_use_demo_50.jsonl", "sft", 50),
+        ("torchtune_hh_rlhf_tiny.json", "dpo", 1),
         ("verl_arithmetic_train.parquet", "ppo", 800),
     ],
 )
-def test_a_real_file_loses_no_row(name, tasks, rows):
+def test_a_real_file_loses_no_row_gives_no_note_and_is_not_refused(name, task, rows):
     source = Source(name="train", path=str(real_file(name)))
-    for task in tasks.split():
-        sides = [len(source.examples(record, TASKS[task].needs)[0].sides) for record in source.read()]
-        assert sides == [2 if task == "dpo" else 1] * rows
+    for each in {task, "ppo"}:
+        found = examples(source, each)
+        assert [(len(example.sides), example.notes) for example in found] == [(2 if each == "dpo" else 1, ())] * rows
+        assert refusal(sum((Counter(example.votes) for example in found), Counter()), ()) is None
 
 
 @pytest.mark.parametrize(

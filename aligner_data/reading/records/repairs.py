@@ -13,6 +13,7 @@ from aligner_data.reading.records.example import Chat, Plain, Side
 from aligner_data.reading.records.rules import Findings
 
 _TOOL_LIST = re.compile(r"""<tools>\s*[\[{]|["'](parameters|input_schema)["']\s*:""")
+_CALLS_AND_RESULTS = re.compile("(?<!c)(c+)(r+)")  # in a text with a letter for each message
 # Both come first, because some files give all their calls one id.
 _KEYS_TO_PAIR_BY = (("tool_call_id", "name"), ("tool_call_id",), ("name",), ())
 
@@ -75,7 +76,7 @@ def _with_paired_results(chat: Chat) -> Chat:
     """Puts each run of results in the order of its calls. Most templates pair the two by place, and some by id."""
     messages, order = chat.messages, list(range(len(chat.messages)))
     kinds = "".join("c" if "tool_calls" in each else "r" if each["role"] == "tool" else " " for each in messages)
-    for run in re.finditer("(?<!c)(c+)(r+)", kinds):
+    for run in _CALLS_AND_RESULTS.finditer(kinds):
         calls = {  # by an id that can be made up for each: nine letters and digits, which Mistral's templates demand
             f"c{index:04d}{number:04d}": call
             for index in range(*run.span(1))

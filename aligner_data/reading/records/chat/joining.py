@@ -25,9 +25,9 @@ def spliced(*pieces: tuple[Chat, Iterable[int]]) -> Chat:
 
 
 def inserted(chat: Chat, at: int, other: Chat) -> Chat:
-    """The chat with another's messages before its message `at`."""
+    """The messages of a chat that is being built, with another's before its message `at`."""
     if not (chat.untrained or chat.untrained_ranges or other.untrained or other.untrained_ranges):
-        return replace(chat, messages=chat.messages[:at] + other.messages + chat.messages[at:])
+        return Chat(chat.messages[:at] + other.messages + chat.messages[at:])
     return spliced((chat, range(at)), (other, range(len(other.messages))), (chat, range(at, len(chat.messages))))
 
 
@@ -38,7 +38,8 @@ def with_prompt_of(count: int, chat: Chat) -> Chat:
 
 def with_system(system: str, chat: Chat) -> Chat:
     """The chat after a system message, which belongs to the given prompt if the first message does."""
-    return inserted(chat, 0, with_prompt_of(int(0 in chat.untrained), one_turn("system", system)))
+    opening = with_prompt_of(int(0 in chat.untrained), one_turn("system", system))
+    return spliced((chat, ()), (opening, [0]), (chat, range(len(chat.messages))))
 
 
 def with_text_before(text: str, chat: Chat, at: int, *, has_loss: bool = True) -> Chat:
