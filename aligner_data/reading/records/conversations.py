@@ -25,14 +25,17 @@ def usual_message(entry: Any, rules: Rules) -> dict[str, Any] | None:
     """The message if it has nothing to translate, to follow or to count, as nearly all have. Otherwise None."""
     if type(entry) is not dict:
         return None
-    speaker, content = entry.get("role"), entry.get("content")
     if len(entry) == 2:
+        speaker, content = entry.get("role"), entry.get("content")
         if speaker is None:
             speaker, content = entry.get("from"), entry.get("value")
-        if type(content) is type(speaker) is str and (role := rules.roles.get(speaker)):
-            return {"role": role, "content": content}
-    if type(speaker) is not str or not rules.ignore.isdisjoint(entry):
-        return None
+        if type(content) is str and type(speaker) is str and speaker in rules.roles:
+            return {"role": rules.roles[speaker], "content": content}
+    return _usual_reply_or_result(entry) if type(entry.get("role")) is str and rules.ignore.isdisjoint(entry) else None
+
+
+def _usual_reply_or_result(entry: Fields) -> dict[str, Any] | None:
+    speaker, content = entry["role"], entry.get("content")
     message = {"role": speaker, "content": content}
     if speaker == "tool" and entry.keys() <= _RESULT_KEYS and {*map(type, entry.values())} == {str} and content:
         return message | {key: entry[key] for key in ("name", "tool_call_id") if entry.get(key)}

@@ -68,7 +68,7 @@ class RowReader:
     def _usual_chat(self, row: Row, binding: Binding) -> Example | None:
         """Most rows are in the usual form already, and are spared the steps that have nothing to do."""
         entries, tools = row[binding.only_chat], row[binding.optional[0][1]] if binding.optional else []
-        if type(entries) is not list or type(tools) is not list or not all(map(is_usual_tool, tools)):
+        if type(entries) is not list or type(tools) is not list or (tools and not all(map(is_usual_tool, tools))):
             return None
         messages = [*map(usual_message, entries, repeat(self.rules))]
         if not (messages and all(messages) and messages[-1]["role"] == "assistant"):

@@ -4,8 +4,7 @@ A rule finds something in a row, and then acts or, under rules version 1, does n
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,7 +25,7 @@ class ModelFormat(NamedTuple):
     takes_parts: bool = False  # the template joins a message's text parts by itself
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Rules:
     """How one file's rows are read for one task."""
 
@@ -38,11 +37,11 @@ class Rules:
     cells_are_strings: bool  # the file is a table, in which a list is JSON and a missing value is empty
     images: "ImageReader | str | None" = None  # or why they cannot be read, or None until a row has one
     image_folder: Path | None = None
+    roles: dict[str, str] = field(init=False)  # of each speaker's name
 
-    @cached_property
-    def roles(self) -> dict[str, str]:
-        """The role of each speaker's name. A developer stays one, since some templates tell that role from `system`."""
-        return ROLES | {"developer": "developer"} if self.act else ROLES
+    def __post_init__(self) -> None:
+        # A developer stays one, since some templates tell that role from `system`.
+        self.roles = ROLES | {"developer": "developer"} if self.act else ROLES
 
     def refuse(self, problem: str, *keys: str) -> None:
         """Makes the row bad if the rules act. `keys` are those that the user could declare to be metadata."""
