@@ -4,6 +4,7 @@ Each function takes the parts of one row, as `Source.examples` returns them, and
 """
 
 import json
+import marshal
 import struct
 from collections.abc import Collection, Sequence
 from hashlib import sha256
@@ -19,6 +20,8 @@ from aligner_data.reading.records.lookup import folded
 
 Parts = Sequence[Example | Dropped]
 _CALL_KEYS = ("tool_calls", "name", "tool_call_id")
+_SETTINGS_TO_REMEMBER = 256
+_recent_settings: dict[bytes, str] = {}
 _ASCII = bytes(range(128))
 _FOLDED_ASCII = bytes(32 if code < 128 and chr(code).isspace() else code for code in range(256)).lower()
 _first_64_bits = struct.Struct("<Q").unpack_from
@@ -70,7 +73,17 @@ def _settings_of(chat: Chat) -> list[str]:
     untrained = [index for index in sorted(chat.untrained) if chat.messages[index]["role"] == "assistant"]
     ranges = sorted((chat.untrained_ranges or {}).items())
     settings = [chat.tools, untrained, sorted(chat.weightless), ranges, chat.template_kwargs, chat.ends_open]
-    return [to_json(settings)] if any(settings) else []
+    if not any(settings):
+        return []
+    try:
+        key = marshal.dumps(settings, 2)  # far quicker than JSON, and most files repeat their lists of tools
+    except ValueError:
+        return [to_json(settings)]
+    if (text := _recent_settings.get(key)) is None:
+        if len(_recent_settings) >= _SETTINGS_TO_REMEMBER:
+            _recent_settings.clear()
+        text = _recent_settings[key] = to_json(settings)
+    return [text]
 
 
 def details_hash(parts: Parts, ignore: Collection[str] = ()) -> int:
