@@ -16,6 +16,7 @@ from aligner_data.config import DataConfig
 from aligner_data.config.check import check_config
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.errors import ConfigError, DataError, ResumeError
+from aligner_data.history import TRAINERS_HISTORY
 from aligner_data.order.stored import read_state
 from aligner_data.order.timeline import Timeline
 from aligner_data.tasks import TASKS
@@ -29,6 +30,8 @@ def run(config: DictConfig) -> None:
     """Export the run that the config names."""
     app.required(config, "run", "outputs/sft")
     app.required(config, "to", "my-model")
+    if (run_folder(config) / TRAINERS_HISTORY).exists():
+        raise ConfigError(f"run={config.run} is a Hugging Face trainer's, whose checkpoints are model folders already.")
     stretches, target = recorded_stretches(config), Path(app.local_path("to", config.to))
     if target.exists() and (not target.is_dir() or any(not path.name.startswith(".") for path in target.iterdir())):
         raise ConfigError(f"to={config.to} already exists, and export replaces nothing. Name a new or an empty folder.")

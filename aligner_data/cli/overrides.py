@@ -40,7 +40,12 @@ def rewrite_overrides(words: list[str]) -> list[str]:
 
 
 def parse_error_message(override: str) -> str:
-    """How to quote an override that Hydra cannot parse. Its value is not repeated, as it may hold a secret."""
+    """How to write an override that Hydra cannot parse. Its value is not repeated, as it may hold a secret."""
+    if "=" not in override:
+        return (
+            f"{override} is not of the form KEY=VALUE, such as data.train=chats.jsonl. Put no space around the =, and "
+            "put an argument that holds a space in quotes."
+        )
     return (
         f"Hydra cannot read the override that starts with {override.partition('=')[0]}. Put the whole override in "
         "double quotes, and each path in it in single quotes, as in \"data.train=['données 1.jsonl','b.jsonl']\". "

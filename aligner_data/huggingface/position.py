@@ -108,7 +108,10 @@ class Position(Opening):
         # Under rules version 1 a run has its own batch sizes and seed, whatever the trainer's arguments say.
         is_old = saved is not None and not self._is_port and read_state(saved).rules_version == 1
         self._open({"rules_version": 1, **self._given} if is_old else self._given)
-        state = self.data.initial_state() if saved is None else self.data.restore(saved)
+        try:
+            state = self.data.initial_state() if saved is None else self.data.restore(saved)
+        except ResumeError as error:
+            raise ResumeError(f'{error} A trainer takes data.KEY=VALUE as data={{"KEY": "VALUE"}}.') from error
         self.data_state = self.data.exclude(state, self._to_exclude) if self._to_exclude else state
         self._first_step, self._to_exclude, self._batch, self._batches = state.step, [], None, None
         self.data.check_ranks(self.data_state)

@@ -59,7 +59,8 @@ class RunFolder:
         try:
             state = self._data.restore(saved["data"])
         except ResumeError as error:
-            raise ResumeError(f"{path} cannot be resumed. {error} Each run has its own trainer.output_dir.") from error
+            advice = "For a new run, set another trainer.output_dir."
+            raise ResumeError(f"{path} cannot be resumed. {error} {advice}") from error
         try:
             self._modules.load_state_dict(saved["model"])
         except RuntimeError as error:

@@ -72,6 +72,11 @@ def test_an_override_that_hydra_understands_is_left_alone(word):
     assert rewrite_overrides([word, "-m"]) == [word, "-m"]
 
 
+@pytest.mark.parametrize("words", [["chats.jsonl"], ["data.train=my", "chats.jsonl"]])
+def test_a_word_with_no_key_is_told_the_form(refusal, words):
+    assert "chats.jsonl is not of the form KEY=VALUE" in refusal("prepare", *words)
+
+
 def test_an_override_that_cannot_be_read_is_not_repeated_and_the_advice_works():
     with pytest.raises(ConfigError, match="single quotes") as refusal:
         rewrite_overrides(["data.train={path:é,storage_options:{secret:hunter2}}"])

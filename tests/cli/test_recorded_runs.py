@@ -123,3 +123,9 @@ def test_the_items_of_a_torch_dataset_are_shown_by_their_numbers(ask):
     data = module(train=torch.utils.data.TensorDataset(torch.arange(12)))
     record_launch("out", data, data.initial_state(), last_step=3)
     assert ids(ask("show", "run=out", "step=2")) == train(data, 2)[0][1]
+
+
+def test_a_trainers_folder_needs_no_export(refusal):
+    data = module()
+    record_launch("out", data, data.initial_state(), last_step=3)
+    assert "checkpoints are model folders already" in refusal("export", "run=out", "to=model")

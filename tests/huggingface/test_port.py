@@ -238,7 +238,7 @@ def test_a_port_resumes_bitwise_saves_the_users_arguments_and_notices_other_rows
     saved = torch.load(tmp_path / "checkpoint-2" / "training_args.bin", weights_only=False)
     assert (saved.gradient_accumulation_steps, saved.per_device_train_batch_size) == (4, 2)
     assert json.loads((tmp_path / "checkpoint-2" / "data_state.json").read_text())["consumed_samples"] == 16
-    with pytest.raises(ResumeError, match="on_change"):
+    with pytest.raises(ResumeError, match=r'data.on_change=continue .* as data=\{"KEY": "VALUE"\}'):
         ported(kind, tmp_path, [rows[1], *rows[1:]], fields).train(resume_from_checkpoint=True)
 
 
