@@ -159,7 +159,7 @@ def _one_by_one(steps: list[int], keys: list[int], room: list[int]) -> list[int]
 
 
 def _best_fit(places: Sequence[int], lengths: Sequence[int], capacity: int) -> list[MicroBatch]:
-    """Put each sample in the fullest micro-batch that has room for it."""
+    """Put each sample in the fullest micro-batch that has room for it, or else in a new one."""
     packs: list[MicroBatch] = []
     rooms: list[tuple[int, int]] = []  # (room left, number of the pack), ascending
     for place in places:

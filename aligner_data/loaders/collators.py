@@ -49,6 +49,10 @@ class TokenCollator:
         values = partial(self.values, samples, np.arange(len(samples.rows)))
         return self.layout.padded_length(self.task.widths(samples.lengths, values, self.layout.max_length))
 
+    def reserved(self, samples: Samples) -> int:
+        """The tokens that a pack of some of these samples may gain when it is loaded."""
+        return 0
+
     def values(self, samples: Samples, places: np.ndarray, name: str, fill: float = 0) -> np.ndarray:
         """A row of the column `name` for each of the places, and of `fill` for filler."""
         like = self.sources[samples.sources[0]].values(samples.indices[:1])[name]

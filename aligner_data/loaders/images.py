@@ -17,6 +17,7 @@ from aligner_data.batching.layout import Layout, round_up, split_by
 from aligner_data.batching.sequences import INPUT_IDS
 from aligner_data.cache.processes import usable_cores
 from aligner_data.cache.source import CachedSource
+from aligner_data.dataset.selection import Samples
 from aligner_data.errors import BadRow, ConfigError, DataError
 from aligner_data.images.image import Image
 from aligner_data.images.positions import PackPositions
@@ -56,6 +57,11 @@ class ImageCollator(TokenCollator):
     def gather(self, plan: Plan) -> Gathered:
         gathered = super().gather(plan)
         return gathered._replace(make_micro_batches=partial(self._with_images, plan, gathered))
+
+    def reserved(self, samples: Samples) -> int:
+        groups = self.by_source(samples, np.arange(len(samples.rows))) if self._blanks else []
+        all_have_images = all(all(source.documents(samples.indices[own], "image_places")) for source, own, _ in groups)
+        return 0 if all_have_images else len(self.processor.blank.ids)
 
     def pixels(self, source: int, index: int) -> Pixels:
         """One sample's images, decoded."""

@@ -33,6 +33,7 @@ class Planner:
     layout: Layout
     first_indices: np.ndarray  # where each source starts among the samples of all
     widths: Callable[[Samples], np.ndarray]
+    reserved: Callable[[Samples], int]  # the room that each pack leaves, unless one sample alone needs it
     rank: int
     ranks: int
     micro_batch_size: int
@@ -79,13 +80,14 @@ class Planner:
 
     def plan_samples(self, samples: Samples, places: list[int], group_ids: list[int]) -> Plan:
         """Exactly the samples at `places`, in order, on this rank."""
-        capacity = self.layout.capacity
-        costs = self._packed_lengths(samples).tolist() if capacity else [1] * len(samples.rows)
+        costs, most = [1] * len(samples.rows), self.micro_batch_size * self.samples_per_prompt
+        if capacity := self.layout.capacity:
+            costs, most = self._packed_lengths(samples).tolist(), capacity - self.reserved(samples)
         counts, room = [], 0
         for place in places:
             if costs[place] > room:
                 counts.append(0)
-                room = capacity or self.micro_batch_size * self.samples_per_prompt
+                room = most
             counts[-1] += 1
             room -= costs[place]
         plan = self._new_plan(samples, np.array(places), counts)
@@ -97,7 +99,7 @@ class Planner:
             lengths, ranks, balance = self._packed_lengths(samples), self.ranks, self.balance
             if step.packs:
                 return deal.deal_packs(lengths, count=step.packs, ranks=ranks, capacity=capacity, balance=balance)
-            multiple = self.micro_batches_multiple_of
+            capacity, multiple = capacity - self.reserved(samples), self.micro_batches_multiple_of
             return deal.deal_packed(lengths, ranks=ranks, capacity=capacity, balance=balance, multiple_of=multiple)
         sizes = {"size": step.size, "ranks": self.ranks, "micro_batch_size": self.micro_batch_size}
         if not (self.balance and step.size > self.micro_batch_size and samples.lengths.size):

@@ -42,7 +42,7 @@ class Pool:
             tokens = self.images = images.ImageCollator(
                 sources, corpus.task, layout, readers, corpus.processor, blanks=blanks
             )
-        self.widths = tokens.widths
+        self.widths, self.reserved = tokens.widths, tokens.reserved
         items = ItemCollator(datasets, collate_fn, layout)
         self.names = np.array(list(numbers), object)
         self.collators = [items if number in datasets else tokens for number in numbers.values()]

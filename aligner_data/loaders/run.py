@@ -70,6 +70,7 @@ class Run:
             layout=self.layout,
             first_indices=self.pool.first_indices,
             widths=self.pool.widths,
+            reserved=self.pool.reserved,
             rank=topology.dp_rank,
             ranks=topology.dp_size,
             micro_batch_size=config.micro_batch_size,

@@ -67,6 +67,29 @@ def test_the_blank_image_changes_no_gradient(family, keys, pictures):
     torch.testing.assert_close(gradient(model, ranks), gradient(model, epoch(module(family, rows, **sizes))))
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+@pytest.mark.parametrize("family", PACKED)
+def test_packs_leave_room_for_the_blank_image(family, is_fixed, pictures):
+    rows, seen = mostly_text(pictures, 64), []
+    sizes = {"global_batch_size": 64, "pack_to": 256, "pack_fixed_shape": is_fixed}
+    for rank in range(2):
+        data = module(family, rows, rank=rank, ranks=2, **sizes)
+        (batch,) = epoch(data)
+        seen += batch.sample_ids
+        packs = [*batch.micro_batches, *data.batch_of(batch.global_sample_ids).micro_batches]
+        widths = {pack["input_ids"].shape[1] for pack in packs}
+        assert widths == {256} if is_fixed else max(widths) <= 256
+        assert all("pixel_values" in pack for pack in packs)
+    assert sorted(each.row for each in seen) == list(range(64))
+
+
+def test_packs_leave_no_room_if_every_sample_has_an_image(pictures):
+    rows = mostly_text(pictures, 1) * 8
+    length = epoch(module("llava", rows[:1]))[0].micro_batches[0]["input_ids"].shape[1]
+    (batch,) = epoch(module("llava", rows, ranks=2, global_batch_size=8, pack_to=4 * length))
+    assert [pack["input_ids"].shape[1] for pack in batch.micro_batches] == [4 * length]
+
+
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gemma3"])
 def test_the_blank_image_changes_no_generation(family, pictures):
     rows, model = [{"prompt": row["messages"][:1]} for row in mostly_text(pictures, 4)], families.model(family).eval()
