@@ -2,8 +2,10 @@
 
 import os
 import pkgutil
+import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -14,13 +16,14 @@ from hydra.utils import instantiate
 from aligner_data.config.paths import checked_paths, is_paths
 from aligner_data.config.schema import DataConfig
 from aligner_data.config.values import CHOICES, exact_number, ignored_names
-from aligner_data.errors import ConfigError, suggest
+from aligner_data.errors import AlignerDataError, ConfigError, suggest
 
 _PLACES = ("path", "records", "dataset")
 _INHERITED = ("schema", "columns", "transform", "ignore", "image_folder")
+_ENCODING_KEYS = ("train_on", "chat_template_kwargs")
 _FILE_KEYS = ("split", "format", "encoding", "storage_options")
 _PROMPT_KEYS = (*_PLACES, *_FILE_KEYS, *_INHERITED)
-_VALIDATION_KEYS = (*_PROMPT_KEYS, "train_on", "chat_template_kwargs", "system", "tools")
+_VALIDATION_KEYS = (*_PROMPT_KEYS, *_ENCODING_KEYS, "system", "tools")
 _TRAIN_KEYS = (*_VALIDATION_KEYS, "passes", "max_rows")
 _BLEND_KEYS = (*_TRAIN_KEYS, "weight")
 
@@ -50,11 +53,22 @@ class SourceSpec:
     weight: Fraction | None = None
     passes: Fraction | None = None
     max_rows: int | None = None
+    own_keys: tuple[str, ...] = ()  # those that the source sets in place of the `data` node's
 
     def reading_options(self) -> dict[str, Any]:
         """The keys that are set and that say how the source's records are found and read."""
         keys = ("path", "records", *_FILE_KEYS, *_INHERITED, "system", "tools")
         return {key: value for key in keys if (value := getattr(self, key)) is not None}
+
+    @contextmanager
+    def naming_own_keys(self) -> Iterator[None]:
+        """Makes an error's advice name this source's keys, where setting those of the `data` node has no effect."""
+        try:
+            yield
+        except AlignerDataError as error:
+            for key in self.own_keys:
+                error.args = (re.sub(rf"(?<=[ '])data(?=\.{key}\b)", lambda _: self.key, str(error)),)
+            raise
 
 
 def is_hugging_face_table(node: Any) -> bool:
@@ -125,6 +139,7 @@ def _spec(name: str, key: str, node: Any, config: DataConfig, known: Sequence[st
         _place_of(key, given["dataset"])
         _refuse_what_needs_rows(key, given, config)
         return SourceSpec(name=name, key=key, weight=weight, **given)
+    given["own_keys"] = tuple(option for option in (*_INHERITED, *_ENCODING_KEYS) if option in given)
     for option in _INHERITED:
         given.setdefault(option, _built(f"data.{option}", getattr(config, option)))
     if "path" in given:

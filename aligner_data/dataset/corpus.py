@@ -141,12 +141,13 @@ class Corpus:
         encoders: dict[tuple[str, bool], Encoder] = {}
         with collecting_rarely():
             for spec in specs:
-                if spec.dataset is None:
-                    opened = self._tokenize(spec, digests[id(spec.transform)], encoders)
-                    self.sources[spec.name] = self.tokenized[spec.name] = opened
-                else:
-                    self.sources[spec.name] = TorchSource(spec.name, spec.dataset)
-                announce(self.config, spec, self.sources[spec.name])
+                with spec.naming_own_keys():
+                    if spec.dataset is None:
+                        opened = self._tokenize(spec, digests[id(spec.transform)], encoders)
+                        self.sources[spec.name] = self.tokenized[spec.name] = opened
+                    else:
+                        self.sources[spec.name] = TorchSource(spec.name, spec.dataset)
+                    announce(self.config, spec, self.sources[spec.name])
         self._check_value_widths()
 
     @property

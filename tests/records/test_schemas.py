@@ -79,6 +79,8 @@ def test_a_named_column_is_not_passed_over_for_another_schema():
         ({"question": "a", "answer": "b", "response": "c"}, "sft"),
         ({"conversations": CHAT[:1], "chosen": "a", "rejected": "b"}, "sft"),
         ({"prompt": "a", "text": "b"}, "ppo"),
+        ({"messages": CHAT, "question": CHAT[0]["content"], "answer": "other"}, "sft"),
+        ({"messages": CHAT, "instruction": CHAT[0]["content"], "input": "x", "output": CHAT[1]["content"]}, "sft"),
         ({"prompt": "a", "instruction": "b", "chosen": "c", "rejected": "d"}, "dpo"),
     ],
 )
@@ -90,6 +92,17 @@ def test_an_ambiguous_file_lists_its_columns_and_overrides_that_work(row, task):
         results.append(example_of(row, task, **{key: {name: value} if name else value}))
     assert len(results) == 2
     assert results[0] != results[1]
+
+
+@pytest.mark.parametrize("task", ["sft", "ppo"])
+@pytest.mark.parametrize("names", [("Instruction", "response"), ("question", "answer"), ("input", "output")])
+def test_columns_that_only_repeat_the_conversation_are_no_second_reading(names, task):
+    row = {"conversations": CHAT} | {name: message["content"] for name, message in zip(names, CHAT, strict=True)}
+    assert example_of(row, task).sides == example_of({"messages": CHAT}, task).sides
+    with pytest.raises(DataError, match=r"record 201: .*more than one way"):
+        examples(Source(name="train", records=[row] * 200 + [row | {names[0]: "other"}]), task)
+    with pytest.raises(DataError, match="more than one way"):
+        example_of(row, task, rules_version=1)
 
 
 def test_a_file_of_no_known_schema_lists_its_columns_and_the_override():

@@ -24,6 +24,7 @@ PASSAGE = "The boat is red."
         ("System_Message", "Be kind.", [system("Be kind."), *CHAT], None),
         ("systemInstruction", {"parts": [{"text": "Be kind."}]}, [system("Be kind."), *CHAT], None),
         ("available_tools", json.dumps(TOOLS), CHAT, TOOLS),
+        ("toolset", TOOLS, CHAT, TOOLS),
         ("tool_list", [{"name": "f", "input_schema": {}}], CHAT, TOOLS),
         ("reasoning_content", "Hm.", [CHAT[0], assistant("yo", reasoning_content="Hm.")], None),
     ],
@@ -191,3 +192,33 @@ def test_objects_that_are_known_only_by_their_address_are_refused_and_can_be_ign
     for keys in ({}, {"transform": dict}):
         saved = opened(first, ignore=["handle"], **keys).initial_state()
         assert opened(second, ignore=["handle"], **keys).restore(saved.to_dict()) == saved
+
+
+@pytest.mark.parametrize(
+    ("column", "clash"),
+    [
+        ("system_message", [system("Be long."), *CHAT]),
+        ("reasoning_content", [CHAT[0], assistant("yo", reasoning_content="Other thoughts.")]),
+    ],
+)
+def test_rows_in_which_a_column_is_read_count_among_those_that_fill_it(column, clash):
+    read, unread = ({"messages": messages, column: "Two words."} for messages in (CHAT, clash))
+    assert refusal_of([read, read, unread]) is None
+    assert "In 2 of 3 rows" in refusal_of([read, unread, unread])
+
+
+@pytest.mark.parametrize(
+    ("own", "advice", "followed"),
+    [
+        ({"ignore": ["id"]}, "'data.blend.a.ignore=[id,context]'", {"ignore": ["id", "context"]}),
+        ({"columns": {}}, " data.blend.a.columns.passage=context.", {"columns": {"passage": "context"}}),
+    ],
+)
+def test_advice_names_a_sources_own_key_since_it_shadows_the_general_one(own, advice, followed, tmp_path):
+    def opened(keys):
+        source = {"records": [QUESTION | {"context": PASSAGE}], **keys}
+        return DataModule.from_config({"blend": {"a": source}, "tokenizer": "builtin", "cache_dir": str(tmp_path)})
+
+    with pytest.raises(DataError, match=re.escape(advice)):
+        opened(own)
+    assert opened(followed).report()["a"]["kept"] == 1

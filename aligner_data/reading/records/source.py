@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from aligner_data.images.image import Image, ImageReader
 
 # Part of every cache key. Raise it with any change that can alter an example, a note or a drop.
-_VERSION = 4
+_VERSION = 5
 _ROWS_TO_TRANSFORM_AGAIN = 16
 _NOT_PURE = (
     "A transform runs more than once on a row, and in several processes, so it must not be random or remember the rows "
@@ -183,16 +183,17 @@ class Source(RecordReader):
     def _detect(self, file: int, needs: Needs) -> RowReader | None:
         """Reads from the file's start, so that every process finds the same schema whichever rows are its share."""
         kept: list[Record] = []
+        act = self.rules_version > 1
         with closing(self.read_file(file)) as records:
             rows = self._usable_rows(records, kept)
             if (first := next(rows, None)) is None:
                 return None
-            schema = FileSchema(chain([first], rows), needs, self.schema, self.columns, self.ignore)
+            schema = FileSchema(chain([first], rows), needs, self.schema, self.columns, self.ignore, act)
         if kept and next(self._usable_rows(iter(kept), []), None) is None:
             raise ConfigError(f"{first[0]}: the transform kept this row once, and then dropped it. {_NOT_PURE}")
-        choice = self.string_prompts or (None if self.rules_version > 1 else "auto")
+        choice = self.string_prompts or (None if act else "auto")
         rules = Rules(
-            act=self.rules_version > 1,
+            act=act,
             needs=needs,
             ignore=self.ignore,
             model=self.model,

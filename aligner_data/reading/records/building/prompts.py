@@ -125,7 +125,10 @@ def with_context(chat: Chat, fields: Fields, trains_history: bool = False) -> Ch
     if chat.messages[0]["role"] not in SYSTEM_ROLES:
         return joining.with_system(system, chat)
     if chat.messages[0]["content"].strip() != system.strip():
-        raise BadRow("the row has two different system prompts: a column, and its first message.")
+        raise BadRow(
+            "the row has two different system prompts: a column, and its first message. Join them with "
+            "data.transform, or list the column in data.ignore."
+        )
     return chat
 
 

@@ -18,7 +18,11 @@ def read_tokens(fields: dict[str, Any]) -> Tokens:
     if len(ids) and ids.min() < 0:
         raise BadRow(f"input_ids holds {ids.min()}, but an id is not negative.")
     if not is_empty(fields.get("seq_lengths")) and len(as_list(fields["seq_lengths"], "seq_lengths")) > 1:
-        raise BadRow("the row packs several samples, which would attend to each other. Use the unpacked data.")
+        raise BadRow(
+            "the row packs several samples, as its seq_lengths or seq_start_id says, and they would attend to each "
+            "other. Use the unpacked data, return a record for each sample from data.transform, or list the column in "
+            "data.ignore."
+        )
     masks = [_flags(fields[name], name, len(ids)) for name in LOSS_MASKS if name in fields]
     if "labels" in fields:
         labels = _integers(fields["labels"], "labels", len(ids))

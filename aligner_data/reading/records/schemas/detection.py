@@ -6,11 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, DataError, setting, show, suggest
+from aligner_data.reading.records.chat.keys import ROLES, content_of, speaker_of
 from aligner_data.reading.records.lookup import DottedName, folded, holders_of_paths, key_for, printable
 from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.schemas.advice import why_no_label, why_nothing_fits
 from aligner_data.reading.records.schemas.binding import Binding, misfit
 from aligner_data.reading.records.schemas.columns import (
+    CONVERSATIONS,
     NAMED_ONLY,
     NAMES,
     PROMPT_FIELDS,
@@ -23,10 +25,11 @@ from aligner_data.reading.records.schemas.columns import (
 )
 from aligner_data.reading.records.schemas.vendors import VENDOR_SCHEMAS, VendorSchema, columns_of
 from aligner_data.reading.records.unread.kinds import watched_columns
-from aligner_data.reading.records.values import is_null
+from aligner_data.reading.records.values import is_empty, is_null, parsed, parts_of
 
 # These are read where a record is a chat, and still reach the extras.
 _CHAT_SETTINGS = ("toolconfig", "enable_thinking", "reasoning_effort", "chat_template_kwargs")
+_EXCHANGE = (CONVERSATIONS, ("prompt", "instruction"), ("completion",), ("input", "history"))
 _RECORDS_THAT_VOTE = 100
 _RECORDS_TO_DETECT_FROM = 1000
 
@@ -42,12 +45,20 @@ class FileSchema:
     """
 
     def __init__(
-        self, rows: PlacedRows, needs: Needs, schema: str | None, columns: Mapping[str, str], ignore: Collection[str]
+        self,
+        rows: PlacedRows,
+        needs: Needs,
+        schema: str | None,
+        columns: Mapping[str, str],
+        ignore: Collection[str],
+        act: bool,
     ) -> None:
         _check_choice(schema, needs)
         self._needs, self._ignore = needs, {*ignore} - {*map(folded, columns.values())}
         self._finder = ColumnFinder(needs, schema, columns)
         self._binding_of, self._fit_of = lru_cache(256)(self._bind), lru_cache(256)(self._finder.detect)
+        self._is_ambiguous, self._keys_of = lru_cache(256)(self._fits_in_several_ways), lru_cache(256)(self._find_keys)
+        self._overlooks_copies = act
         self._vendors = [each for each in VENDOR_SCHEMAS.values() if not schema and needs.takes in each.takes]
         fits = self._first_fits(rows, VENDOR_SCHEMAS.get(schema or ""))
         fits = [fit for fit in fits if fit.schema in SCHEMAS] or fits
@@ -105,8 +116,26 @@ class FileSchema:
         return fits
 
     def _fit(self, row: Mapping[str, Any]) -> Fit | None:
-        """The schema of the columns that are not null. Raises `DataError` if they can be read in several ways."""
-        return self._fit_of(self._visible(key for key, value in row.items() if not is_null(value)))
+        """The schema of the columns that are not null. Raises `DataError` if their readings may differ."""
+        keys = self._visible(key for key, value in row.items() if not is_null(value))
+        if self._overlooks_copies and self._is_ambiguous(keys):
+            fewer = self._without_copies(row, keys)
+            keys = keys if self._is_ambiguous(fewer) else fewer
+        return self._fit_of(keys)
+
+    def _without_copies(self, row: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[str, ...]:
+        """The keys without a prompt and a completion that a conversation of one exchange only repeats."""
+        chats, prompts, replies, more = (self._keys_of(fields, keys) for fields in _EXCHANGE)
+        messages = parts_of(parsed(row[chats[0]])) if chats else []
+        has_more = any(key not in prompts and not is_empty(row[key]) for key in more)
+        if has_more or [ROLES.get(speaker_of(each)) for each in messages] != ["user", "assistant"]:
+            return keys
+        texts = zip((prompts, replies), map(content_of, messages), strict=True)
+        are_copies = all(isinstance(row[key], str) and row[key] == text for own, text in texts for key in own)
+        return tuple(key for key in keys if key not in prompts + replies) if are_copies else keys
+
+    def _find_keys(self, fields: tuple[str, ...], keys: tuple[str, ...]) -> list[str]:
+        return [column.key for field in fields for column in self._finder.find(field, keys)]
 
     def _visible(self, keys: Iterable[str]) -> tuple[str, ...]:
         return tuple(key for key in keys if folded(key) not in self._ignore) if self._ignore else tuple(keys)
@@ -149,7 +178,7 @@ class FileSchema:
             is_ambiguous_if_full=not vendor and self._is_ambiguous(keys),
         )
 
-    def _is_ambiguous(self, keys: tuple[str, ...]) -> bool:
+    def _fits_in_several_ways(self, keys: tuple[str, ...]) -> bool:
         try:
             self._fit_of(keys)
         except DataError:

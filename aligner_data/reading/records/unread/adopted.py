@@ -11,6 +11,7 @@ from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.schemas.binding import Binding
 from aligner_data.reading.records.translate import system_text
 from aligner_data.reading.records.unread.looks import holds
+from aligner_data.reading.records.unread.verdicts import vote
 from aligner_data.reading.records.values import Fields, parsed, parts_of
 from aligner_data.reading.records.vendors import usual_tools
 
@@ -28,6 +29,7 @@ def adopt(fields: Fields, row: Mapping[str, Any], binding: Binding, found: Findi
         if value := _system(row[key], fields, found) if kind == "system" else _tools(parsed(row[key])):
             fields[kind] = value
             found.read_columns += (key,)
+            vote(found, kind, key, is_harmful=False)
 
 
 def adopt_reasoning(chat: Chat, row: Mapping[str, Any], binding: Binding, found: Findings) -> None:
@@ -38,6 +40,7 @@ def adopt_reasoning(chat: Chat, row: Mapping[str, Any], binding: Binding, found:
         if folded(key) == "reasoning_content" and isinstance(row[key], str) and row[key].strip():
             reply["reasoning_content"] = row[key]
             found.read_columns += (key,)
+            vote(found, "reasoning", key, is_harmful=False)
 
 
 def _system(value: Any, fields: Fields, found: Findings) -> str | None:

@@ -11,7 +11,9 @@ _PACKING = r"position(_id)?s|cu_seq_?lens.*|seq(uence)?_(lens|ids|boundaries)|(d
 # Where a name fits two kinds, the first counts.
 _BESIDE_A_PROMPT = {
     "system": r"system([_ ]?(prompt|message|msg|instructions?))?|sys_prompt|instructions",
-    "tools": r"(available_)?(tools|functions)|(tool|function)_?(list|definitions|schemas|specs|config)",
+    "tools": (
+        r"(available_?)?(tools|functions|apis)|(tool|function)s?_?(list|set|json|def(inition)?s|schemas?|specs?|config)"
+    ),
     "passage": (
         "input|question|contexts?|history|passages?|ctxs|documents?|article|paragraphs?|story|table|evidence|premise|"
         "hypothesis|background|sql_context|starter_code"
