@@ -274,3 +274,10 @@ def test_history_follows_the_system_message_of_the_prompt():
     row = {"prompt": [system("s"), user("hi")], "history": [["a", "b"]], "completion": "yo"}
     expected = Chat([system("s"), user("a"), assistant("b"), *CHAT], untrained=frozenset(range(4)))
     assert side_of(row) == side_of(row | {"system": "s"}) == expected
+
+
+def test_an_instruction_that_is_wholly_a_list_of_messages_is_those_messages():
+    row = {"instruction": str(CHAT[:1]), "input": "", "output": CHAT[1]["content"]}
+    assert example_of(row).sides[0].messages == CHAT
+    assert example_of(row, rules_version=1).sides[0].messages[0]["content"] == row["instruction"]
+    assert example_of(row | {"input": "Mend it."}).sides[0].messages[0]["content"].startswith(row["instruction"])

@@ -134,10 +134,37 @@ def test_most_of_the_rows_that_fill_a_column_decide():
 )
 @pytest.mark.parametrize("row", [QUESTION, MESSAGES, SHAREGPT])
 def test_the_transform_that_a_refusal_prints_writes_the_choices_into_the_prompt(row, columns):
+    transform = printed_transform([row | columns])
+    assert side_of(row | columns, transform=transform).messages[0] == user("hi\nA. Owl\nB. Cod")
+    assert refusal_of([row | columns], transform=transform) is None
+    for without in (row, row | dict.fromkeys(columns), row | dict.fromkeys(columns, "")):
+        assert side_of(without, transform=transform).messages == CHAT
+
+
+def printed_transform(rows, task="sft"):
     module = {}
-    exec(re.search(r"(?s)my_data\.py:\n(.*return row\n)", refusal_of([row | columns]))[1], module)
-    assert side_of(row | columns, transform=module["with_choices"]).messages[0] == user("hi\nA. Owl\nB. Cod")
-    assert refusal_of([row | columns], transform=module["with_choices"]) is None
+    exec(re.search(r"(?s)my_data\.py:\n(.*return row\n)", refusal_of(rows, task))[1], module)
+    return module["with_choices"]
+
+
+@pytest.mark.parametrize("spelled", [list, json.dumps, repr])
+@pytest.mark.parametrize(("task", "keys"), [("sft", ["messages"]), ("dpo", ["chosen", "rejected"])])
+def test_the_printed_transform_finds_each_rows_own_question(spelled, task, keys):
+    rows = [
+        {key: spelled([*start, user("hi"), assistant(key)]) for key in keys} | {"choices": ["Owl", "Cod"]}
+        for start in ([], [], [system("Be kind.")], CHAT)
+    ]
+    transform = printed_transform(rows, task)
+    for row in rows:
+        sides = example_of(row, task, transform=transform).sides
+        assert [side.messages[-2] for side in sides] == [user("hi\nA. Owl\nB. Cod")] * len(keys)
+
+
+def test_one_transform_serves_rows_with_unequal_numbers_of_lettered_columns():
+    two, three = (QUESTION | {"option_a": "Owl", "option_b": "Cod"} | more for more in ({}, {"option_c": "Elk"}))
+    transform = printed_transform([two, two, three])
+    assert side_of(two, transform=transform).messages[0] == user("hi\nA. Owl\nB. Cod")
+    assert side_of(three, transform=transform).messages[0] == user("hi\nA. Owl\nB. Cod\nC. Elk")
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,9 @@ def with_chats(fields: Fields, binding: Binding, found: Findings, turns_of: Turn
                 value = _cell(field, value, usual.get("prompt", fields.get("instruction")), binding, found)
             if not isinstance(value, str | bytes) and hasattr(value, "__len__"):
                 value = read_conversation(_messages_of(value, found), _TEXT_OR_MESSAGES[field], found, turns_of)
-        elif field == "text" and isinstance(value, str) and (messages := _messages_in(value, found)):
+        elif field == "instruction" and "input" not in fields and (messages := _messages_in(value, found)):
+            field, value = "prompt", read_conversation(_messages_of(messages, found), "the instruction", found)
+        elif field == "text" and (messages := _messages_in(value, found)):
             field, value = "messages", read_conversation(_messages_of(messages, found), "the text", found)
         elif field == "history":
             value = parsed(value) if act else value
@@ -91,9 +93,9 @@ def _cell(field: str, text: str, prompt: Any, binding: Binding, found: Findings)
     return text
 
 
-def _messages_in(text: str, found: Findings) -> Any:
+def _messages_in(text: Any, found: Findings) -> Any:
     """The list of messages that the whole text is, or an object that holds one. Otherwise None."""
-    if not (found.rules.act and _STARTS_AS_OBJECTS.match(text)):
+    if not (found.rules.act and isinstance(text, str) and _STARTS_AS_OBJECTS.match(text)):
         return None
     value = parsed(text)
     entries = value.get("messages") if isinstance(value, dict) and value.keys() <= {"messages", "tools"} else value

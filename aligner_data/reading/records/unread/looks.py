@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy
 
-from aligner_data.reading.records.chat.keys import ROLES, speaker_of
+from aligner_data.reading.records.chat.keys import ROLES
 from aligner_data.reading.records.example import Chat, Plain, Side, Tokens
 from aligner_data.reading.records.lookup import folded, key_for
 from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.schemas.binding import Binding
+from aligner_data.reading.records.unread.choices import into_the_prompt, value_of
 from aligner_data.reading.records.unread.verdicts import vote, vote_on_label
 from aligner_data.reading.records.values import LISTS, Fields, as_flag, is_empty, parsed
 
@@ -36,16 +37,14 @@ def look_at_unread(row: Mapping[str, Any], binding: Binding, fields: Fields, sid
     if keys := [key for kind, key in watched if kind == "choice"]:
         are_variables = all(key in "abcdefghij" and not isinstance(row[key], str) for key in keys)
         is_harmful = not are_variables and look.lacks([row[key] for key in keys])
-        listed = f"[{', '.join(f'row[{key!r}]' for key in keys)}]"
-        vote(found, "choices", "\t".join(keys), is_harmful, _into_the_prompt(listed, row, binding))
+        vote(found, "choice", "\t".join(keys), is_harmful, into_the_prompt("map(row.get, columns)", row, binding))
     for kind, key in watched:
         value = row[key]
         if kind == "label" and folded(value) in ("chosen", "rejected"):
             vote_on_label(found, key, value, side)
         elif kind == "choices":
-            options = parsed(value)
-            options, expression = _options(options, f"row[{key!r}]" if options is value else f"parse(row[{key!r}])")
-            vote(found, kind, key, look.lacks(options), _into_the_prompt(expression, row, binding))
+            options, expression = _options(parsed(value), value_of(key, row))
+            vote(found, kind, key, look.lacks(options), into_the_prompt(expression, row, binding))
         elif hasattr(look, kind) and (is_harmful := getattr(look, kind)(folded(key), value)) is not None:
             vote(found, kind, key, is_harmful)
 
@@ -174,22 +173,6 @@ def _options(value: Any, expression: str) -> tuple[list[Any], str]:
     if all(isinstance(each, Mapping) and "text" in each and "finish_reason" not in each for each in entries):
         return [each["text"] for each in entries], f"[each['text'] for each in {expression}]"
     return [each.item() if isinstance(each, numpy.generic) else each for each in entries], expression
-
-
-def _into_the_prompt(choices: str, row: Mapping[str, Any], binding: Binding) -> str:
-    """A statement for a transform that writes the choices into the prompt."""
-    columns = map(binding.required.get, ("prompt", "instruction", "text", "messages", "conversations"))
-    key = next((str(column.key) for column in columns if column), "prompt")
-    target = f"row[{key!r}]"
-    if isinstance(messages := row.get(key), list):
-        questions = [
-            f"[{number}][{'value' if 'value' in each else 'content'!r}]"
-            for number, each in enumerate(messages)
-            if isinstance(each, Mapping) and ROLES.get(speaker_of(each)) == "user"
-        ]
-        target += "".join(questions[-1:])
-    lines = f"f'\\n{{chr(65 + n)}}. {{text}}' for n, text in enumerate({choices}) if text not in (None, '')"
-    return f"{target} += ''.join({lines})"
 
 
 def is_media(value: Any) -> bool:

@@ -13,6 +13,7 @@ from aligner_data.errors import FOR_SAVED_RUNS, setting, show
 from aligner_data.reading.records.example import Chat, Plain, Side, Tokens
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.rules import Findings, how_to_ignore
+from aligner_data.reading.records.unread.choices import transform
 
 CONTINUATION = "continuation"
 _LABELS = {"false": "false", "rejected": "false", "0": "zero", "0.0": "zero"}
@@ -31,7 +32,7 @@ _PROBLEMS = {
     "choices": (
         "holds choices that the prompt lacks, so the model would learn to pick among them unseen. Write them into the "
         "prompt, labelled as the answers refer to them: set data.transform=my_data.with_choices, with this in "
-        "my_data.py:\n{imports}def with_choices(row):\n    {detail}\n    return row\n"
+        "my_data.py:\n{transform}"
     ),
     "media": (
         "holds images, audio or video that are not read, so the model would learn to answer without them. Images need "
@@ -80,9 +81,11 @@ def vote_on_label(found: Findings, column: str, label: Any, side: Side) -> None:
 def refusal(votes: Mapping[str, int], ignore: Collection[str]) -> str | None:
     """Why the rows that cast these votes cannot be trained on as they are read, if there is a reason."""
     tallies: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    # Rows with a column for each choice may fill different ones, and are judged together.
+    lettered = {name for key in votes if key.startswith("choice\n") for name in key.split("\n", 2)[2].split("\t")}
     for key, count in votes.items():
         kind, verdict, column = key.split("\n", 2)
-        tallies[kind, column][verdict] += count
+        tallies[("choices", "\t".join(sorted(lettered))) if kind == "choice" else (kind, column)][verdict] += count
     problems = {each: text for each, tally in tallies.items() if (text := _problem(*each, tally))}
     if not problems:
         return None
@@ -102,11 +105,9 @@ def _problem(kind: str, column: str, tally: Counter[str]) -> str | None:
             f"{rows} the completion starts with white space, so the prompt may be a text to continue and no question. "
             "Set data.string_prompts=plain to continue it, or data.string_prompts=chat to make it a user turn."
         )
-    detail = harmful.most_common(1)[0][0].removeprefix("harmful ")
-    imports = "from ast import literal_eval as parse\n" if "parse(row[" in detail else ""
-    names = ", ".join(map(show, column.split("\t")))
-    problem = _PROBLEMS[kind].format(detail=detail, imports=imports, read=setting(f"data.columns.{kind}", column))
-    return f"{rows} the column {names} {problem}"
+    detail, columns = harmful.most_common(1)[0][0].removeprefix("harmful "), column.split("\t")
+    problem = _PROBLEMS[kind].format(transform=transform(columns, detail), read=setting(f"data.columns.{kind}", column))
+    return f"{rows} the column {', '.join(map(show, columns))} {problem}"
 
 
 def _false_labels(column: str, tally: Counter[str]) -> str | None:
