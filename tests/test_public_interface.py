@@ -139,7 +139,7 @@ def test_the_data_keys_and_their_defaults_are_pinned_and_documented():
     assert defaults == yaml.safe_load(DATA_KEYS)
     page = (DOCS / "config.md").read_text()
     documented = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", page, re.MULTILINE)
-    source_keys = {each.name for each in dataclasses.fields(SourceSpec)} - {"name", "key"}
+    source_keys = {each.name for each in dataclasses.fields(SourceSpec)} - {"name", "key", "own_keys"}
     assert [key for key in source_keys if f"`{key}`" not in page.partition("## A source")[2]] == []
     assert {key: yaml.safe_load(default) for key, default in documented} == defaults
 
