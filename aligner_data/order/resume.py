@@ -3,20 +3,17 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from aligner_data.errors import ResumeError
 from aligner_data.order.differences import Difference, differences
 from aligner_data.order.record import Record
-from aligner_data.order.revise import Revised, revise, with_exclusions
+from aligner_data.order.revise import Identities, Revised, revise, with_exclusions
 from aligner_data.order.source import SourceState
 from aligner_data.order.state import DataState
 from aligner_data.order.turn import Sizing, Turn
-
-if TYPE_CHECKING:
-    from aligner_data.dataset.identities import Identities
 
 # Sets of `Difference.key`.
 _FIXED = {"rules_version", "seed", "task", "shuffle", "hold_out", "hold_out_by", "split_seed"}
@@ -33,7 +30,7 @@ class Data(NamedTuple):
 
     start: DataState
     sizing: Sizing
-    identities: Mapping[str, "Identities"]
+    identities: Mapping[str, Identities]
 
 
 def resume(saved: DataState, data: Data, on_change: str) -> DataState:

@@ -1,6 +1,6 @@
 """Carrying a source's place over to its changed samples, by comparing the samples' identities."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -8,8 +8,21 @@ from aligner_data.order.passes import Revision
 from aligner_data.order.source import SourceState
 from aligner_data.order.turn import Turn
 
-if TYPE_CHECKING:
-    from aligner_data.dataset.identities import Identities
+
+class Identities(Protocol):
+    """What the samples of one source are known by. `dataset.identities` explains each member."""
+
+    unit: str
+
+    @property
+    def samples(self) -> np.ndarray: ...
+
+    @property
+    def rows(self) -> np.ndarray: ...
+
+    def is_numbered_like(self, kept: str, size: int) -> bool: ...
+
+    def earlier(self, kept: str, size: int) -> np.ndarray | None: ...
 
 
 class Revised(NamedTuple):
@@ -21,7 +34,7 @@ class Revised(NamedTuple):
     forgot_rows: bool = False  # an older list is missing, so rows that are back may come twice in the pass
 
 
-def revise(turn: Turn, name: str, new: SourceState, samples: "Identities") -> Revised:
+def revise(turn: Turn, name: str, new: SourceState, samples: Identities) -> Revised:
     """The source as it stands at `turn`, with the size and the digest of `new`."""
     old, number = turn.mix.sources[name], turn.pass_number(name)
     slot, earlier = old.drawn - number * old.size, old.revisions_of(number)
@@ -58,7 +71,7 @@ def revise(turn: Turn, name: str, new: SourceState, samples: "Identities") -> Re
     return Revised(state, f"{counts if new_ones or gone else 'they only moved'}, {outcome}", trained > 0, forgot_rows)
 
 
-def with_exclusions(state: SourceState, excluded_rows: bytes, samples: "Identities") -> SourceState:
+def with_exclusions(state: SourceState, excluded_rows: bytes, samples: Identities) -> SourceState:
     """`state` without the samples of the rows that have these identities."""
     if not excluded_rows:
         return state
