@@ -10,7 +10,7 @@ from aligner_data.errors import AlignerDataError, ConfigError, DataError, Resume
 
 if TYPE_CHECKING:
     from aligner_data.batching.batch import Batch, SampleId
-    from aligner_data.batching.rollouts import pack
+    from aligner_data.batching.pack import pack
     from aligner_data.cursor import Cursor
     from aligner_data.module import DataModule
     from aligner_data.order.state import DataState
@@ -49,7 +49,7 @@ __all__ = [
 _MODULES = {
     "Batch": "batching.batch",
     "SampleId": "batching.batch",
-    "pack": "batching.rollouts",
+    "pack": "batching.pack",
     "Cursor": "cursor",
     "DataModule": "module",
     "DataState": "order.state",

@@ -67,10 +67,9 @@ def record_launch(
     path, before = Path(folder) / name, (continues or Path(folder)) / name
     earlier = [each for each in _read(before) if each.step < state.step] if state.step and before.exists() else []
     run, keys = data._run, data.config.to_dict()
-    stored = storable(keys)
     launch = Launch(
         state=state.to_dict(),
-        data=stored,
+        data=storable(keys),
         dp_size=run.topology.dp_size,
         skip_steps=[list(span) for span in skip_steps],
         last_step=last_step,

@@ -21,7 +21,7 @@ from aligner_data.loaders.step_loader import StepLoader, StepSampler
 from aligner_data.loaders.steps import LoaderSteps, Position, TrainingSteps, ValidationSteps, known_state
 from aligner_data.order.state import DataState
 from aligner_data.order.stored import read_state
-from aligner_data.sampling.megatron import whole_number
+from aligner_data.sampling.arguments import whole_number
 from aligner_data.topology import Topology
 
 logger = logging.getLogger("aligner_data")

@@ -150,7 +150,6 @@ class LazyTokenizer:
         self._recall()
         backend = (self._tokenizer is None and self._stored_backend) or self.load().backend_tokenizer
         return str(backend.decode(list(ids), skip_special_tokens=False))
-        return str(self.load().decode(list(ids), clean_up_tokenization_spaces=False))
 
     def with_template(self, chat_template: str | None) -> Any:
         """The tokenizer with the template that the data is rendered with, which is a copy if its own is another."""

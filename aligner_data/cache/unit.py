@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK
 from aligner_data.cache.array_file import ArrayFile, Arrays
 from aligner_data.cache.encode import EncodedRows
 from aligner_data.reading.records.hashes import to_json
-from aligner_data.tasks.sample import INPUT_IDS, LOSS_MASK, Sample
+from aligner_data.tasks.sample import Sample
 
 LAYOUT_VERSION = 8  # part of every name in the cache
 # A sample's entry is a line of the table `entries`. From LENGTHS on it has the length of each sequence.

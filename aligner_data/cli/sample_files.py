@@ -12,18 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from aligner_data.batching.filler import IGNORED_LABEL
+from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK
 from aligner_data.cache.lock import Lock, locking
 from aligner_data.cache.source import CachedSource
 from aligner_data.dataset.selection import Selection
 from aligner_data.errors import ConfigError, DataError
 from aligner_data.loaders.run import Run
-from aligner_data.tasks.sample import INPUT_IDS, LOSS_MASK
 
 _TOKENS = pa.list_(pa.int32())
 _SCHEMA = pa.schema(
     {"input_ids": _TOKENS, "labels": _TOKENS, "source": pa.string(), "row": pa.int64(), "part": pa.int64()}
 )
-_NO_LOSS = -100
 _GROUP_TOKENS, _GROUP_SAMPLES = 2**20, 2**14  # a row group is all that is in memory at a time
 _SEAL = b"aligner_data"  # a key of a file's metadata: its name and a checksum, which an edited copy no longer matches
 _TRAIN = "train.parquet"
@@ -136,6 +136,6 @@ def _groups(run: Run, selection: Selection) -> Iterator[pa.Table]:
 def _table(name: str, source: CachedSource, indices: np.ndarray) -> pa.Table:
     described, columns = source.describe(indices), source.sequences(indices)
     starts, ids = np.append(0, described.lengths[:, 0].cumsum()).astype(np.int32), columns[INPUT_IDS].astype(np.int32)
-    labels = np.where(columns[LOSS_MASK], ids, np.int32(_NO_LOSS))
+    labels = np.where(columns[LOSS_MASK], ids, np.int32(IGNORED_LABEL))
     tokens = [pa.ListArray.from_arrays(starts, values) for values in (ids, labels)]
     return pa.table([*tokens, pa.repeat(name, len(indices)), described.rows, described.parts], schema=_SCHEMA)

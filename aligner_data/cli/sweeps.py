@@ -28,7 +28,7 @@ def job_folder(parent: Path, config: DictConfig, overrides: list[str]) -> Path:
     values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     values["data"] = without_secrets(values["data"])
     defaults = {**asdict(CommandConfig()), "data": asdict(DataConfig())}
-    older = version_1_digest({**values, "data": {**values["data"], "rules_version": None}}, defaults)
+    older = version_1_digest(values, defaults)
     if config.data.rules_version != 2 and (folder := parent / f"{label}-{older[:10]}").is_dir():
         return folder
     digest = hashlib.sha256(OmegaConf.to_yaml(_changed(values, defaults), sort_keys=True).encode()).hexdigest()

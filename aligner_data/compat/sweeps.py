@@ -30,7 +30,7 @@ _DEFAULTS = {**VERSION_1_DEFAULTS, "max_length": VERSION_1_COMMAND_MAX_LENGTH, "
 def version_1_digest(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
     """`values` is a job's whole config without secrets, and `defaults` are today's for the same keys."""
     data = {key: _DEFAULTS.get(key) if value is None else value for key, value in values["data"].items()}
-    data = _digested(data, _DATA_KEYS, {**defaults["data"], **_DEFAULTS})
+    data = _digested(data | {"rules_version": None}, _DATA_KEYS, {**defaults["data"], **_DEFAULTS})
     if isinstance(data.get("columns"), dict):
         data["columns"] = dict.fromkeys(_COLUMNS.split()) | _digested(data["columns"], _COLUMNS, {})
     whole = _digested({**values, "data": data}, _COMMAND_KEYS, defaults)

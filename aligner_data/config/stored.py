@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import ListConfig
 
 from aligner_data.errors import HIDDEN
-from aligner_data.reading.files.urls import without_secrets as without_url_secrets
+from aligner_data.reading.files.urls import public_url
 
 Key = tuple[str, ...]
 
@@ -126,4 +126,4 @@ def _has_secret_url(value: Any) -> bool:
 def _public_urls(value: Any) -> Any:
     if isinstance(value, list):
         return [_public_urls(item) for item in value]
-    return without_url_secrets(value) if isinstance(value, str) else value
+    return public_url(value) if isinstance(value, str) else value

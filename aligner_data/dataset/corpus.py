@@ -31,7 +31,7 @@ from aligner_data.dataset.processors import open_processor, why_no_images
 from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.lengths import LengthRules
 from aligner_data.errors import ConfigError, DataError
-from aligner_data.reading.files.urls import without_secrets
+from aligner_data.reading.files.urls import public_url
 from aligner_data.reading.records.images import ImagesFound
 from aligner_data.reading.records.rules import ModelFormat
 from aligner_data.reading.records.source import Source
@@ -197,7 +197,7 @@ class Corpus:
         limits = {key: getattr(config, key) for key in _LENGTH_KEYS}
         tokens = {key: value for key, value in settings.items() if key not in limits}
         labels = {
-            "source": ", ".join(map(without_secrets, spec.path or [f"{spec.name} (in memory)"])),
+            "source": ", ".join(map(public_url, spec.path or [f"{spec.name} (in memory)"])),
             "tokenizer": str(
                 getattr(getattr(config.tokenizer, "tokenizer", config.tokenizer), "name_or_path", config.tokenizer)
             ),

@@ -11,7 +11,7 @@ from aligner_data.dataset.opened import OpenedSource
 from aligner_data.dataset.selection import Selection
 from aligner_data.errors import DataError, suggest
 from aligner_data.loaders.run import Run
-from aligner_data.sampling.megatron import whole_number
+from aligner_data.sampling.arguments import whole_number
 
 
 def batch_of(

@@ -25,7 +25,7 @@ from aligner_data.order.resume import exclude, resume
 from aligner_data.order.state import DataState
 from aligner_data.order.timeline import Timeline
 from aligner_data.order.token_steps import timeline_of
-from aligner_data.sampling.megatron import whole_number
+from aligner_data.sampling.arguments import whole_number
 from aligner_data.topology import Topology
 
 

@@ -9,7 +9,7 @@ from aligner_data.dataset.opened import described_in_blocks
 from aligner_data.errors import ConfigError, NoStepFitsError
 from aligner_data.order.budget import TokenBudget
 from aligner_data.order.schedule import StepSchedule
-from aligner_data.sampling.megatron import check_divisible
+from aligner_data.sampling.arguments import check_divisible
 
 
 def check_batch_sizes(config: DataConfig, ranks: int) -> None:

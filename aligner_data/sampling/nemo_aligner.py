@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from aligner_data.batching.filler import switch_off_filler
 from aligner_data.errors import ConfigError
 from aligner_data.sampling import megatron
-from aligner_data.sampling.megatron import FILLER, flag, whole_number
+from aligner_data.sampling.arguments import flag, whole_number
+from aligner_data.sampling.megatron import FILLER
 from aligner_data.sampling.worker_seeds import worker_generator
 from aligner_data.topology import Topology
 

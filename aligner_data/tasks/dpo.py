@@ -15,7 +15,6 @@ class Dpo(Task):
 
     name = "dpo"
     also_serves = ("rm", "reward", "reward_model", "preference", "orpo", "simpo", "cpo", "ipo", "rpo")
-    judges_replies = True
     sequence_names = ("chosen", "rejected")
     takes_images = True
     needs = Needs(task=name, takes="pair", detected=("preference",), nearest="preference")

@@ -34,7 +34,6 @@ class Kto(Task):
     # The label judges the last reply alone.
     encoding = EncodingRules(task=name, train_on={"assistant": "last_assistant", "all": "last_assistant"})
     why_not_packed = "each sample comes with a mismatched row, whose length depends on the rest of the step"
-    judges_replies = True
 
     def sample(self, example: Example, encoded: Encoded) -> Sample:
         sample = super().sample(example, encoded)

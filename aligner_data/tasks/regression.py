@@ -27,7 +27,6 @@ class Regression(Task):
     )
     encoding = EncodingRules(task=name, has_targets=False, train_on={"all": "assistant"})
     use = "score"
-    judges_replies = True
 
     def sample(self, example: Example, encoded: Encoded) -> Sample:
         sample = super().sample(example, encoded)

@@ -5,10 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from aligner_data.batching.sequences import INPUT_IDS, LOSS_MASK
-
-__all__ = ["INPUT_IDS", "LOSS_MASK", "Sample"]
-
 
 @dataclass(slots=True)
 class Sample:

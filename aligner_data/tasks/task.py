@@ -45,7 +45,6 @@ class Task:
         encoding: How its examples become tokens.
         use: What the model does with the sequences, which decides the tensors that a layout makes.
         why_not_packed: The reason, if the task cannot be packed.
-        judges_replies: Whether rows with one prompt are several judgements, which `deduplicate=prompt` would lose.
         takes_images: Whether its rows may hold images.
         compares_extras: Whether rows that differ only in their extras are different samples.
     """
@@ -57,7 +56,6 @@ class Task:
     encoding: ClassVar[EncodingRules]
     use: ClassVar[Use] = "predict"
     why_not_packed: ClassVar[str | None] = None
-    judges_replies: ClassVar[bool] = False
     takes_images: ClassVar[bool] = False
     compares_extras: ClassVar[bool] = False
 

@@ -8,7 +8,7 @@ import transformers
 from aligner_data import DataModule
 from aligner_data.config.training import TINY_MODEL
 from aligner_data.errors import ConfigError, setting
-from aligner_data.training.sampling import samples_as_it_scores
+from aligner_data.training.generation import samples_as_it_scores
 from aligner_data.training.scoring import score_targets
 
 # A base model and its chat version may differ in a few control tokens.

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from aligner_data import Batch, DataModule, SampleId
 from aligner_data.errors import ConfigError, suggest
 from aligner_data.training import ranks, rewards
-from aligner_data.training.sampling import sample_completions
+from aligner_data.training.generation import sample_completions
 from aligner_data.training.scoring import NO_LABEL
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from aligner_data.errors import AlignerDataError, ConfigError, DataError
 from aligner_data.reading.files import remote_store
-from aligner_data.reading.files.urls import is_url, without_secrets
+from aligner_data.reading.files.urls import is_url, public_url
 from aligner_data.reading.records.source import Source
 from tests.files.servers import SECRET
 from tests.files.test_paths import folder_of
@@ -261,10 +261,10 @@ def test_a_missing_driver_is_named_with_its_package(monkeypatch):
 )
 def test_a_url_is_shown_without_its_secrets(path, shown):
     assert is_url(path)
-    assert without_secrets(path) == shown
+    assert public_url(path) == shown
 
 
 @pytest.mark.parametrize("path", ["a.jsonl", "/data/ann:pw@b?.jsonl", "C://data/a.jsonl", "./s3://a"])
 def test_a_local_path_is_no_url(path):
     assert not is_url(path)
-    assert without_secrets(path) == path
+    assert public_url(path) == path

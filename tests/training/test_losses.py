@@ -11,11 +11,11 @@ import torch
 from aligner_data import DataModule
 from aligner_data.config.training import DpoConfig
 from aligner_data.history import read_history
+from aligner_data.training.generation import sample_completions
 from aligner_data.training.model import build_model
 from aligner_data.training.ppo import clipped_policy_loss, generalized_advantages
 from aligner_data.training.ranks import Metrics
 from aligner_data.training.rollouts import RolloutMaker
-from aligner_data.training.sampling import sample_completions
 from aligner_data.training.supervised import Dpo, Sft
 from tests.training.launching import assert_same_run, column, lines, train
 

@@ -20,7 +20,7 @@ from aligner_data.reading.files.data_file import CHUNK_BYTES, DataFile, stream_o
 from aligner_data.reading.files.pieces import digest_of
 from aligner_data.reading.files.remote_errors import MissingObject, broken_download
 from aligner_data.reading.files.remote_store import Store
-from aligner_data.reading.files.urls import without_secrets
+from aligner_data.reading.files.urls import public_url
 
 # What drivers call the things that change with a file's content, in lower case and from the best to the worst.
 _TIMES = ("last-modified", "lastmodified", "last_modified", "updated", "mtime", "modify", "created")
@@ -45,7 +45,7 @@ class RemotePath:
         return cls(store, store.own_path.rstrip("/"), store.parts.location.rstrip("/"))
 
     def __str__(self) -> str:
-        return without_secrets("".join(self.store.parts._replace(location=self.location)))
+        return public_url("".join(self.store.parts._replace(location=self.location)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RemotePath) and self.place == other.place

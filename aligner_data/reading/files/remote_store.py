@@ -14,7 +14,7 @@ import fsspec
 
 from aligner_data.errors import AlignerDataError
 from aligner_data.reading.files.remote_errors import debug_logs_muted, explained, missing_driver
-from aligner_data.reading.files.urls import split_url, without_secrets
+from aligner_data.reading.files.urls import public_url, split_url
 
 # No file system is ever let go. A forked child that collected its parent's would close connections that both share.
 _KEPT_ALIVE: dict[int, Any] = {}
@@ -31,7 +31,7 @@ class Store:
         self.parts = split_url(url)
         self.is_web = self.parts.scheme in ("http://", "https://")
         self.serves_ranges: bool | None = None if self.is_web else True  # None until a file has tried
-        self._options, shown = _plain(options), without_secrets(url)
+        self._options, shown = _plain(options), public_url(url)
         self._has_secrets = bool(options) or shown != url
         self._protocols = [link.partition("://")[0] for link in shown.split("::")]
         self._systems: dict[int, Any] = {}  # by process

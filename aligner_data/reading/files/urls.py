@@ -38,9 +38,9 @@ def split_url(url: str) -> UrlParts:
     return UrlParts(link[:start], login, link[start + len(login) : len(link) - len(query)], query, url[len(link) :])
 
 
-def without_secrets(path: str) -> str:
+def public_url(path: str) -> str:
     """A path as it may be shown and stored."""
     if not is_url(path):
         return path
     parts = split_url(path)
-    return parts.scheme + parts.location + (parts.container and "::" + without_secrets(parts.container[2:]))
+    return parts.scheme + parts.location + (parts.container and "::" + public_url(parts.container[2:]))

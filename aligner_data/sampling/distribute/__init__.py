@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 from aligner_data.errors import ConfigError
 from aligner_data.order.permutation import stream_key
+from aligner_data.sampling.arguments import whole_number
 from aligner_data.sampling.distribute.checks import check_settings
 from aligner_data.sampling.distribute.loader import DistributedLoader
-from aligner_data.sampling.megatron import whole_number
 from aligner_data.topology import Topology
 
 

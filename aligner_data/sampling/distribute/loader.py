@@ -11,10 +11,10 @@ from torch.utils.data._utils import worker
 
 from aligner_data.errors import ConfigError
 from aligner_data.order.permutation import hash_at
+from aligner_data.sampling.arguments import whole_number
 from aligner_data.sampling.distribute.checks import check_order
 from aligner_data.sampling.distribute.epochs import Epochs
 from aligner_data.sampling.distribute.steps import EpochStep, Steps
-from aligner_data.sampling.megatron import whole_number
 from aligner_data.sampling.resumable import ResumableIterator
 from aligner_data.sampling.worker_seeds import worker_generator
 from aligner_data.topology import Topology
