@@ -65,6 +65,11 @@ def hide_secrets(text: str) -> str:
     return _QUERY.sub(rf"\1{HIDDEN}", _LOGIN.sub(rf"\1{HIDDEN}@", text))
 
 
+def safe_cause(error: Exception) -> Exception | None:
+    """A library's error to raise ours from, or None if a traceback would print a URL's secret with it."""
+    return error if hide_secrets(str(error)) == str(error) else None
+
+
 def setting(key: str, value: object) -> str:
     """`key=value` as advice that is safe to paste into a shell, and that Hydra reads back as this text or list."""
     return shlex.quote(f"{key}={_for_hydra(value)}")

@@ -1,12 +1,14 @@
 """Messages hide secrets, and their advice can be pasted into a shell."""
 
 import subprocess
+import traceback
 from pathlib import Path
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
+from aligner_data import DataModule
 from aligner_data.errors import ConfigError, hide_secrets, setting, show
 
 URLS = [
@@ -56,3 +58,12 @@ def test_advice_comes_through_a_shell_and_hydra_as_the_value_it_names(tmp_path):
     overrides = OverridesParser.create().parse_overrides(printed.splitlines())
     assert [OmegaConf.create({"key": each.value()}).key for each in overrides] == values
     assert (setting("data.ignore", ["id"]), list(tmp_path.iterdir())) == ("'data.ignore=[id]'", [])
+
+
+@pytest.mark.parametrize("key", ["chat_template", "tokenizer", "processor", "transform"])
+def test_nor_does_the_traceback_show_a_secret_in_a_librarys_error(key, tmp_path):
+    config = {"train": [{"text": "a"}], "tokenizer": "builtin", "cache_dir": str(tmp_path)}
+    config[key] = "none://me:SECRET@localhost/a?sig=SECRET"
+    with pytest.raises(ConfigError) as error:
+        DataModule.from_config(config)
+    assert "SECRET" not in "".join(traceback.format_exception(error.value))

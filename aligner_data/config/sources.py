@@ -16,7 +16,7 @@ from hydra.utils import instantiate
 from aligner_data.config.paths import checked_paths, is_paths
 from aligner_data.config.schema import DataConfig
 from aligner_data.config.values import CHOICES, exact_number, ignored_names
-from aligner_data.errors import AlignerDataError, ConfigError, suggest
+from aligner_data.errors import AlignerDataError, ConfigError, safe_cause, suggest
 
 _PLACES = ("path", "records", "dataset")
 _INHERITED = ("schema", "columns", "transform", "ignore", "image_folder")
@@ -191,7 +191,7 @@ def _built(key: str, node: Any) -> Any:
     try:
         return instantiate(node, _convert_="all")
     except InstantiationException as error:
-        raise ConfigError(f"{key} could not be built: {error}") from error
+        raise ConfigError(f"{key} could not be built: {error}") from safe_cause(error)
 
 
 def _place_of(key: str, node: Any) -> str:
@@ -213,7 +213,7 @@ def _function(key: str, value: Any) -> Any:
     try:
         function = pkgutil.resolve_name(value) if isinstance(value, str) else value
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"The transform of {key}, {value}, cannot be loaded: {error}. {fix}") from error
+        raise ConfigError(f"The transform of {key}, {value}, cannot be loaded: {error}. {fix}") from safe_cause(error)
     if function is not None and not callable(function):
         raise ConfigError(f"The transform of {key}, {value}, is not a function. {fix}")
     return function

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aligner_data.config import DataConfig
 from aligner_data.encoding.tokenizers.loading import BUILTIN
-from aligner_data.errors import ConfigError, show
+from aligner_data.errors import ConfigError, safe_cause, show
 from aligner_data.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -60,4 +60,4 @@ def _load(name: str, tokenizer_kwargs: dict[str, Any] | None) -> Any:
         raise ConfigError(
             f"The processor of {name}, which images need, cannot be loaded: {shorten(str(error), 300).rstrip('.')}. "
             "Set data.processor to the name or folder of a model that reads images."
-        ) from error
+        ) from safe_cause(error)

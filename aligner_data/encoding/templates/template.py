@@ -16,7 +16,7 @@ from jinja2.runtime import Context
 from aligner_data.encoding.templates import budget
 from aligner_data.encoding.templates.sandbox import BRACKETS, Sandbox
 from aligner_data.encoding.tokenizers.loading import chatml_template
-from aligner_data.errors import BadRow, ConfigError
+from aligner_data.errors import BadRow, ConfigError, safe_cause
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -71,7 +71,7 @@ def _read(chat_template: str) -> str:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise ConfigError(
             f"data.chat_template={chat_template} cannot be read: {cause}. Use the path of a Jinja file, or chatml."
-        ) from error
+        ) from safe_cause(error)
     if "{{" not in text:
         raise ConfigError(
             f"data.chat_template={chat_template} prints no message. Use a Jinja chat template, or chatml."

@@ -6,7 +6,7 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from aligner_data.errors import ConfigError
+from aligner_data.errors import ConfigError, safe_cause
 
 BUILTIN = "builtin"
 BUILTIN_PAD_ID = 256
@@ -36,9 +36,9 @@ def load_tokenizer(name: str, tokenizer_kwargs: Mapping[str, Any] | None = None)
             raise ConfigError(
                 f"data.tokenizer={name} comes with Python code of its own. If you trust that code, set "
                 "data.tokenizer_kwargs={trust_remote_code: true}."
-            ) from error
+            ) from safe_cause(error)
         is_missing_folder = name.startswith(("/", ".")) and not Path(name).is_dir()
-        raise _unloadable(name, "there is no such folder" if is_missing_folder else str(error)) from error
+        raise _unloadable(name, "there is no such folder" if is_missing_folder else str(error)) from safe_cause(error)
     # From a model's folder that has no tokenizer files, transformers makes one that turns all text into nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise _unloadable(name, "it has no vocabulary file")
