@@ -249,3 +249,19 @@ def test_advice_names_a_sources_own_key_since_it_shadows_the_general_one(own, ad
     with pytest.raises(DataError, match=re.escape(advice)):
         opened(own)
     assert opened(followed).report()["a"]["kept"] == 1
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"tokens": 55},
+        {"Tokens": "55"},
+        {"tools": "null"},
+        {"chat_template_kwargs": "null"},
+        {"thinking": '{"type": "enabled", "budget_tokens": 1024}'},
+    ],
+)
+@pytest.mark.parametrize("row", [QUESTION, MESSAGES])
+def test_a_count_of_tokens_and_a_null_or_settings_in_a_json_cell_change_nothing(row, columns):
+    assert side_of(row | columns) == side_of(row)
+    assert refusal_of([row | columns]) is None

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from aligner_data.images.image import Image, ImageReader
 
 # Part of every cache key. Raise it with any change that can alter an example, a note or a drop.
-_VERSION = 6
+_VERSION = 7
 _ROWS_TO_TRANSFORM_AGAIN = 16
 _NOT_PURE = (
     "A transform runs more than once on a row, and in several processes, so it must not be random or remember the rows "

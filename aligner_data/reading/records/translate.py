@@ -47,7 +47,8 @@ def translate(fields: Fields, row: Mapping[str, Any], binding: Binding, found: F
     if "system" in usual:
         usual["system"] = system_text(usual["system"], found)
     if "tools" in usual or found.tools or binding.settings:
-        tools = as_list(usual.pop("tools", []), "the tools") or list(found.tools)
+        given = usual.pop("tools", [])
+        tools = as_list([] if found.rules.act and _is_null_cell(given) else given, "the tools") or list(found.tools)
         if tools := tools or _tools_of_config(row, binding.settings.get("toolconfig"), found.rules):
             usual["tools"] = usual_tools(tools)
     return usual
@@ -134,6 +135,11 @@ def _messages_of(value: Any, found: Findings) -> Any:
     return value["messages"]
 
 
+def _is_null_cell(value: Any) -> bool:
+    """A column of JSON strings has this where a row has no value."""
+    return isinstance(value, str) and value == "null"
+
+
 def _tools_of_config(row: Mapping[str, Any], key: str | None, rules: Rules) -> list[Any]:
     """The tool list in the column that Bedrock's rows have for it."""
     if key is not None and not is_empty(row[key]):
@@ -163,7 +169,7 @@ def template_kwargs(row: Mapping[str, Any], settings: Mapping[str, str], rules: 
         kwargs["reasoning_effort"] = effort
     if (name := "enable_thinking") in values:
         kwargs |= _thinking_switch(values[name], name, settings[name], rules)
-    if (name := "chat_template_kwargs") not in values:
+    if (name := "chat_template_kwargs") not in values or _is_null_cell(values[name]):
         return kwargs
     try:
         given = plain_json(as_object(values[name], name), name)

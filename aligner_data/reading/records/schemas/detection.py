@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, DataError, setting, show, suggest
@@ -58,7 +59,7 @@ class FileSchema:
         self._finder = ColumnFinder(needs, schema, columns)
         self._binding_of, self._fit_of = lru_cache(256)(self._bind), lru_cache(256)(self._finder.detect)
         self._is_ambiguous, self._keys_of = lru_cache(256)(self._fits_in_several_ways), lru_cache(256)(self._find_keys)
-        self._overlooks_copies = act
+        self._looks_at_values = act
         self._vendors = [each for each in VENDOR_SCHEMAS.values() if not schema and needs.takes in each.takes]
         fits = self._first_fits(rows, VENDOR_SCHEMAS.get(schema or ""))
         fits = [fit for fit in fits if fit.schema in SCHEMAS] or fits
@@ -118,8 +119,9 @@ class FileSchema:
     def _fit(self, row: Mapping[str, Any]) -> Fit | None:
         """The schema of the columns that are not null. Raises `DataError` if their readings may differ."""
         keys = self._visible(key for key, value in row.items() if not is_null(value))
-        if self._overlooks_copies and self._is_ambiguous(keys):
-            fewer = self._without_copies(row, keys)
+        if self._looks_at_values and self._is_ambiguous(keys):
+            counts = [key for key in self._keys_of(("input_ids",), keys) if _is_a_count(row[key])]
+            fewer = self._without_copies(row, tuple(key for key in keys if key not in counts))
             keys = keys if self._is_ambiguous(fewer) else fewer
         return self._fit_of(keys)
 
@@ -200,6 +202,11 @@ class FileSchema:
         elif "prompt" in required and required["prompt"].name == "input" and not self._finder.find("prompt", keys):
             raise BadRow('the row has an "instruction", unlike the first in its file. Set data.schema=alpaca.')
         return required
+
+
+def _is_a_count(value: Any) -> bool:
+    """Many files have a column `tokens` that gives their number."""
+    return isinstance(value, Real) or (isinstance(value, str) and value.isdecimal())
 
 
 def _is_a_request(row: Mapping[str, Any], fit: Fit) -> bool:

@@ -82,6 +82,7 @@ class _Look:
         return not isinstance(value, Mapping) and not all(holds(self.prompt, text) for text in _texts(value))
 
     def reasoning(self, name: str, value: Any) -> bool:
+        value = parsed(value)
         steps = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
         if isinstance(side := self._side, Chat):
             whole = "\n".join(f"{each.get('reasoning_content', '')}\n{each['content']}" for each in side.messages)
