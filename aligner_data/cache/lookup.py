@@ -13,7 +13,7 @@ from aligner_data.cache.pieces import content_of
 from aligner_data.cache.remember import Arrays, recall, remembered, remembered_path
 from aligner_data.cache.source import CachedSource
 from aligner_data.errors import DataError
-from aligner_data.reading.records.images import ImagesFound
+from aligner_data.reading.records.chat.image_parts import ImagesFound
 
 if TYPE_CHECKING:
     from aligner_data.cache.image_files import WatchedImages

@@ -32,7 +32,7 @@ from aligner_data.encoding.encoder import Encoder
 from aligner_data.encoding.lengths import LengthRules
 from aligner_data.errors import ConfigError, DataError
 from aligner_data.reading.files.urls import public_url
-from aligner_data.reading.records.images import ImagesFound
+from aligner_data.reading.records.chat.image_parts import ImagesFound
 from aligner_data.reading.records.rules import ModelFormat
 from aligner_data.reading.records.source import Source
 from aligner_data.tasks import TASKS

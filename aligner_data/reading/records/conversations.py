@@ -5,10 +5,10 @@ from typing import Any
 
 from aligner_data.errors import BadRow, show
 from aligner_data.reading.records.chat.flags import flagged_turn, refuse_lone_flag, refuse_unknown_flag
-from aligner_data.reading.records.chat.keys import flags_of
 from aligner_data.reading.records.chat.messages import Turn
 from aligner_data.reading.records.chat.tools import usual_call
 from aligner_data.reading.records.example import Chat
+from aligner_data.reading.records.keys import flags_of
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.values import Fields, as_list, as_object, by_lower_case_keys, is_empty, without
 from aligner_data.reading.records.vendors import vendors_messages

@@ -13,9 +13,9 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from aligner_data.errors import Dropped
-from aligner_data.reading.records.chat.keys import PROMPT_ROLES
 from aligner_data.reading.records.chat.transcripts import read_transcript
 from aligner_data.reading.records.example import Chat, Example, Plain, Side, Tokens
+from aligner_data.reading.records.keys import PROMPT_ROLES
 from aligner_data.reading.records.lookup import folded
 
 Parts = Sequence[Example | Dropped]

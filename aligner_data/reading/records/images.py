@@ -1,8 +1,4 @@
-"""Finds a row's images, and their places in its texts.
-
-While a row is built, an image that came in a content part is a character of its own, so that two sides share a prompt
-only if they share its images. Then every place becomes `IMAGE`, and each side lists its images in order.
-"""
+"""Gives an example its images. The place of each in a text becomes `IMAGE`, and each side lists them in order."""
 
 import os
 import re
@@ -10,58 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
-from aligner_data.errors import BadRow, ConfigError, show
+from aligner_data.errors import BadRow, show
+from aligner_data.reading.records.chat.image_parts import FIRST_NUMBERED, MOST_IMAGES, listed_images, place_of_part
 from aligner_data.reading.records.example import IMAGE, Chat, Example, Plain, Side
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.schemas.binding import Binding
 from aligner_data.reading.records.unread.looks import is_media
-from aligner_data.reading.records.values import is_empty, written_out
 
 if TYPE_CHECKING:
     from aligner_data.images.image import ImageReader
 
-IMAGE_PARTS = ("image", "image_url", "input_image")
 MARKER = "<image>"
-_FIRST_NUMBERED, _MOST_IMAGES = 0x10E000, 4096
-_PLACE = re.compile(f"{MARKER}|[{IMAGE}{chr(_FIRST_NUMBERED)}-{chr(_FIRST_NUMBERED + _MOST_IMAGES - 1)}]")
+_PLACE = re.compile(f"{MARKER}|[{IMAGE}{chr(FIRST_NUMBERED)}-{chr(FIRST_NUMBERED + MOST_IMAGES - 1)}]")
 _TAGGED_CONTAINER = re.compile(r"[\w.-][\w./@-]+(:\d+/[\w./@-]+)?:[\w.-]+")  # such as python:3.11
-# Where a part has its image: in transformers, and at OpenAI, Anthropic, Amazon and Google.
-_HOLDERS = ("image", "image_url", "url", "path", "base64", "source", "data", "fileuri", "file_uri", "uri", "s3location")
-
-
-class ImagesFound(ConfigError):
-    """A row has an image, and its source has not been told whether the model reads images."""
-
-
-def place_of_part(part: Mapping[str, Any], what: str, found: Findings) -> str:
-    """The character that stands for a content part's image. One with no image of its own takes the row's next."""
-    if "file_id" in part:
-        raise BadRow(f"{what} names a file at OpenAI, and nothing that a row names is fetched. Give the image itself.")
-    if (reader := found.rules.images) is None:
-        raise ImagesFound(f"{what} is an image.")
-    if isinstance(reader, str):
-        raise BadRow(f"{what} is an image, and {reader}")
-    value: Any = part
-    while isinstance(value, Mapping) and is_empty(value.get("bytes")):
-        inner = {str(key).lower(): each for key, each in value.items() if not is_empty(each)}
-        value = next((inner[key] for key in _HOLDERS if key in inner), None)
-    found.images = found.images or []
-    if value is None:
-        return IMAGE
-    image, digests = reader.read(value, found.rules.image_folder, f"in {what}"), [each.digest for each in found.images]
-    if image.digest not in digests:
-        if len(digests) == _MOST_IMAGES:
-            raise BadRow(f"the row has more than {_MOST_IMAGES:,} images.")
-        found.images.append(image)
-    return chr(_FIRST_NUMBERED + [*digests, image.digest].index(image.digest))
-
-
-def listed_images(value: Any) -> list[Any]:
-    """The images in a cell, which holds one or a list of them."""
-    value = (written_out(value) or value) if isinstance(value, str) and value[:1] in "[{" else value
-    values = list(value) if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O" else [value]
-    return [each for each in values if not is_empty(each) and not (isinstance(each, str) and each == "[]")]
 
 
 def adopt_images(example: Example, row: Mapping[str, Any], binding: Binding, found: Findings) -> None:
@@ -127,9 +85,9 @@ def _placed(side: Any, given: list[str], column: str, found: Findings) -> Chat |
 
     def mark(match: re.Match[str]) -> str:
         place = next(remaining) if match[0] in (MARKER, IMAGE) else match[0]
-        if ord(place) - _FIRST_NUMBERED >= len(images):
+        if ord(place) - FIRST_NUMBERED >= len(images):
             return place
-        own.append(images[ord(place) - _FIRST_NUMBERED])
+        own.append(images[ord(place) - FIRST_NUMBERED])
         return IMAGE
 
     marked = [_PLACE.sub(mark, text) for text in texts]

@@ -8,8 +8,8 @@ from typing import Any
 from aligner_data.errors import Dropped
 from aligner_data.reading.records import notes
 from aligner_data.reading.records.chat.joining import spliced
-from aligner_data.reading.records.chat.keys import SYSTEM_ROLES
 from aligner_data.reading.records.example import Chat, Plain, Side
+from aligner_data.reading.records.keys import SYSTEM_ROLES
 from aligner_data.reading.records.rules import Findings
 
 _TOOL_LIST = re.compile(r"""<tools>\s*[\[{]|["'](parameters|input_schema)["']\s*:""")

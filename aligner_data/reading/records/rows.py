@@ -10,12 +10,12 @@ from aligner_data.reading.records import notes
 from aligner_data.reading.records.building.builder import build_sides
 from aligner_data.reading.records.building.prompts import leave_out_context
 from aligner_data.reading.records.chat.joining import with_system
-from aligner_data.reading.records.chat.keys import SYSTEM_ROLES
 from aligner_data.reading.records.chat.tools import is_usual_tool, plain_json
 from aligner_data.reading.records.conversations import usual_message
 from aligner_data.reading.records.example import Chat, Example, Plain, Side
 from aligner_data.reading.records.groups import group_of
 from aligner_data.reading.records.images import adopt_images
+from aligner_data.reading.records.keys import SYSTEM_ROLES
 from aligner_data.reading.records.labels import is_desirable, read_scores
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.repairs import repaired

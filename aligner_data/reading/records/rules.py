@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, setting
-from aligner_data.reading.records.chat.keys import ROLES
+from aligner_data.reading.records.keys import ROLES
 from aligner_data.reading.records.needs import Needs
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.records.chat.keys import CALL_ROLES, ROLES, content_of, speaker_of
 from aligner_data.reading.records.chat.messages import content_parts
 from aligner_data.reading.records.chat.tools import plain_json
 from aligner_data.reading.records.conversations import TurnsOf, read_conversation, translated_turns
+from aligner_data.reading.records.keys import CALL_ROLES, ROLES, content_of, speaker_of
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.schemas.binding import Binding
 from aligner_data.reading.records.schemas.columns import CONVERSATIONS

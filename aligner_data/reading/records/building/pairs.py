@@ -8,9 +8,9 @@ from aligner_data.errors import BadRow
 from aligner_data.reading.records import notes
 from aligner_data.reading.records.building import prompts
 from aligner_data.reading.records.chat.joining import with_prompt_of
-from aligner_data.reading.records.chat.keys import PROMPT_ROLES
 from aligner_data.reading.records.chat.transcripts import read_transcript
 from aligner_data.reading.records.example import Chat, Plain
+from aligner_data.reading.records.keys import PROMPT_ROLES
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.values import Fields
 

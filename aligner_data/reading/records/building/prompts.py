@@ -6,9 +6,9 @@ from typing import Any
 from aligner_data.errors import FOR_SAVED_RUNS, BadRow, ConfigError, show
 from aligner_data.reading.records import notes
 from aligner_data.reading.records.chat import joining
-from aligner_data.reading.records.chat.keys import PROMPT_ROLES, SYSTEM_ROLES
 from aligner_data.reading.records.chat.transcripts import open_transcript
 from aligner_data.reading.records.example import Chat
+from aligner_data.reading.records.keys import PROMPT_ROLES, SYSTEM_ROLES
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.values import Fields, as_list, as_text
 

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.records import notes
-from aligner_data.reading.records.chat import keys
+from aligner_data.reading.records import keys, notes
+from aligner_data.reading.records.chat.image_parts import IMAGE_PARTS
 from aligner_data.reading.records.chat.messages import Turn, kind_and_value, read_turn
-from aligner_data.reading.records.images import IMAGE_PARTS
 from aligner_data.reading.records.lookup import printable
 from aligner_data.reading.records.rules import Findings, Rules
 from aligner_data.reading.records.values import Fields, as_fields, as_flag, as_list, is_empty, parts_of

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.records.chat import keys
+from aligner_data.reading.records import keys
+from aligner_data.reading.records.chat.image_parts import IMAGE_PARTS, listed_images, place_of_part
 from aligner_data.reading.records.chat.tools import as_json_text, read_tool_calls, read_tools
-from aligner_data.reading.records.images import IMAGE_PARTS, listed_images, place_of_part
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.rules import Findings, how_to_ignore
 from aligner_data.reading.records.values import Fields, as_flag, as_list, as_text, by_lower_case_keys, is_empty

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from aligner_data.reading.records.chat.keys import ROLES
 from aligner_data.reading.records.example import Chat
+from aligner_data.reading.records.keys import ROLES
 
 _START = re.compile(r"\s*Human:")
 # The tags stand after a blank line. Only a transcript without any such tag is split at single line breaks.

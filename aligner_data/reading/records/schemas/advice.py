@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.errors import setting
-from aligner_data.reading.records.chat.keys import ROLES, speaker_of
+from aligner_data.reading.records.keys import ROLES, speaker_of
 from aligner_data.reading.records.labels import as_judgement
 from aligner_data.reading.records.lookup import folded, key_for, printable
 from aligner_data.reading.records.schemas.columns import ColumnFinder, listed

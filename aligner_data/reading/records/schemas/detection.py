@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from aligner_data.errors import BadRow, ConfigError, DataError, setting, show, suggest
-from aligner_data.reading.records.chat.keys import ROLES, content_of, speaker_of
+from aligner_data.reading.records.keys import ROLES, content_of, speaker_of
 from aligner_data.reading.records.lookup import DottedName, folded, holders_of_paths, key_for, printable
 from aligner_data.reading.records.needs import Needs
 from aligner_data.reading.records.schemas.advice import why_no_label, why_nothing_fits
@@ -25,7 +25,7 @@ from aligner_data.reading.records.schemas.columns import (
     listed,
 )
 from aligner_data.reading.records.schemas.vendors import VENDOR_SCHEMAS, VendorSchema, columns_of
-from aligner_data.reading.records.unread.kinds import watched_columns
+from aligner_data.reading.records.schemas.watched import watched_columns
 from aligner_data.reading.records.values import is_empty, is_null, parsed, parts_of
 
 # These are read where a record is a chat, and still reach the extras.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.records.chat.keys import ROLES, speaker_of
+from aligner_data.reading.records.keys import ROLES, speaker_of
 from aligner_data.reading.records.values import (
     Fields,
     as_fields,

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.errors import BadRow
-from aligner_data.reading.records.chat.keys import SYSTEM_ROLES
 from aligner_data.reading.records.example import Chat
+from aligner_data.reading.records.keys import SYSTEM_ROLES
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.schemas.binding import Binding

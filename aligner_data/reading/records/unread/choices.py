@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aligner_data.reading.records.chat.keys import ROLES, speaker_of
+from aligner_data.reading.records.keys import ROLES, speaker_of
 from aligner_data.reading.records.schemas.binding import Binding
 from aligner_data.reading.records.values import parsed
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy
 
-from aligner_data.reading.records.chat.keys import ROLES
 from aligner_data.reading.records.example import Chat, Plain, Side, Tokens
+from aligner_data.reading.records.keys import ROLES
 from aligner_data.reading.records.lookup import folded, key_for
 from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.schemas.binding import Binding

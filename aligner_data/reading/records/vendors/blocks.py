@@ -8,9 +8,9 @@ from itertools import groupby
 from typing import Any
 
 from aligner_data.reading.records import notes
-from aligner_data.reading.records.chat.keys import FLAG_KEYS, flags_of
 from aligner_data.reading.records.chat.messages import content_parts
 from aligner_data.reading.records.chat.tools import as_json_text
+from aligner_data.reading.records.keys import FLAG_KEYS, flags_of
 from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.values import Fields, as_fields, as_list, as_object, is_empty, parts_of, without
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from aligner_data.errors import BadRow, show
-from aligner_data.reading.records.chat.keys import CALL_ROLES, FLAG_KEYS, content_of, flags_of, speaker_of
+from aligner_data.reading.records.keys import CALL_ROLES, FLAG_KEYS, content_of, flags_of, speaker_of
 from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.values import Fields, as_fields, as_list, as_text, is_empty, parse_python, without
 

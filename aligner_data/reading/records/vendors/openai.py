@@ -3,9 +3,9 @@
 from aligner_data.errors import BadRow, show
 from aligner_data.reading.records import notes
 from aligner_data.reading.records.chat.flags import refuse_if_off
-from aligner_data.reading.records.chat.keys import ROLES, content_of, flags_of, speaker_of
 from aligner_data.reading.records.chat.messages import content_parts
 from aligner_data.reading.records.chat.tools import read_tool_calls
+from aligner_data.reading.records.keys import ROLES, content_of, flags_of, speaker_of
 from aligner_data.reading.records.lookup import folded
 from aligner_data.reading.records.rules import Findings
 from aligner_data.reading.records.values import Fields, as_list, as_object, as_text, is_empty, parts_of, without
