@@ -117,7 +117,8 @@ class ImageEncoder(Encoder):
 
     def _with_images(self, example: Example, part: Encoded, passages: list[Passage]) -> Encoded | Dropped:
         """The sample with the images that its sequences hold whole."""
-        sides, stored, places = [], {}, []
+        sides, places = [], []
+        stored: dict[str, Any] = {}
         try:
             for (ids, mask), passage in zip_longest(part.sides, passages):
                 images, texts = (passage.images, passage.texts) if isinstance(passage, _Illustrated) else ((), ())

@@ -146,7 +146,8 @@ class Processor:
         return self.processor(text=texts, images=[*map(list, images)], **copy.deepcopy(self._kwargs) | options)
 
     def _learn(self, sizes: tuple[Size, ...], shortcut: StandIn | None = None) -> tuple[str, ...]:
-        images, options = [[*map(shortcut or _white, sizes)]], _HASTE if shortcut else {}
+        images = [[*map(shortcut or _white, sizes)]]
+        options: dict[str, Any] = _HASTE if shortcut else {}
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # A forked process has lost its parent's threads, and would wait for them.
         try:

@@ -28,7 +28,8 @@ def adopt_images(example: Example, row: Mapping[str, Any], binding: Binding, fou
     side, reader = example.sides[0], found.rules.images
     has_prompt = type(side) is Chat or (type(side) is Plain and bool(side.prompt))
     usual = [key for _, key in binding.watched if folded(key) in ("image", "images")]
-    column, given = "images", []
+    column = "images"
+    given: list[str] = []
     for key in named or (usual if has_prompt and not isinstance(reader, str) else ()):
         values = listed_images(row[key])
         if values and not (named or _are_images(values, side, found.rules)):
@@ -45,7 +46,8 @@ def adopt_images(example: Example, row: Mapping[str, Any], binding: Binding, fou
         return
     if not has_prompt:
         raise BadRow("the row has images, but no prompt for them to stand in. Give it messages, or a prompt.")
-    sides = example.sides = tuple(_placed(each, given, column, found) for each in example.sides)
+    sides = tuple(_placed(each, given, column, found) for each in example.sides)
+    example.sides = sides
     texts = _texts(sides[0])[: (_first_question(sides[0]) or 0) + 1]
     asked_about = sides[0].images[: "".join(texts).count(IMAGE)]
     example.hashed_prompt = " ".join([texts[-1].replace(IMAGE, " "), *(image.digest for image in asked_about)])

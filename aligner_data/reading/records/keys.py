@@ -1,5 +1,6 @@
 """The keys and roles that a message may have."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from aligner_data.reading.records.lookup import folded
@@ -34,7 +35,7 @@ FLAG_KEYS = frozenset(
 RANGE_KEYS = ("train_detail", "training_detail")
 
 
-def speaker_of(message: Fields) -> str:
+def speaker_of(message: Mapping[str, Any]) -> str:
     """The name of the message's role as the file has it, in lower case."""
     return folded(message.get("role", message.get("from")))
 

@@ -51,4 +51,5 @@ def read_scores(label: Any) -> list[float]:
 
 
 def _is_score(entry: Any) -> bool:
-    return entry is None or (isinstance(entry, Real) and not isinstance(entry, bool) and not abs(entry) > _LARGEST)
+    is_number = isinstance(entry, Real) and not isinstance(entry, bool)
+    return entry is None or (is_number and not abs(entry) > _LARGEST)

@@ -70,7 +70,7 @@ class RowReader:
         entries, tools = row[binding.only_chat], row[binding.optional[0][1]] if binding.optional else []
         if type(entries) is not list or type(tools) is not list or (tools and not all(map(is_usual_tool, tools))):
             return None
-        messages = [*map(usual_message, entries, repeat(self.rules))]
+        messages: list[Any] = [*map(usual_message, entries, repeat(self.rules))]
         if not (messages and all(messages) and messages[-1]["role"] == "assistant"):
             return None
         found = Findings(self.rules)

@@ -56,7 +56,8 @@ def translate(fields: Fields, row: Mapping[str, Any], binding: Binding, found: F
 
 def with_chats(fields: Fields, binding: Binding, found: Findings, turns_of: TurnsOf = translated_turns) -> Fields:
     """The fields, with a `Chat` for each list of messages. A history of pairs stays as it is."""
-    usual, act = {}, found.rules.act
+    usual: Fields = {}
+    act = found.rules.act
     for field, value in fields.items():
         if field in CONVERSATIONS and "prompt" not in fields:  # beside a prompt, it repeats the chosen side
             value = read_conversation(parsed(value) if act else value, "the conversation", found, turns_of)

@@ -32,7 +32,7 @@ def usual_call(call: Any) -> dict[str, Any] | None:
     """A call as OpenAI's chat API or transformers writes it, with nothing else in it. Otherwise None."""
     if type(call) is not dict or not call.keys() <= _CALL_KEYS or type(function := call.get("function")) is not dict:
         return None
-    name, arguments, identifier = function.get("name"), function.get("arguments"), call.get("id", "")
+    name, arguments, identifier = function.get("name", ""), function.get("arguments"), call.get("id", "")
     try:
         arguments = parse_json(arguments, "") if type(arguments) is str else plain_json(arguments, "")
     except BadRow:

@@ -146,7 +146,7 @@ def gemini_tools(tool: Fields) -> list[Any] | None:
 
 
 def _function(declared: Fields, parameters: Any) -> Fields:
-    function = {key: declared[key] for key in ("name", "description") if key in declared}
+    function: Fields = {key: declared[key] for key in ("name", "description") if key in declared}
     return function if parameters is None else function | {"parameters": parameters}
 
 
