@@ -1,4 +1,4 @@
-"""A checkpoint of the first release must resume in every later one.
+"""A checkpoint in format 1 must resume in every later release.
 
 `python -m tests.training.test_stored_checkpoint` stores it anew. Once it is released, store a second one instead.
 """
