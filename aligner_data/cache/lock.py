@@ -30,7 +30,7 @@ def locking(path: Path, patience: float = 0.0) -> Iterator[Lock]:
     # A soft lock would outlive a job that is killed on another host.
     lock, outcome = filelock.FileLock(path, fallback_to_soft=False), Lock.HELD
     try:
-        lock.acquire(timeout=patience, poll_interval=0.01)
+        lock.acquire(timeout=patience)
     except filelock.Timeout:
         outcome = Lock.BUSY
     except OSError as error:

@@ -208,19 +208,16 @@ def huge_message(bench):
 
 
 def filters(bench):
-    """A million short chats, with and without deduplicate and hold_out_by."""
+    """A million short chats, of which 1% are held out, with and without deduplicate."""
     path = bench.short_file(rows := bench.scaled(1_000_000))
     base = {"validation": 0.01}
     without, *others = bench.compare(
         1,
         without=(ours.prepare, path, base),
-        **{
-            f"deduplicate_{kind}": (ours.prepare, path, base | {"hold_out_by": "prompt", "deduplicate": kind})
-            for kind in ("row", "prompt")
-        },
+        **{f"deduplicate_{kind}": (ours.prepare, path, base | {"deduplicate": kind}) for kind in ("row", "prompt")},
     )
     for kind, cost in zip(("row", "prompt"), others, strict=True):
-        label = f"hold_out_by=prompt and deduplicate={kind} on {rows:,} rows"
+        label = f"deduplicate={kind} on {rows:,} rows"
         bench.result(f"{label}, added time", 100 * (cost.cpu / without.cpu - 1), at_most=15, unit="%")
         added = round((cost.memory - without.memory) * 2**20 / rows)
         bench.result(f"{label}, added memory a row", added, at_most=64, unit=" bytes")
