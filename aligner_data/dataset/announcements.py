@@ -9,7 +9,7 @@ from aligner_data.cache.source import CachedSource
 from aligner_data.config import DataConfig
 from aligner_data.config.sources import SourceSpec
 from aligner_data.dataset.opened import OpenedSource
-from aligner_data.errors import DataError, hide_secrets
+from aligner_data.errors import FOR_SAVED_RUNS, DataError, hide_secrets
 from aligner_data.reading.records.notes import CALLS_WITHOUT_TOOLS
 from aligner_data.reading.records.unread.verdicts import refusal
 
@@ -66,5 +66,5 @@ def _check_overlong_share(config: DataConfig, name: str, source: CachedSource, r
             f"{name}: {source.overlong_rows} of {report['rows']} rows are too long for data.max_length="
             f"{config.max_length}{first}. That is more than {_MOST_OVERLONG:.0%}, so they are not dropped unasked. All "
             f"would fit data.max_length={source.fitting_length}. If the model cannot take that, set data.overlong=drop "
-            "or data.overlong=truncate. For a saved run, set data.rules_version=1."
+            f"or data.overlong=truncate. {FOR_SAVED_RUNS}"
         )

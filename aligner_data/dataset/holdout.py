@@ -10,7 +10,7 @@ from aligner_data.cache.remember import Arrays
 from aligner_data.config.sources import SourceSpec, hold_out
 from aligner_data.dataset.corpus import Corpus
 from aligner_data.dataset.opened import Indices, is_among
-from aligner_data.errors import ConfigError, NothingHeldOutError
+from aligner_data.errors import FOR_SAVED_RUNS, ConfigError, NothingHeldOutError
 from aligner_data.order.permutation import hashes_at, stream_key
 
 
@@ -55,7 +55,7 @@ def _hold_out(corpus: Corpus, spec: SourceSpec, saved_cutoff: str | None) -> Hol
             raise NothingHeldOutError(
                 f"Source {spec.name} has only one {by if by == 'prompt' else f'value of {by}'}, so data.validation="
                 f"{amount} cannot keep any of its {len(hashes)} rows apart from training. Set data.hold_out_by=row to "
-                "validate on other rows of it, or data.validation=null. For a saved run, set data.rules_version=1."
+                f"validate on other rows of it, or data.validation=null. {FOR_SAVED_RUNS}"
             )
         return _cutoff_by_group(hashes, amount)
 
@@ -81,7 +81,7 @@ def _hold_out(corpus: Corpus, spec: SourceSpec, saved_cutoff: str | None) -> Hol
         raise ConfigError(
             f"data.validation={amount} holds out all {source.kept_rows} rows of {spec.key}, since rows with the same "
             f"{'text' if by == 'row' else by} go to one side. Hold out fewer."
-            + ("" if by == "row" else " For a saved run, set data.rules_version=1.")
+            + ("" if by == "row" else f" {FOR_SAVED_RUNS}")
         )
     return found
 

@@ -19,7 +19,7 @@ from aligner_data.dataset.opened import Indices, first_sample
 from aligner_data.dataset.selection import SampleLengths, Selection
 from aligner_data.dataset.settings import run_settings, source_settings
 from aligner_data.dataset.weights import drawn_sources, draws_of, sample_weights, sizing_of
-from aligner_data.errors import DataError, NothingHeldOutError
+from aligner_data.errors import FOR_SAVED_RUNS, DataError, NothingHeldOutError
 from aligner_data.order.budget import TokenBudget
 from aligner_data.order.resume import Data
 from aligner_data.order.timeline import TrainingSource, first_state
@@ -128,8 +128,7 @@ class TrainValidationSplit:
             if config.rules_version != 1 and cutoffs == [each.cutoff for each in hold_outs_of(corpus, {}).values()]:
                 other = "" if config.hold_out_by == "row" else "set data.hold_out_by=row, "
                 raise NothingHeldOutError(
-                    f"{problem}. Hold out more, {other}or set data.validation to a file or to null. For a saved run, "
-                    "set data.rules_version=1."
+                    f"{problem}. Hold out more, {other}or set data.validation to a file or to null. {FOR_SAVED_RUNS}"
                 )
             logger.info("%s, so there is no validation.", problem)
             return {}
